@@ -1,0 +1,62 @@
+"""Turn an ONNX file into a JAX function."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx2jax.errors import (
+    Error,
+    InvalidInput,
+    InvalidModel,
+    NotStatic,
+    NotStreamable,
+    PrecisionWarning,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from onnx2jax.model import Model, compile
+    from onnx2jax.ops.custom import register_op
+    from onnx2jax.ops.tagged import Padded
+    from onnx2jax.outputs import Outputs
+    from onnx2jax.pulse import Stream, pulsify
+
+__all__ = [
+    "Error",
+    "InvalidInput",
+    "InvalidModel",
+    "Model",
+    "NotStatic",
+    "NotStreamable",
+    "Outputs",
+    "Padded",
+    "PrecisionWarning",
+    "Stream",
+    "Unsupported",
+    "compile",
+    "pulsify",
+    "register_op",
+]
+
+# Imported on first use, so that `onnx2jax --help` does not wait for JAX.
+_HOMES = {
+    "Model": "model",
+    "Outputs": "outputs",
+    "Padded": "ops.tagged",
+    "Stream": "pulse",
+    "compile": "model",
+    "pulsify": "pulse",
+    "register_op": "ops.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("onnx2jax.backend")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnx2jax' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"onnx2jax.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "backend"]

@@ -1,0 +1,105 @@
+"""Scan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.axes import normalise
+from onnx2jax.ops.context import Context, Subgraph
+from onnx2jax.ops.control.common import carriable, layout_of, stacked
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.values import Array, Static, describe, traced
+
+Ints = Sequence[int] | None
+
+
+@op("Scan", since=9)
+def scan(
+    ctx: Context,
+    *inputs: Array,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+) -> list[Any]:
+    count = len(inputs) - num_scan_inputs
+    if num_scan_inputs < 1 or count < 0:
+        raise InvalidModel(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
+    if body.input_count != len(inputs) or not count <= body.output_count == len(ctx.outputs):
+        raise InvalidModel(
+            f"its body has {body.input_count} inputs and {body.output_count} outputs, "
+            f"but needs {len(inputs)} and {max(len(ctx.outputs), count)}"
+        )
+    layout = zip(
+        inputs[count:], *_geometry(scan_input_axes, scan_input_directions, num_scan_inputs), strict=True
+    )
+    frames = [jnp.moveaxis(x, normalise(axis, x.ndim), 0)[:: -1 if back else 1] for x, axis, back in layout]
+    if any(x.shape[0] != frames[0].shape[0] for x in frames):
+        raise InvalidInput("the scanned inputs differ in length")
+    run = _one_by_one if ctx.on_host and frames[0].shape[0] else _traced
+    state, rows = run(body, list(inputs[:count]), frames)
+    layout = zip(rows, *_geometry(scan_output_axes, scan_output_directions, len(rows)), strict=True)
+    return [
+        *state,
+        *(jnp.moveaxis(y[:: -1 if back else 1], 0, normalise(axis, y.ndim)) for y, axis, back in layout),
+    ]
+
+
+def _geometry(axes: Ints, directions: Ints, count: int) -> list[Sequence[int]]:
+    given = [values or [0] * count for values in (axes, directions)]
+    if any(len(values) != count for values in given):
+        raise InvalidModel(f"the lists of axes and directions must have {count} items")
+    return given
+
+
+def _traced(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
+    def step(old: list[Any], inputs: tuple[Array, list[Array]]) -> tuple[list[Any], list[Array]]:
+        index, frame = inputs
+        results = carriable(body(*old, *frame, step=index))
+        if layout_of(new := results[: len(old)]) != layout_of(old):
+            before, after = (", ".join(map(describe, values)) for values in (old, new))
+            raise InvalidModel(
+                f"its body changes the shape or type of the state, from ({before}) to ({after})"
+            )
+        return new, results[len(old) :]
+
+    return jax.lax.scan(step, carriable(state), (jnp.arange(frames[0].shape[0]), frames))
+
+
+def _one_by_one(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
+    rows = []
+    for index in range(frames[0].shape[0]):
+        results = body(*state, *(x[index] for x in frames), step=index)
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    return state, [traced(stacked(column, index)) for index, column in enumerate(zip(*rows, strict=True))]
+
+
+@op("Scan")
+def batched_scan(
+    ctx: Context,
+    lengths: Static[list[int]] | None = None,
+    *inputs: Array,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints = None,
+) -> list[Array]:
+    """Opset 8: every tensor has a batch axis first, and each sequence may have a length of its own."""
+    count, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
+
+    def one(*item: Array) -> list[Any]:
+        return scan(ctx, *item, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+
+    if lengths is None and not ctx.on_host:
+        return jax.vmap(one)(*inputs)
+    items = []
+    for index, length in enumerate(lengths or [longest] * inputs[0].shape[0]):
+        results = one(*(x[index] for x in inputs[:count]), *(x[index, :length] for x in inputs[count:]))
+        filled = (jnp.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:])
+        items.append([*results[:count], *filled])
+    return [jnp.stack(column) for column in zip(*items, strict=True)]

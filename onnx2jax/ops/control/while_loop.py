@@ -1,0 +1,100 @@
+"""A loop with an early exit that can be differentiated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from onnx2jax.errors import NotStatic
+from onnx2jax.ops.values import Array
+
+
+@dataclass(frozen=True)
+class Step:
+    """A traced body, `(index, state) -> (more, state, rows)`, with the values that it captures apart."""
+
+    jaxpr: Any
+    captured: list[Any]
+    tree: Any
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *example: Any) -> tuple["Step", Any]:
+        """The step, and the shapes of its results."""
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
+        return cls(closed.jaxpr, list(closed.consts), jax.tree.structure(shapes)), shapes
+
+    def __call__(self, *inputs: Any) -> Any:
+        return jax.tree.unflatten(
+            self.tree, jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(inputs))
+        )
+
+
+def while_loop(
+    step: Step, state: Any, go: Array, limit: Array, capacity: Any, rows: Any, label: str
+) -> tuple[Any, ...]:
+    """Runs at most `limit` trips, and at most `capacity`, which also sizes the buffers for `rows`.
+
+    Returns the number of trips, the last condition, the state and the buffers.
+    """
+
+    def is_live(done: Array, more: Array, limit: Array) -> Array:
+        return more & (done < (limit if capacity is None else jnp.minimum(limit, capacity)))
+
+    def by_while(captured: list[Any], state: Any, go: Array, limit: Array) -> tuple[Any, ...]:
+        def trip(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            done, _, old, buffers = carry
+            more, new, row = replace(step, captured=captured)(done, old)
+            return done + 1, more, new, jax.tree.map(lambda buffer, y: buffer.at[done].set(y), buffers, row)
+
+        buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape), y.dtype), rows)
+        start = jnp.zeros((), limit.dtype), go, state, buffers
+        return (
+            start if capacity == 0 else jax.lax.while_loop(lambda c: is_live(c[0], c[1], limit), trip, start)
+        )
+
+    def by_scan(captured: list[Any], state: Any, go: Array, limit: Array) -> tuple[Any, ...]:
+        # A skipped trip is a branch not taken: masking its result would let its NaN into the gradient.
+        @jax.checkpoint
+        def trip(carry: tuple[Any, ...], _: None) -> tuple[Any, Any]:
+            done, more, old = carry
+            live = is_live(done, more, limit)
+            blank = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), rows)
+            body = replace(step, captured=captured)
+            more, new, row = jax.lax.cond(live, lambda: body(done, old), lambda: (more, old, blank))
+            return (done + live, more, new), row
+
+        carry, buffers = jax.lax.scan(trip, (jnp.zeros((), limit.dtype), go, state), length=capacity)
+        return *carry, buffers
+
+    run = jax.custom_jvp(by_while)
+
+    @run.defjvp
+    def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        if capacity is not None:
+            return jax.jvp(by_scan, primals, tangents)
+        results, slopes = jax.jvp(by_while, primals, tangents)
+        return results, jax.tree.map(
+            lambda t: t if t.dtype == jax.float0 else _forward_only.bind(t, label=label), slopes
+        )
+
+    return run(step.captured, state, go, limit)
+
+
+def _refuse_reverse_mode(cotangent: Array, value: Any, *, label: str) -> Any:
+    raise NotStatic(
+        f"{label} has no static limit on its trips, so it has no reverse-mode gradient. "
+        "Give it one with compile(..., bounds={name: trips}), or use forward mode."
+    )
+
+
+# The identity on a tangent. JAX's own error for a reversed while_loop would not say what to do.
+_forward_only = Primitive("onnx2jax_forward_only")
+_forward_only.def_impl(lambda x, *, label: x)
+_forward_only.def_abstract_eval(lambda x, *, label: x)
+ad.deflinear2(_forward_only, _refuse_reverse_mode)
+batching.defvectorized(_forward_only)
+mlir.register_lowering(_forward_only, lambda _, x, *, label: [x])

@@ -1,0 +1,119 @@
+"""Channels-last convolutions for the CPU, each in the form that XLA runs fastest there."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.ops import products
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.values import Array, Namespace
+from onnx2jax.ops.windows import Window
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Kernel:
+    """Packed weights. `shape` and `dtype` are those in the ONNX file; `form` names the lowering."""
+
+    array: Any
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    form: str = field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+
+def pack(xp: Namespace, ctx: Context, w: Array, window: Window, group: int) -> Kernel:
+    spatial_first = xp.transpose(w, (*range(2, w.ndim), 1, 0))
+    if w.shape[1] == 1 and group > 1 and math.prod(window.kernel) <= 128:
+        return Kernel(spatial_first, w.shape, "depthwise")
+    return Kernel(products.factor(xp, ctx, spatial_first), w.shape, "dense")
+
+
+def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
+    if w.form == "depthwise":
+        return _depthwise(x, w.array, window, group)
+    if group == 1 and math.prod(window.kernel) == 1:
+        (tap,) = window.taps(x, range(1, x.ndim - 1))
+        return products.matmul(ctx, tap, w.array.reshape(w.array.shape[-2:]))
+    return _direct(ctx, x, w.array, window, group)
+
+
+def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
+    spatial = tuple(range(1, x.ndim - 1))
+    data = (0, x.ndim - 1, *spatial)
+    convolve = partial(
+        jax.lax.conv_general_dilated,
+        window_strides=window.strides,
+        padding=window.pads,
+        rhs_dilation=window.dilations,
+        feature_group_count=group,
+        dimension_numbers=jax.lax.ConvDimensionNumbers(
+            data, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), data
+        ),
+    )
+    return products.contract(ctx, convolve, x, w)
+
+
+def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:
+    """A sum of shifted products: XLA's grouped convolution is some fifty times slower."""
+    rows = w.reshape(-1, w.shape[-1])
+    x = jnp.repeat(x, w.shape[-1] // group, -1) if w.shape[-1] != group else x
+    terms = [tap * rows[index] for index, tap in enumerate(window.taps(x, range(1, x.ndim - 1)))]
+    return sum(terms[1:], terms[0])
+
+
+def _phase_window(window: Window) -> Window:
+    """The stride-1 convolution that gives all phases of a transposed one, over its full length."""
+    plain = [stride == 1 for stride in window.strides]
+    kernel = [
+        k if p else -(-e // s)
+        for k, e, s, p in zip(window.kernel, window.extents, window.strides, plain, strict=True)
+    ]
+    dilations = [gap if p else 1 for gap, p in zip(window.dilations, plain, strict=True)]
+    reach = [(size - 1) * gap for size, gap in zip(kernel, dilations, strict=True)]
+    return Window.of(kernel, None, dilations, reach * 2)
+
+
+def pack_phases(xp: Namespace, ctx: Context, mirrored: Array, window: Window, group: int) -> Kernel:
+    """A transposed convolution is an ordinary one with an output channel for each phase of the stride."""
+    phases, rank = _phase_window(window), len(window.kernel)
+    w = mirrored
+    for axis, (stride, gap, taps) in enumerate(
+        zip(window.strides, window.dilations, phases.kernel, strict=True), 2
+    ):
+        if stride > 1:
+            w = xp.moveaxis(w, axis, -1)
+            spaced = xp.pad(w[..., None], [(0, 0)] * w.ndim + [(gap - 1, 0)]).reshape(*w.shape[:-1], -1)[
+                ..., gap - 1 :
+            ]
+            w = xp.moveaxis(
+                xp.pad(spaced, [(0, 0)] * (w.ndim - 1) + [(taps * stride - spaced.shape[-1], 0)]), -1, axis
+            )
+    split = [size for pair in zip(phases.kernel, window.strides, strict=True) for size in pair]
+    w = w.reshape(group, w.shape[0] // group, w.shape[1], *split)
+    phase_axes, tap_axes = range(4, 3 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
+    w = xp.flip(w, tuple(phase_axes)).transpose(0, *phase_axes, 1, 2, *tap_axes)
+    return pack(xp, ctx, w.reshape(-1, mirrored.shape[1], *phases.kernel), phases, group)
+
+
+def convolve_phases(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
+    """`window.pads` is what to crop from the full result."""
+    rank = len(window.kernel)
+    y = convolve(ctx, x, w, _phase_window(window), group)
+    batch, *steps, channels = y.shape
+    channels //= math.prod(window.strides)
+    y = y.reshape(batch, *steps, group, *window.strides, channels // group)
+    interleaved = [axis for index in range(rank) for axis in (1 + index, 2 + rank + index)]
+    lengths = [count * stride for count, stride in zip(steps, window.strides, strict=True)]
+    y = y.transpose(0, *interleaved, 1 + rank, y.ndim - 1).reshape(batch, *lengths, channels)
+    full = [(n - 1) * s + e for n, s, e in zip(x.shape[1:-1], window.strides, window.extents, strict=True)]
+    margins = [
+        (-a, size - b - length, 0) for (a, b), size, length in zip(window.pads, full, lengths, strict=True)
+    ]
+    return jax.lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *margins, (0, 0, 0)])

@@ -1,0 +1,111 @@
+"""Operators that make a tensor from a few numbers."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import limits
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.axes import normalise, spread
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.dtypes import available, int64, is_half, is_integer, require_same_type
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.values import (
+    Array,
+    Namespace,
+    PreferStatic,
+    Shaped,
+    Static,
+    is_static,
+    is_symbolic,
+    static,
+    to_namespace,
+    traced,
+)
+
+
+@op("ConstantOfShape", grows=lambda shape, **_: shape)
+def constant_of_shape(xp: Namespace, shape: Static[list[int]], *, value: np.ndarray | None = None) -> Array:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return xp.broadcast_to(to_namespace(xp, fill), shape)
+
+
+def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
+    require_same_type(start, limit, delta)
+    if any(x.size != 1 for x in (start, limit, delta)):
+        raise InvalidModel("start, limit and delta must be scalars")
+    if is_static(delta) and delta.item() == 0:
+        raise InvalidInput("delta is zero")
+    if not all(map(is_static, (start, limit, delta))):
+        return []
+    first, last, step = (x.item() for x in (start, limit, delta))
+    if is_integer(start.dtype):
+        return [jax.core.max_dim(-((first - last) // step), 0)]
+    count = (float(last) - float(first)) / float(step)  # in float64, as ONNX Runtime counts
+    if math.isnan(count) or count == math.inf:
+        raise InvalidInput(f"a range from {first} to {last} has no length")
+    return [math.ceil(max(count, 0))]
+
+
+@op("Range", grows=_range_length, bounded=True)
+def range_(
+    xp: Namespace,
+    ctx: Context,
+    start: PreferStatic,
+    limit: PreferStatic,
+    delta: PreferStatic,
+    *,
+    stash_type: int = 1,
+) -> Array:
+    if ctx.bound is not None and not all(map(is_static, (start, limit, delta))):
+        return _bounded_range(ctx, ctx.bound, *(traced(x).reshape(()) for x in (start, limit, delta)))
+    (count,) = _range_length(*map(static, (start, limit, delta)))
+    if is_symbolic(count) or object in (start.dtype, delta.dtype):
+        return traced(start).reshape(()) + jnp.arange(count, dtype=traced(start).dtype) * traced(
+            delta
+        ).reshape(())
+    if is_integer(start.dtype):
+        # Converting the last item too warns if it needs 64 bits.
+        ends = np.array(
+            [start.item(), delta.item(), start.item() + max(count - 1, 0) * delta.item()], start.dtype
+        )
+        first, step, _ = to_namespace(xp, ends)
+        return first + xp.arange(count).astype(first.dtype) * step
+    # ONNX Runtime adds delta again and again, and long ranges drift visibly from start + i * delta.
+    limits.enforce(count, limits.FOLDED_ELEMENTS, "the items of a constant folded on the host")
+    steps = np.full(count, delta.item(), available(np, stash_type) if is_half(start.dtype) else start.dtype)
+    steps[:1] = start.item()
+    return to_namespace(xp, np.add.accumulate(steps).astype(start.dtype))
+
+
+def _bounded_range(ctx: Context, bound: int, start: Array, limit: Array, delta: Array) -> Array:
+    span = ctx.guarded(limit - start, delta != 0, "delta is zero")
+    count = -(-span // delta) if is_integer(start.dtype) else jnp.ceil(span / delta)
+    items = start + jnp.arange(bound).astype(start.dtype) * delta
+    return ctx.padded(items, jnp.maximum(count, 0).astype(int64()))
+
+
+@op("EyeLike", grows=lambda x, **_: x.shape)
+def eye_like(xp: Namespace, x: Shaped, *, dtype: int | None = None, k: int = 0) -> Array:
+    rows, columns = x.shape
+    return xp.eye(rows, columns, k, dtype=available(xp, dtype or x.dtype))
+
+
+@op("Trilu")
+def trilu(xp: Namespace, x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    rows, columns = x.shape[-2:]
+    offset, diagonal = xp.arange(columns) - xp.arange(rows)[:, None], 0 if k is None else k.reshape(())
+    return xp.where(offset >= diagonal if upper else offset <= diagonal, x, xp.zeros((), x.dtype))
+
+
+@op("OneHot", grows=lambda indices, depth, values, **_: (*indices.shape, depth))
+def one_hot(xp: Namespace, indices: Array, depth: Static[int], values: Array, *, axis: int = -1) -> Array:
+    if depth < 1 or values.size != 2:
+        raise InvalidInput("depth must be positive, and values must have two items")
+    axis = normalise(axis, indices.ndim + 1)
+    indices = xp.expand_dims(indices.astype(int64(xp)), axis)
+    hot = xp.where(indices < 0, indices + depth, indices) == spread(xp.arange(depth), axis, indices.ndim)
+    return xp.where(hot, values.ravel()[1:], values.ravel()[:1])

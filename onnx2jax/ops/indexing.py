@@ -1,0 +1,169 @@
+"""Gathers and scatters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.axes import along, normalise, spread
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.dtypes import int64, is_integer
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, is_symbolic, to_namespace
+
+_SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min", "sub": "subtract"}
+
+
+def checked(xp: Namespace, ctx: Context, indices: Any, size: Any) -> Array:
+    """Indices as a tensor of `xp`. Static ones are always checked, and traced ones on request."""
+    if not is_integer(indices.dtype):
+        raise InvalidModel(f"indices must be integers, not {indices.dtype}")
+    if is_static(indices) and indices.dtype != object and not is_symbolic(size):
+        if (outside := indices[(indices < -size) | (indices >= size)]).size:
+            raise InvalidInput(f"index {outside[0]} is out of range for an axis of {size}")
+    elif ctx.settings.check and xp is not np:
+        indices = to_namespace(xp, indices)
+        within = (indices >= -size) & (indices < size)
+        return ctx.guarded(indices, within, f"an index is out of range for an axis of {size}")
+    return to_namespace(xp, indices)
+
+
+def _take(xp: Namespace, x: Array, index: tuple[Any, ...]) -> Array:
+    """Past the end, floats become NaN: JAX's default, the nearest item, would look like an answer."""
+    if xp is np:
+        return x[index]
+    if not x.size:
+        return jnp.zeros((*jnp.broadcast_shapes(*(i.shape for i in index)), *x.shape[len(index) :]), x.dtype)
+    return x.at[index].get(mode="fill")
+
+
+@op("Gather")
+def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
+    axis = normalise(axis, x.ndim)
+    if is_static(indices) and indices.dtype == object and xp is np:
+        raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
+    if is_static(indices) and not indices.ndim and indices.dtype != object:
+        return x[along(axis, int(checked(np, ctx, indices, x.shape[axis])))]
+    indices = checked(xp, ctx, indices, x.shape[axis])
+    if xp is np or not x.size:
+        return xp.take(x, indices, axis) if x.size else xp.zeros(_gathered(x, indices, axis), x.dtype)
+    return jnp.take(x, indices, axis, mode="fill")
+
+
+def _gathered(x: Array, indices: Array, axis: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+
+
+def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
+    axis = normalise(axis, x.ndim)
+    if indices.ndim != x.ndim or any(
+        a > b for i, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if i != axis
+    ):
+        raise InvalidInput("indices must have the data's rank, and be no larger along the other axes")
+    chosen = checked(xp, ctx, indices, x.shape[axis])
+    grids = (spread(xp.arange(size, dtype=chosen.dtype), i, x.ndim) for i, size in enumerate(indices.shape))
+    return tuple(chosen if other == axis else grid for other, grid in enumerate(grids))
+
+
+@op("GatherElements")
+def gather_elements(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
+    return _take(xp, x, _element_index(xp, ctx, x, indices, axis))
+
+
+def _tuple_index(
+    xp: Namespace, ctx: Context, x: Array, indices: Any, batch_dims: int = 0
+) -> tuple[Array, ...]:
+    depth = indices.shape[-1]
+    if batch_dims + depth > x.ndim or batch_dims >= indices.ndim:
+        raise InvalidInput(f"indices of depth {depth} do not fit the data's rank")
+    batch = [spread(xp.arange(x.shape[axis]), axis, indices.ndim - 1) for axis in range(batch_dims)]
+    return (*batch, *(checked(xp, ctx, indices[..., i], x.shape[batch_dims + i]) for i in range(depth)))
+
+
+@op("GatherND")
+def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, batch_dims: int = 0) -> Array:
+    if not (index := _tuple_index(xp, ctx, x, indices, batch_dims)):
+        return xp.broadcast_to(x, (*indices.shape[:-1], *x.shape))
+    return _take(xp, x, index)
+
+
+def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    if reduction not in _SCATTERS:
+        raise InvalidModel(f"there is no reduction {reduction!r}")
+    if not updates.size:
+        return x
+    if reduction == "mul" and jnp.issubdtype(x.dtype, jnp.floating):
+        return x * _products(x, index, updates)
+    return getattr(x.at[index], _SCATTERS[reduction])(updates, mode="drop")
+
+
+def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """The product of the updates at each place. JAX has no gradient for it where indices repeat."""
+
+    @jax.custom_jvp
+    def products(factors: Array, index: tuple[Array, ...]) -> Array:
+        return jnp.ones(x.shape, x.dtype).at[index].multiply(factors, mode="drop")
+
+    @products.defjvp
+    def slope(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        (factors, index), empty = primals, jnp.zeros(x.shape, x.dtype)
+        is_zero = factors == 0
+        nonzero = jnp.where(is_zero, 1, factors)
+        other_zeros = empty.at[index].add(is_zero.astype(x.dtype))[index] - is_zero
+        others = jnp.where(other_zeros > 0, 0, products(nonzero, index)[index] / nonzero)
+        return products(factors, index), empty.at[index].add(others * tangents[0], mode="drop")
+
+    return products(updates, index)
+
+
+@op("Scatter")
+@op("ScatterElements")
+def scatter_elements(
+    ctx: Context, x: Array, indices: AsIs, updates: Array, *, axis: int = 0, reduction: str = "none"
+) -> Array:
+    if indices.shape != updates.shape:
+        raise InvalidInput("indices and updates must have one shape")
+    return _scatter(x, _element_index(jnp, ctx, x, indices, axis), updates, reduction)
+
+
+@op("ScatterND")
+def scatter_nd(ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none") -> Array:
+    if updates.shape != (expected := (*indices.shape[:-1], *x.shape[indices.shape[-1] :])):
+        raise InvalidInput(f"updates must have the shape {list(expected)}")
+    if not indices.shape[-1]:
+        whole = (jnp.zeros(indices.shape[:-1], int),)
+        return _scatter(x[None], whole, updates, reduction)[0]
+    return _scatter(x, _tuple_index(jnp, ctx, x, indices), updates, reduction)
+
+
+@op("TensorScatter")
+def tensor_scatter(
+    ctx: Context,
+    cache: Array,
+    update: Array,
+    write_indices: Array | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Array:
+    axis = normalise(axis, cache.ndim)
+    batch, length = cache.shape[0], cache.shape[axis]
+    starts = jnp.zeros(batch, int64()) if write_indices is None else write_indices
+    positions = starts[:, None] + jnp.arange(update.shape[axis], dtype=starts.dtype)
+    positions = positions % length if mode == "circular" else checked(jnp, ctx, positions, length)
+    rows = jnp.moveaxis(cache, axis, 1).at[jnp.arange(batch)[:, None], positions]
+    return jnp.moveaxis(rows.set(jnp.moveaxis(update, axis, 1), mode="drop"), 1, axis)
+
+
+def reversed_within(x: Array, lengths: Array) -> Array:
+    """`x[time, batch, ...]`, with the first `lengths[batch]` frames of each sequence reversed."""
+    time = jnp.arange(x.shape[0])[:, None]
+    return x[jnp.where(time < lengths, lengths - 1 - time, time), jnp.arange(x.shape[1])]
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    axes = (time_axis, batch_axis)
+    return jnp.moveaxis(reversed_within(jnp.moveaxis(x, axes, (0, 1)), lengths), (0, 1), axes)

@@ -1,0 +1,126 @@
+"""Normalisations. Variances are taken about the mean, where E[x * x] - E[x] ** 2 would cancel."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.ops.arithmetic import root
+from onnx2jax.ops.axes import normalise, normalise_all, spread
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.ops.values import Array
+
+
+def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    mean = x.mean(tuple(axes), keepdims=True)
+    return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
+
+
+def _trailing(x: Array, axis: int) -> tuple[int, ...]:
+    return tuple(range(normalise(axis, x.ndim), x.ndim))
+
+
+@op("BatchNormalization", accepts=(Permuted,), upcast=True)
+def batch_normalization(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Array]:
+    if not training_mode and any(ctx.outputs[1:]):
+        raise Unsupported("its statistics are outputs only with training_mode=1, from opset 14 on")
+    stored, axes = as_stored(x if spatial else untagged(x))
+    channel, running = axes[1] if x.ndim > 1 else 0, []
+    if training_mode:
+        batch = [m.ravel() for m in moments(stored, [axis for axis in axes if axis != channel])]
+        running = [
+            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch, strict=True)
+        ]
+        mean, variance = batch
+    terms = [untagged(term).astype(x.dtype) for term in (scale, bias, mean, variance)]
+    scale, bias, mean, variance = (spread(term, channel, x.ndim) if spatial else term for term in terms)
+    return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
+
+
+@op("InstanceNormalization", accepts=(Permuted,), upcast=True)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    stored, axes = as_stored(x)
+    mean, variance = moments(stored, axes[2:])
+    gain = spread(scale, axes[1], x.ndim) * jax.lax.rsqrt(variance + epsilon)
+    return permuted((stored - mean) * gain + spread(bias, axes[1], x.ndim), axes)
+
+
+@op("LayerNormalization", upcast=True)
+def layer_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Array]:
+    """Statistics are in float32 or wider, whatever `stash_type` allows."""
+    mean, variance = moments(x, _trailing(x, axis))
+    inverse = jax.lax.rsqrt(variance + epsilon)
+    y = (x - mean) * inverse * scale
+    return [y if bias is None else y + bias, mean, inverse]
+
+
+@op("SimplifiedLayerNormalization", upcast=True)
+@op("RMSNormalization", upcast=True)
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Array]:
+    inverse = jax.lax.rsqrt(jnp.square(x).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    return [(x * inverse).astype(scale.dtype) * scale, inverse]
+
+
+@op("GroupNormalization", upcast=True)
+def group_normalization(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Array:
+    """Opset 18 has a scale and bias for each group, and opset 21 for each channel."""
+    batch, channels = x.shape[:2]
+    if num_groups < 1 or channels % num_groups or scale.size not in (channels, num_groups):
+        raise InvalidInput(f"{channels} channels and {scale.size} scales do not fit {num_groups} groups")
+    groups = x.reshape(batch, num_groups, math.prod(x.shape[1:]) // num_groups)
+    mean, variance = moments(groups, [2])
+    scale, bias = (spread(jnp.repeat(term, channels // term.size), 1, x.ndim) for term in (scale, bias))
+    return ((groups - mean) * jax.lax.rsqrt(variance + epsilon)).reshape(x.shape) * scale + bias
+
+
+@op("MeanVarianceNormalization", upcast=True)
+def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
+    mean, variance = moments(x, normalise_all(axes, x.ndim))
+    return (x - mean) / (root(variance) + epsilon)
+
+
+@op("LpNormalization", upcast=True)
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    if p not in (1, 2):
+        raise InvalidModel(f"p must be 1 or 2, not {p}")
+    total = (jnp.abs(x) ** p).sum(normalise(axis, x.ndim), keepdims=True)
+    return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total) ** (1 / p))
+
+
+@op("LRN", accepts=(Permuted,), upcast=True)
+def local_response_normalization(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    stored, axes = as_stored(x)
+    extents = [size if axis == axes[1] else 1 for axis in range(x.ndim)]
+    pads = [((extent - 1) // 2, extent // 2) for extent in extents]
+    squares = jax.lax.reduce_window(stored * stored, 0.0, jax.lax.add, extents, [1] * x.ndim, pads)
+    return permuted(stored / (bias + alpha / size * squares) ** beta, axes)

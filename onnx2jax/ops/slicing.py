@@ -1,0 +1,134 @@
+"""Slice and Pad: a tensor's axes made shorter or longer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.axes import along, normalise_all
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.tagged import Swept
+from onnx2jax.ops.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, static, traced
+
+_ENDLESS = 2**31 - 1
+
+
+def window(start: Any, end: Any, step: int, length: Any) -> slice:
+    """ONNX's clamping, as a Python slice. Exporters write "to the end" as INT32_MAX or INT64_MAX."""
+    if step == 0:
+        raise InvalidInput("a step is zero")
+    if not is_symbolic(start):
+        if step < 0 and not is_symbolic(length) and start < -length:
+            start = 0
+        start = min(max(start, -_ENDLESS), _ENDLESS) if is_symbolic(length) else start
+    if not is_symbolic(end):
+        if end in (_ENDLESS, 2**63 - 1) or (end >= _ENDLESS if step > 0 else end <= -_ENDLESS):
+            return slice(start, None, step)
+        end = min(max(end, -_ENDLESS), _ENDLESS)
+    return slice(start, end, step)
+
+
+@op("Slice", accepts=(Swept,))
+def slice_(
+    xp: Namespace,
+    x: Array,
+    starts: PreferStatic,
+    ends: PreferStatic,
+    axes: Static[list[int]] | None = None,
+    steps: Static[list[int]] | None = None,
+) -> Array:
+    x = x.array if isinstance(x, Swept) else x
+    count = starts.shape[0] if starts.ndim else 1
+    chosen, steps = normalise_all(axes or range(count), x.ndim), steps or [1] * count
+    if not count == len(chosen) == len(steps) == int(np.prod(ends.shape)):
+        raise InvalidModel("starts, ends, axes and steps must be equally long")
+    if (moving := _moving_window(x, starts, ends, chosen, steps)) is not None:
+        return moving
+    index = [slice(None)] * x.ndim
+    limits = zip(static(starts).ravel().tolist(), static(ends).ravel().tolist(), steps, strict=True)
+    for axis, (start, end, step) in zip(chosen, limits, strict=True):
+        index[axis] = window(start, end, step, x.shape[axis])
+    if xp is np or is_symbolic(*x.shape, *(n for part in index for n in (part.start, part.stop))):
+        return x[tuple(index)]
+    return _strided(x, [range(*part.indices(size)) for part, size in zip(index, x.shape, strict=True)])
+
+
+def _strided(x: Array, ranges: Sequence[range]) -> Array:
+    """`x[::2]` would become a gather."""
+    rising = [items[::-1] if items.step < 0 else items for items in ranges]
+    starts = [items[0] if items else 0 for items in rising]
+    stops = [items[-1] + 1 if items else 0 for items in rising]
+    x = jax.lax.slice(x, starts, stops, [items.step if len(items) > 1 else 1 for items in rising])
+    return jnp.flip(x, [axis for axis, items in enumerate(ranges) if items.step < 0])
+
+
+def _moving_window(
+    x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
+) -> Array | None:
+    """A dynamic slice, if a loop's counter moves a window of fixed size that never leaves the tensor."""
+    if not isinstance(starts, Swept) or not (is_static(ends) or getattr(ends, "loop", None) is starts.loop):
+        return None
+    x = traced(x)
+    begins = np.stack([starts.first.ravel(), starts.last.ravel()], 1)
+    finishes = np.stack([ends.ravel()] * 2 if is_static(ends) else [ends.first.ravel(), ends.last.ravel()], 1)
+    for index, (axis, step, begin, finish) in enumerate(zip(axes, steps, begins, finishes, strict=True)):
+        if begin[0] == begin[1] and finish[0] == finish[1]:
+            x = x[along(axis, window(int(begin[0]), int(finish[0]), step, x.shape[axis]))]
+            continue
+        sizes = finish - begin
+        if step < 1 or sizes[0] != sizes[1] or sizes[0] < 0 or is_symbolic(x.shape[axis]):
+            return None
+        from_start = begin.min() >= 0 and finish.max() <= x.shape[axis]
+        if not from_start and not (begin.min() >= -x.shape[axis] and finish.max() < 0):
+            return None
+        x = jax.lax.dynamic_slice_in_dim(x, starts.array.ravel()[index], int(sizes[0]), axis)
+        x = jax.lax.slice_in_dim(x, 0, None, step, axis)
+    return x
+
+
+def _widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[tuple[int, int]]:
+    chosen = normalise_all(range(rank) if axes is None else axes, rank)
+    if len(pads) != 2 * len(chosen):
+        raise InvalidModel(f"pads must have {2 * len(chosen)} items, not {len(pads)}")
+    given = {axis: (pads[index], pads[index + len(chosen)]) for index, axis in enumerate(chosen)}
+    return [given.get(axis, (0, 0)) for axis in range(rank)]
+
+
+def _padded_shape(x: Array, pads: Sequence[int], _: Any, axes: Sequence[int] | None, **__: Any) -> list[int]:
+    return [size + sum(width) for size, width in zip(x.shape, _widths(x.ndim, pads, axes), strict=True)]
+
+
+@op("Pad", grows=_padded_shape)
+def pad(
+    xp: Namespace,
+    x: Array,
+    pads: Static[list[int]],
+    value: Array | None = None,
+    axes: Static[list[int]] | None = None,
+    *,
+    mode: str = "constant",
+) -> Array:
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise InvalidModel(f"there is no mode {mode!r}")
+    widths = _widths(x.ndim, pads, axes)
+    fill = xp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
+    if mode == "constant" and xp is not np:
+        return jax.lax.pad(x, fill, [(before, after, 0) for before, after in widths])
+    if not x.ndim:
+        return x
+    crops = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)
+    margins = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == "constant":
+        return np.pad(x, margins, constant_values=fill)[crops]
+    return xp.pad(x[crops], margins, mode=mode)  # negative pads crop first
+
+
+@op("CenterCropPad", grows=lambda x, shape, **_: shape)
+def center_crop_pad(x: Array, shape: Static[list[int]], *, axes: Sequence[int] | None = None) -> Array:
+    chosen = normalise_all(range(x.ndim) if axes is None else axes, x.ndim)
+    extra = [size - x.shape[axis] for axis, size in zip(chosen, shape, strict=True)]
+    before = [amount // 2 if amount >= 0 else -(-amount // 2) for amount in extra]
+    return pad(jnp, x, [*before, *np.subtract(extra, before).tolist()], axes=list(chosen))

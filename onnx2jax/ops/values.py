@@ -1,0 +1,192 @@
+"""The values that operators work on, and the annotations that say how each input arrives.
+
+A value known at trace time is *static*: a NumPy array with exact int64, or an object array when it
+holds symbolic dimensions. Text is a NumPy `StringDType` array. Any other tensor is a JAX array.
+A sequence is a tuple, a map is a dict, and an empty optional is None.
+"""
+
+import enum
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import PrecisionWarning
+
+
+class Role(enum.Enum):
+    ARRAY = enum.auto()
+    STATIC = enum.auto()
+    PREFER_STATIC = enum.auto()
+    AS_IS = enum.auto()
+    SHAPED = enum.auto()
+
+
+T = TypeVar("T")
+
+Namespace: TypeAlias = Any
+"""`numpy` or `jax.numpy`. An operator whose first parameter is `xp` can fold on the host."""
+
+Array: TypeAlias = Any
+"""A tensor of the operator's namespace."""
+
+Static: TypeAlias = Annotated[T, Role.STATIC]
+"""Needed at trace time. Arrives as `int`, `float`, `bool`, a flat `list` of those, or `np.ndarray`."""
+
+PreferStatic: TypeAlias = Annotated[Any, Role.PREFER_STATIC]
+"""Static whenever the caller's inputs allow it, but the operator can also take a traced value."""
+
+AsIs: TypeAlias = Annotated[Any, Role.AS_IS]
+"""Not converted: static or traced, tensor, sequence or map."""
+
+Shaped: TypeAlias = Annotated[Any, Role.SHAPED]
+"""Only its shape and type are read, so a traced value does not stop folding."""
+
+
+@dataclass(frozen=True)
+class PackedBy:
+    """`Annotated[T, PackedBy(f)]` marks a weight that arrives as `f(xp, ..., weight, **attributes)`.
+
+    `f` runs once, ahead of the program, when its input depends on weights alone. For an input that
+    the node lacks it gets None, and may build tables from the attributes.
+    """
+
+    function: Callable[..., Any]
+
+
+class NeedsValue(Exception):
+    """Raised by an operator that cannot go on without the concrete value of one of its inputs."""
+
+    def __init__(self, value: Any, reason: str = "its output shape depends on a computed value") -> None:
+        self.value, self.reason = value, reason
+
+
+class NeedsHost(Exception):
+    """Raised by an operator that has to run outside the compiled program."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+TEXT = np.dtypes.StringDType()
+_NARROWED = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32, "complex128": np.complex64}
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "T"
+
+
+def is_host_only(value: Any) -> bool:
+    """Text and maps have no form inside an XLA program."""
+    if isinstance(value, tuple):
+        return any(map(is_host_only, value))
+    return isinstance(value, dict) or is_text(value)
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any size is a dimension of `jax.export`, which cannot be compared or counted to."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def surely_at_most(size: Any, limit: int) -> bool:
+    """For choices between lowerings: False when the size is symbolic."""
+    return not is_symbolic(size) and size <= limit
+
+
+def sizes_array(sizes: Any) -> np.ndarray:
+    """Dimensions as a static value: int64, or objects if one is symbolic."""
+    items = np.asarray(sizes, object)
+    return items if is_symbolic(*items.flat) else items.astype(np.int64)
+
+
+def static(value: Any, reason: str = "its output shape depends on a computed value") -> np.ndarray:
+    """The value of an input, which ends the current stage if it is traced."""
+    if not is_static(value):
+        raise NeedsValue(value, reason)
+    return value
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """An array's content on the host, or None under a transformation that hides it."""
+    if isinstance(value, jax.core.Tracer):
+        value = jax.lax.stop_gradient(value)  # concrete under `grad` alone
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def x64_enabled() -> bool:
+    return bool(jax.config.jax_enable_x64)
+
+
+def is_wide(dtype: Any) -> bool:
+    return np.dtype(dtype).name in _NARROWED
+
+
+def fits_32_bits(integers: np.ndarray) -> bool:
+    limits = np.iinfo(_NARROWED[integers.dtype.name])
+    return not integers.size or (limits.min <= integers.min() and integers.max() <= limits.max)
+
+
+def warn_narrowed(what: str) -> None:
+    warnings.warn(
+        f"{what} may need 64 bits, and under a JAX transformation only 32 are at hand. For exact "
+        "results, call the model outside jit, grad and vmap, or set "
+        "jax.config.update('jax_enable_x64', True).",
+        PrecisionWarning,
+        stacklevel=2,
+    )
+
+
+def narrowed(value: np.ndarray) -> np.ndarray:
+    """A host array in the types that JAX has now. Integers saturate, so INT64_MAX keeps its meaning."""
+    if x64_enabled() or not is_wide(value.dtype):
+        return value
+    target = _NARROWED[value.dtype.name]
+    if value.dtype.kind in "fc":
+        warn_narrowed("a float64 tensor")
+    elif not fits_32_bits(value):
+        wide, narrow = np.iinfo(value.dtype), np.iinfo(target)
+        if not fits_32_bits(value[(value > wide.min + 1) & (value < wide.max)]):
+            warn_narrowed("an int64 tensor")
+        value = np.clip(value, narrow.min, narrow.max)
+    return np.asarray(value, target)
+
+
+def traced(value: Any) -> Any:
+    """A static tensor, or a sequence of them, as JAX arrays."""
+    if isinstance(value, tuple):
+        return tuple(map(traced, value))
+    if not is_static(value):
+        return value
+    if is_text(value):
+        raise NeedsHost("it works on text")
+    if value.dtype == object:
+        return jnp.stack([jnp.asarray(size, int) for size in value.flat]).reshape(value.shape)
+    if value.size > 1 and 0 in value.strides:  # a broadcast, which should not grow the program
+        seed = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
+        return jnp.broadcast_to(narrowed(seed), value.shape)
+    return jnp.asarray(narrowed(value))
+
+
+def to_namespace(xp: Namespace, value: Any) -> Array:
+    """An `AsIs` input, or a NumPy array that an operator made, as a tensor of `xp`."""
+    return value if xp is np else traced(value)
+
+
+def describe(value: Any) -> str:
+    """A value's type and shape, for messages."""
+    if value is None:
+        return "none"
+    if isinstance(value, tuple):
+        return f"sequence of {len(value)}"
+    if not hasattr(value, "shape"):
+        return type(value).__name__.lower()
+    dtype = {"O": "int64", "T": "string"}.get(value.dtype.kind, value.dtype.name)
+    return f"{dtype}[{','.join(map(str, value.shape))}]"

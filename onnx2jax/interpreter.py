@@ -1,0 +1,130 @@
+"""Evaluates a graph while JAX traces it."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from onnx2jax.call import Call
+from onnx2jax.errors import Error, InvalidInput, InvalidModel, Unsupported, plain
+from onnx2jax.graph import Graph, Node
+from onnx2jax.ops.context import Context, Settings
+from onnx2jax.ops.values import NeedsHost, NeedsValue, describe
+from onnx2jax.propagation import propagate
+
+_MATMUL_PRECISION = {"float32": "highest", "tf32": "high", "bfloat16": "default"}
+
+
+class Blocked(NeedsHost):
+    """A node cannot be traced until the value `wanted` is concrete or, with none, cannot be at all."""
+
+    def __init__(self, node: Node, reason: str, wanted: str | None = None) -> None:
+        super().__init__(reason)
+        self.node, self.wanted = node, wanted
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """`required` names the values that must fold whatever their size.
+
+    `drive` is set when nodes run on the host, between stages; it then runs their subgraphs.
+    """
+
+    settings: Settings
+    required: frozenset[str] = frozenset()
+    rng: Any = None
+    drive: Callable[[Graph, dict[str, Any], Any], list[Any]] | None = None
+
+    def evaluate(self, graph: Graph, values: Mapping[str, Any]) -> list[Any]:
+        """The graph's outputs, given its inputs and everything that it captures."""
+        values = dict(values)
+        for node in graph.nodes:
+            values.update(self.apply(node, values))
+        return [values[name] for name in graph.outputs]
+
+    def apply(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+        """One node's outputs by name."""
+        call = self.bind(node, values)
+        with blaming(node, call.args), jax.named_scope(_scope_name(node)):
+            outputs = propagate(call)
+            if any(node.outputs[len(outputs) :]):
+                raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives only {len(outputs)}")
+        return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
+
+    def bind(self, node: Node, values: Mapping[str, Any]) -> Call:
+        args = [values[name] if name else None for name in node.inputs]
+        attributes = node.attributes
+        if node.subgraphs:
+            closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
+            attributes = {**attributes, **closures}
+        ctx = Context(self.settings, node.label, node.outputs, node.bound, self.rng, self.drive is not None)
+        return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
+
+
+@dataclass(frozen=True)
+class _Closure:
+    interpreter: Interpreter
+    graph: Graph
+    outer: Mapping[str, Any]
+
+    @property
+    def input_count(self) -> int:
+        return len(self.graph.inputs)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.graph.outputs)
+
+    def __call__(self, *inputs: Any, step: Any = None) -> list[Any]:
+        if len(inputs) != self.input_count:
+            raise InvalidModel(f"its subgraph has {self.input_count} inputs, but needs {len(inputs)}")
+        values = {name: self.outer[name] for name in self.graph.captures}
+        values.update(zip(self.graph.inputs, inputs, strict=True))
+        rng = self.interpreter.rng
+        if rng is not None and step is not None:
+            rng = jax.random.fold_in(rng, step)
+        if self.interpreter.drive is not None:
+            return self.interpreter.drive(self.graph, values, rng)
+        return dataclasses.replace(self.interpreter, rng=rng).evaluate(self.graph, values)
+
+
+@contextlib.contextmanager
+def blaming(node: Node, args: Any) -> Iterator[None]:
+    """Turns an operator's bare reason into an error that names the node and its inputs, once."""
+    try:
+        yield
+    except NeedsValue as need:
+        wanted = next((name for name, x in zip(node.inputs, args, strict=False) if x is need.value), None)
+        raise Blocked(node, need.reason, wanted) from None
+    except NeedsHost as need:
+        raise Blocked(node, need.reason) from None
+    except Warning:
+        raise
+    except Exception as error:
+        if getattr(error, "names_its_node", False):
+            raise
+        kind = type(error) if isinstance(error, Error) else InvalidInput
+        kind = Unsupported if isinstance(error, NotImplementedError | MemoryError) else kind
+        reason = plain(" ".join(str(error).split())) or type(error).__name__
+        blamed = kind(f"{node.label} with inputs ({', '.join(map(describe, args))}): {reason}")
+        blamed.names_its_node = True  # type: ignore[attr-defined]
+        raise blamed from (None if isinstance(error, Error) else error)
+
+
+@contextlib.contextmanager
+def onnx_semantics(settings: Settings) -> Iterator[None]:
+    """Sets the JAX options that operators rely on, whatever the caller's are."""
+    with (
+        jax.default_matmul_precision(_MATMUL_PRECISION[settings.precision]),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def _scope_name(node: Node) -> str:
+    return re.sub(r"[^\w./-]", "_", node.name).strip("/") or "node"

@@ -1,0 +1,52 @@
+"""The types and shapes that a file declares, or that ONNX can infer from it."""
+
+from collections.abc import Iterator
+
+import onnx
+
+from onnx2jax.loading.tensors import text
+from onnx2jax.ops.dtypes import from_onnx
+from onnx2jax.signature import Spec
+
+
+def read_spec(declared: onnx.TypeProto) -> Spec:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            tensor = declared.tensor_type
+            shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+            return Spec(from_onnx(tensor.elem_type) if tensor.elem_type else None, shape)
+        case "sequence_type":
+            return read_spec(declared.sequence_type.elem_type).within("sequence")
+        case "optional_type":
+            return read_spec(declared.optional_type.elem_type).within("optional")
+        case "map_type":
+            return read_spec(declared.map_type.value_type).within("map")
+    return Spec(None, None)
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return text(dimension.dim_param) or None
+
+
+def inferred_types(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Inferred afresh, since the file's own annotations are often stale; those fill the gaps."""
+    bare = onnx.ModelProto()
+    bare.CopyFrom(proto)
+    bare.graph.ClearField("value_info")
+    try:
+        bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+        bare = proto
+    return dict(_types(proto.graph)) | dict(_types(bare.graph))
+
+
+def _types(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
+    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
+        yield from _types(attribute.g)
+    for tensor in graph.initializer:
+        yield tensor.name, onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    for info in (*graph.value_info, *graph.output, *graph.input):
+        if info.type.WhichOneof("value"):
+            yield info.name, info.type

@@ -1,0 +1,121 @@
+"""Reads a model's bytes, and says what they are when they are not ONNX."""
+
+import os
+from pathlib import Path
+from typing import IO, TypeAlias
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
+
+HEAD = 512
+_EXPORT = "Export the model to ONNX first."
+_MAGIC = {
+    b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or export the model to ONNX.",
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    b"BZh": "is compressed with bzip2. Unpack it first.",
+    b"\xfd7zXZ": "is compressed with xz. Unpack it first.",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
+    b"GGUF": f"is a GGUF file. {_EXPORT}",
+    b"\x89HDF": f"is an HDF5 file, such as a Keras model. {_EXPORT}",
+    b"\x93NUMPY": "is a NumPy array, not a model.",
+    **{bytes([0x80, n]): f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}" for n in range(2, 6)},
+}
+
+
+class ModelNotFound(InvalidModel, FileNotFoundError):
+    """Caught by handlers of either kind."""
+
+
+def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
+    """A proto that we may change, and the path that its external data is relative to."""
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        if not proto.HasField("graph"):
+            raise InvalidModel("the model is empty: it has no graph")
+        return proto, None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the data"), None
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        return _parse(_read_path(path), repr(str(path))), path
+    if hasattr(source, "read"):
+        name = getattr(source, "name", None)
+        beside = Path(name) if isinstance(name, str | os.PathLike) and os.path.isfile(name) else None
+        return _parse(_read_stream(source), repr(str(beside)) if beside else "the file"), beside
+    raise InvalidInput(f"a model is a path, bytes, an open file or a ModelProto, not {type(source).__name__}")
+
+
+def failed_download(head: bytes) -> str | None:
+    """What a file's first bytes are, if they are what a download leaves in place of the content."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the content. Run `git lfs pull`, or download the file itself."
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+        return "is an HTML page. Download from the raw link (on Hugging Face: /resolve/, not /blob/)."
+    return None
+
+
+def _read_path(path: Path) -> bytes:
+    if path.is_dir():
+        inside = sorted(child.name for child in path.glob("*.onnx"))
+        raise InvalidModel(
+            f"{str(path)!r} is a folder; give a file in it" + (f": {inside}" if inside else "")
+        )
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ModelNotFound(f"there is no file {str(path)!r}") from None
+    except (OSError, ValueError) as error:
+        raise InvalidModel(f"cannot read {str(path)!r}: {error}") from None
+
+
+def _read_stream(stream: IO[bytes]) -> bytes:
+    try:
+        empty = stream.read(0)
+        if not isinstance(empty, str):
+            return stream.read()
+    except (OSError, ValueError) as error:
+        raise InvalidModel(f"cannot read the open file: {error}") from None
+    raise InvalidInput("the file is open in text mode; open it with 'rb'")
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise InvalidModel(f"{name} {_diagnose(data, str(error))}") from None
+    if not proto.HasField("graph"):
+        raise InvalidModel(f"{name} {_diagnose(data, '')}")
+    return proto
+
+
+def _diagnose(data: bytes, complaint: str) -> str:
+    head = data[:HEAD]
+    if not data:
+        return "is empty. Download it again."
+    if download := failed_download(head):
+        return download
+    if known := next((text for magic, text in _MAGIC.items() if head.startswith(magic)), None):
+        return known
+    if head[4:8] == b"ORTM":
+        return "is in ONNX Runtime's own .ort format. Use the .onnx file that it was converted from."
+    if head[4:8] == b"TFL3":
+        return f"is a TensorFlow Lite model. {_EXPORT}"
+    if head[8:10] == b'{"':
+        return f"is a safetensors file, which has weights and no graph. {_EXPORT}"
+    if head[257:262] == b"ustar":
+        return "is a tar archive. Unpack it first."
+    if "depth" in complaint.lower():
+        return "is past the limit on subgraph nesting."
+    if head[0] == 0x08:  # the tag of ir_version, with which every exporter begins
+        if len(data) >= 2**31:
+            return "is over protobuf's limit of 2 GB. Export it again with external data."
+        return f"starts as ONNX, but is truncated or damaged ({len(data):,} bytes). Download it again."
+    if all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
+        return f"is text, not an ONNX model. It starts with {head[:60].decode()!r}."
+    return "is not an ONNX model, or is damaged."

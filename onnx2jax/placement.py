@@ -1,0 +1,34 @@
+"""Puts host arrays on the device, without a second copy when the device is the CPU."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.ops.values import is_static, narrowed
+
+ALIGNMENT = 64  # XLA uses a host buffer in place only at this alignment
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous and (array.nbytes <= ALIGNMENT or array.ctypes.data % ALIGNMENT == 0):
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def to_device(value: Any, device: Any = None) -> Any:
+    """A concrete JAX array, even while a trace is under way. The host array must never change."""
+    if not is_static(value):
+        return value
+    with jax.core.eval_context():
+        return jax.device_put(aligned(narrowed(value)), device)

@@ -1,0 +1,161 @@
+"""What a model takes and gives, and how a caller's values are checked and converted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, listed, plain
+from onnx2jax.ops.dtypes import is_float, is_integer
+from onnx2jax.ops.tagged import Padded
+from onnx2jax.ops.values import TEXT, is_symbolic
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A declared type. A dimension is a size, a name or None; `shape` is None if the rank is unknown.
+
+    `containers` wraps the tensor, outermost first, in "optional", "sequence" or "map".
+    """
+
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+    containers: tuple[str, ...] = ()
+
+    def within(self, container: str) -> "Spec":
+        return replace(self, containers=(container, *self.containers))
+
+    def __repr__(self) -> str:
+        dtype = "unknown" if self.dtype is None else "string" if self.dtype == TEXT else self.dtype.name
+        sizes = (
+            ["..."]
+            if self.shape is None
+            else ["?" if size is None else plain(str(size)) for size in self.shape]
+        )
+        return " of ".join([*self.containers, f"{dtype}[{', '.join(sizes)}]"])
+
+
+def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's inputs by name."""
+    if len(positional) > len(specs):
+        raise InvalidInput(f"got {len(positional)} inputs, but the model takes {_expected(specs)}")
+    feeds = dict(zip(specs, positional, strict=False))
+    if twice := feeds.keys() & named.keys():
+        raise InvalidInput(f"the input {listed(twice)} is given both by position and by name")
+    return feeds | dict(named)
+
+
+def convert_all(
+    specs: Mapping[str, Spec], optional: Mapping[str, Spec], feeds: Mapping[str, Any]
+) -> dict[str, Any]:
+    if feeds.keys() != specs.keys():
+        if unknown := [name for name in feeds if name not in specs and name not in optional]:
+            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}")
+        feeds = {name: None for name, spec in specs.items() if spec.containers[:1] == ("optional",)} | dict(
+            feeds
+        )
+        if missing := [name for name in specs if name not in feeds]:
+            raise InvalidInput(f"the input {listed(missing)} is missing; the model takes {_expected(specs)}")
+    return {name: convert(name, specs.get(name) or optional[name], value) for name, value in feeds.items()}
+
+
+def convert(name: str, spec: Spec, value: Any) -> Any:
+    """One input, as a NumPy array of the declared type or a JAX array of the declared kind."""
+    if spec.containers:
+        return _convert_container(name, spec, value)
+    literal = False
+    if not isinstance(value, jax.Array) and (type(value) is not np.ndarray or value.dtype.kind in "OSU"):
+        literal = not hasattr(value, "dtype")
+        value = _as_array(name, spec, value)
+    if spec.dtype is not None and value.dtype != spec.dtype:
+        value = _cast(name, spec, value, literal)
+    if spec.shape is not None and value.shape != spec.shape:
+        _check_shape(name, spec, value.shape)
+    return value
+
+
+def _expected(specs: Mapping[str, Spec]) -> str:
+    return ", ".join(f"{name!r}: {spec}" for name, spec in specs.items()) or "none"
+
+
+def _convert_container(name: str, spec: Spec, value: Any) -> Any:
+    kind, item = spec.containers[0], replace(spec, containers=spec.containers[1:])
+    if kind == "optional":
+        return None if value is None else convert(name, item, value)
+    if kind == "sequence" and isinstance(value, list | tuple):
+        return tuple(convert(name, replace(item, shape=None), x) for x in value)
+    if kind == "map" and isinstance(value, Mapping):
+        return dict(value)
+    raise InvalidInput(f"input {name!r} must be a {spec}, not {type(value).__name__}")
+
+
+def _as_array(name: str, spec: Spec, value: Any) -> Any:
+    if isinstance(value, Padded):
+        return value.trim()
+    if hasattr(value, "detach"):  # a torch tensor; NumPy takes neither its gradient nor its bfloat16
+        value = value.detach()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    try:
+        if isinstance(value, list | tuple) and any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
+        ):
+            return jnp.asarray(value)
+        array = np.asarray(value)
+        if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
+            raise TypeError(f"got {type(value).__name__}")
+        if array.dtype.kind in "OSU":
+            texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+            return np.array(texts, TEXT).reshape(array.shape)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"input {name!r} must be an array, {spec}: {error}") from None
+    return array
+
+
+def _kind(dtype: np.dtype) -> str:
+    return "f" if is_float(dtype) else "i" if is_integer(dtype) else dtype.kind
+
+
+def _cast(name: str, spec: Spec, value: Any, literal: bool) -> Any:
+    assert spec.dtype is not None
+    given, declared = _kind(value.dtype), _kind(spec.dtype)
+    weak = literal or getattr(value, "weak_type", False)
+    if given != declared and not (weak and (not value.size or (given, declared) == ("i", "f"))):
+        raise InvalidInput(f"input {name!r} must be {spec}, not {value.dtype}; cast it if that is meant")
+    if declared == "i" and value.size and not isinstance(value, jax.core.Tracer):
+        limits = jnp.iinfo(spec.dtype)
+        exceeds = jnp.iinfo(value.dtype).min < limits.min or jnp.iinfo(value.dtype).max > limits.max
+        if (
+            exceeds
+            and not limits.min
+            <= int(np.min(np.asarray(value)))
+            <= int(np.max(np.asarray(value)))
+            <= limits.max
+        ):
+            raise InvalidInput(f"input {name!r} has values that do not fit its type, {spec.dtype}")
+    if isinstance(value, np.ndarray):
+        return value.astype(spec.dtype)
+    if value.dtype == np.uint32 and spec.dtype == np.int64 and not isinstance(value, jax.core.Tracer):
+        return np.asarray(value, spec.dtype)
+    return value.astype(jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _check_shape(name: str, spec: Spec, shape: tuple[Any, ...]) -> None:
+    declared = spec.shape or ()
+
+    def fits(expected: Sequence[Any], sizes: Sequence[Any]) -> bool:
+        pairs = zip(expected, sizes, strict=False)
+        return len(expected) == len(sizes) and all(type(a) is not int or a == b for a, b in pairs)
+
+    if fits(declared, shape):
+        return
+    message = f"input {name!r} must be {spec}, but has shape {list(shape)}"
+    if declared[:1] == (1,) and fits(declared[1:], shape[1:]) and shape and not is_symbolic(shape[0]):
+        message += ". The file is fixed at batch 1; for a batch, use jax.vmap(model)(x[:, None])"
+    elif fits(declared, shape[1:]):
+        message += ". To map the model over a leading axis, use jax.vmap"
+    elif fits(declared[1:], shape):
+        message += ". Add the batch axis: x[None]"
+    raise InvalidInput(message)

@@ -1,0 +1,117 @@
+"""The arithmetic between real numbers and their quantised codes.
+
+An integer tensor carries no tangent. So `passes.quantisation` has quantisers give their codes as
+float32 (it sets `carried`), and every operator that reads codes takes them in either form.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.arithmetic import divide_exactly
+from onnx2jax.ops.cast import convert
+from onnx2jax.ops.dtypes import is_integer
+from onnx2jax.ops.values import Array, Namespace
+
+
+def is_carried(codes: Array) -> bool:
+    return bool(codes.dtype == np.float32)
+
+
+def as_float(xp: Namespace, x: Array) -> Array:
+    return convert(xp, x, np.float32)
+
+
+def single(parameter: Array) -> Array:
+    """A scale or zero point that has to be one for the whole tensor."""
+    if parameter.size != 1:
+        raise InvalidModel(f"it needs one scale and zero point for a tensor, not {list(parameter.shape)}")
+    return parameter.reshape(())
+
+
+def divide(xp: Namespace, a: Array, b: Array) -> Array:
+    return a / b if xp is np else divide_exactly(a, b)
+
+
+@jax.custom_jvp
+def straight_through(smooth: Array, stepped: Array) -> Array:
+    """The value of `stepped` with the derivative of `smooth`."""
+    return stepped
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return straight_through(*primals), tangents[0]
+
+
+def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array], *args: Any) -> Array:
+    """`exact(*args)` with the derivative of `smooth`, which is traced only for a derivative.
+
+    Neither function may close over a traced value.
+    """
+    function = jax.custom_jvp(exact)
+
+    @function.defjvp
+    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*primals), jax.jvp(smooth, primals, tangents)[1]
+
+    return function(*args)
+
+
+def encode(
+    xp: Namespace, steps: Array, zero_point: Array | None, dtype: Any, carried: int, saturate: int = 1
+) -> Array:
+    """The codes of values that are already divided by their scale. Saturated ones have no gradient."""
+    zero = np.float32(0) if zero_point is None else as_float(xp, zero_point)
+    if is_integer(dtype):
+        low, high = jnp.iinfo(dtype).min, min(jnp.iinfo(dtype).max, 2**31 - 128)  # exact in float32
+        codes = _stepped(xp, steps, xp.rint(steps)) + zero
+        codes = xp.where(codes > high, np.float32(high), xp.where(codes >= low, codes, np.float32(low)))
+        return codes if carried else codes.astype(np.int32).astype(dtype)
+    codes = convert(xp, steps + zero, dtype, saturate)
+    if not carried:
+        return codes
+    largest = float(jnp.finfo(dtype).max)
+    return _stepped(xp, xp.where(xp.abs(steps) <= largest, steps, np.float32(0)), as_float(xp, codes))
+
+
+def _stepped(xp: Namespace, smooth: Array, stepped: Array) -> Array:
+    return stepped if xp is np else straight_through(smooth, stepped)
+
+
+def centred(xp: Namespace, codes: Array, zero_point: Array | None) -> Array:
+    """`codes - zero_point`, in float32."""
+    if zero_point is None:
+        return as_float(xp, codes)
+    if not is_carried(codes) and codes.dtype != zero_point.dtype:
+        raise InvalidModel(f"the zero point must be {codes.dtype} like its tensor, not {zero_point.dtype}")
+    if codes.dtype == np.int32:
+        return as_float(xp, codes - zero_point)
+    return as_float(xp, codes) - as_float(xp, zero_point)
+
+
+def dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
+    """A tensor with one scale, as float32."""
+    zero = None if zero_point is None else single(zero_point)
+    return centred(jnp, codes, zero) * as_float(jnp, single(scale))
+
+
+def code_type(*likes: Array | None) -> np.dtype:
+    """The type of a quantised result: that of the first of its zero points and inputs that shows one."""
+    return next(x.dtype for x in likes if x is not None and not is_carried(x))
+
+
+def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Array, Array, Array]:
+    """Carried uint8 codes that span the values of `x` and zero, with their scale and zero point."""
+    fixed = x if xp is np else jax.lax.stop_gradient(x)
+    kept = axis is not None
+    low, high = xp.min(fixed, axis, keepdims=kept, initial=0), xp.max(fixed, axis, keepdims=kept, initial=0)
+    scale = xp.where(high == low, np.float32(1), divide(xp, high - low, xp.asarray(255, np.float32)))
+    zero = xp.rint(xp.clip(divide(xp, -low, scale), 0, 255))
+    steps = divide(xp, x, scale)
+    return _stepped(xp, steps, xp.clip(xp.rint(steps) + zero, 0, 255)), scale, zero.astype(np.uint8)

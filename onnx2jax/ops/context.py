@@ -1,5 +1,6 @@
 """What an operator may know besides its inputs and attributes."""
 
+import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.tagged import Padded, Uncut
-from onnx2jax.ops.values import Array
+from onnx2jax.ops.values import Array, NeedsHost, NeedsValue, concrete, is_static
 
 FAILED_CHECK = "onnx2jax check failed: "
 
@@ -58,12 +59,25 @@ class Context:
         """This node's own random key. The operator must be registered with `random=True`."""
         return jax.random.fold_in(self.rng, np.uint32(zlib.crc32("\0".join(self.outputs).encode())))
 
-    def guarded(self, value: Array, ok: Array, message: str) -> Array:
-        """`value`, once `ok` is true everywhere; otherwise the program raises. Costs a host callback."""
+    def content(self, value: Any) -> np.ndarray:
+        """An `AsIs` input as a NumPy array, for an operator that runs on the host if it has no bound."""
+        if is_static(value):
+            return value
+        reason = "the size of its result depends on values"
+        if not self.on_host:
+            raise NeedsHost(reason)
+        if (content := concrete(value)) is None:
+            raise NeedsValue(value, reason)
+        return content
+
+    def guarded(self, value: Any, ok: Array, message: str) -> Any:
+        """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
         raise_unless = partial(_raise_unless, f"{self.label}: {message}")
-        flag = jax.ShapeDtypeStruct((), bool)
-        passed = jax.pure_callback(raise_unless, flag, jnp.all(ok), vmap_method="expand_dims")
-        return jnp.where(passed, value, jnp.zeros_like(value))
+        ok, flag = jnp.all(ok), jax.ShapeDtypeStruct((), bool)
+        passed = jax.lax.cond(
+            ok, lambda: ok, lambda: jax.pure_callback(raise_unless, flag, ok, vmap_method="expand_dims")
+        )
+        return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), value)
 
     def padded(self, array: Array, size: Array, axis: int = 0) -> Padded:
         """The result whose first `size` items along `axis` are real, cut to this node's bound."""
@@ -71,14 +85,23 @@ class Context:
         if self.bound is None:
             shape[axis] = size
             return Uncut(array, shape)
-        message = f"the size of its result exceeds the bound of {self.bound}; raise it in bounds="
-        shape[axis] = self.guarded(size, size <= self.bound, message)
         widths = [(0, 0, 0)] * array.ndim
         widths[axis] = (0, self.bound - array.shape[axis], 0)
-        return Padded(jax.lax.pad(array, jnp.zeros((), array.dtype), widths), shape)
+        array = jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
+        message = f"the size of its result exceeds the bound of {self.bound}; raise it in bounds="
+        array, shape[axis] = self.guarded((array, size), size <= self.bound, message)
+        return Padded(array, shape)
 
 
 def _raise_unless(message: str, ok: np.ndarray) -> np.ndarray:
     if not np.all(ok):
         raise InvalidInput(FAILED_CHECK + message)
     return ok
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and FAILED_CHECK in str(record.exc_info[1]))
+
+
+# JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
+logging.getLogger(jax.pure_callback.__module__).addFilter(_is_news)

@@ -113,7 +113,12 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 
 @op("LogSoftmax", since=13, upcast=True)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.log_softmax(x, normalise(axis, x.ndim))
+    axis = normalise(axis, x.ndim)
+    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
+    # The sum, less the 1 that the peak adds: log1p then keeps the small loss of a confident score.
+    peaks = (shifted == 0).astype(x.dtype)
+    rest = (jnp.exp(shifted) - peaks).sum(axis, keepdims=True) + (peaks.sum(axis, keepdims=True) - 1)
+    return shifted - jnp.log1p(rest)
 
 
 @op("Hardmax", since=13)

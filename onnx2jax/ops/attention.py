@@ -9,11 +9,12 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import products
-from onnx2jax.ops.context import Context
+from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.dtypes import available, is_half
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, AsIs, is_symbolic
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.ops.values import Array, AsIs, is_symbolic, traced
 
 
 class Attended(NamedTuple):
@@ -194,3 +195,36 @@ def rotary_embedding(
         raise InvalidInput(f"the caches must give {pairs} angles for each position in the batch")
     y = rotate(heads, tables[0][:, None], tables[1][:, None], interleaved=interleaved)
     return merge_heads(y) if x.ndim == 3 else y
+
+
+def _modified(scores: Array, modifier: Subgraph | None) -> Array:
+    if modifier is None:
+        return scores
+    results = [traced(untagged(y)) for y in modifier(scores)]
+    if [(y.shape, y.dtype) for y in results] != [(scores.shape, scores.dtype)]:
+        raise InvalidModel("score_mod and prob_mod must give one tensor of their input's shape and type")
+    return results[0]
+
+
+@op("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Array:
+    if (q.ndim, k.ndim, v.ndim) != (4, 4, 4):
+        raise InvalidInput("Q, K and V must have rank 4")
+
+    def softmax(scores: Array) -> Array:
+        stated = scores.astype(available(jnp, softmax_precision or scores.dtype))
+        stated = _modified(stated, score_mod)
+        weights = masked_softmax(stated.astype(jnp.promote_types(stated.dtype, scores.dtype)))
+        return _modified(weights.astype(stated.dtype), prob_mod)
+
+    return attend(ctx, q, k, v, scale=scale, softmax=softmax).output

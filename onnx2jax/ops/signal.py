@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.axes import normalise
+from onnx2jax.ops.axes import along, normalise
 from onnx2jax.ops.dtypes import from_onnx
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, to_namespace
@@ -34,9 +34,15 @@ def _require_positive(**sizes: Any) -> None:
 
 
 def _spectrum(signal: Array, length: Any, axis: int, onesided: int) -> Array:
-    if onesided and jnp.iscomplexobj(signal):
-        raise InvalidModel("onesided=1 needs a real signal")
-    return _parts((jnp.fft.rfft if onesided else jnp.fft.fft)(signal, length, axis))
+    if jnp.iscomplexobj(signal):
+        whole = jnp.fft.fft(signal, length, axis)
+        return _parts(whole[along(axis, slice(length // 2 + 1))] if onesided else whole)
+    half = jnp.fft.rfft(signal, length, axis)
+    if onesided:
+        return _parts(half)
+    # Mirroring halves the work, and keeps a real signal's spectrum exactly symmetric.
+    mirrored = jnp.flip(half[along(axis, slice(1, (length + 1) // 2))], axis).conj()
+    return _parts(jnp.concatenate([half, mirrored], axis))
 
 
 @op("DFT", since=20, upcast=True, grows=lambda x, dft_length, *_, **__: [dft_length or 1])
@@ -96,10 +102,7 @@ def stft(
     if window is not None and window.shape != (frame_length,):
         raise InvalidInput(f"the window must have frame_length = {frame_length} items")
     frames = _frames(signal, frame_length, frame_step)
-    frames = frames if window is None else frames * window
-    if onesided and jnp.iscomplexobj(frames):  # the default, so unlike DFT it takes a complex signal
-        return _spectrum(frames, frame_length, 2, 0)[:, :, : frame_length // 2 + 1]
-    return _spectrum(frames, frame_length, 2, onesided)
+    return _spectrum(frames if window is None else frames * window, frame_length, 2, onesided)
 
 
 def _cosine_sum(xp: Namespace, size: int, terms: Sequence[float], periodic: int, datatype: int) -> Array:

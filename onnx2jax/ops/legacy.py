@@ -1,0 +1,58 @@
+"""Experimental operators that left the standard at opset 10, and that ONNX Runtime still runs."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.errors import InvalidInput
+from onnx2jax.ops.axes import spread
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.shape import identity
+from onnx2jax.ops.slicing import slice_
+from onnx2jax.ops.values import Array, Namespace, PreferStatic, Static
+
+op("MemcpyFromHost")(identity)
+op("MemcpyToHost")(identity)
+
+
+@op("Affine", elementwise=True)
+def affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return alpha * x + beta
+
+
+@op("Scale", elementwise=True)
+def scale_(x: Array, *, scale: float = 1.0) -> Array:
+    return scale * x
+
+
+@op("ScaledTanh", elementwise=True, upcast=True)
+def scaled_tanh(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * jnp.tanh(beta * x)
+
+
+@op("ParametricSoftplus", elementwise=True, upcast=True)
+def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * jax.nn.softplus(beta * x)
+
+
+@op("ImageScaler")
+def image_scaler(x: Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> Array:
+    return scale * x + spread(jnp.array(bias, x.dtype), 1, x.ndim)
+
+
+@op("Crop")
+def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] | None = None) -> Array:
+    """`border` is left, top, right and bottom; `scale` is the height and width to keep."""
+    (_, _, height, width), (left, top, right, bottom) = x.shape, border
+    rows, columns = scale or (height - top - bottom, width - left - right)
+    if min(*border, rows, columns) < 0 or top + rows > height or left + columns > width:
+        raise InvalidInput("the crop does not fit the image")
+    return x[:, :, top : top + rows, left : left + columns]
+
+
+@op("DynamicSlice")
+def dynamic_slice(
+    xp: Namespace, x: Array, starts: PreferStatic, ends: PreferStatic, axes: Static[list[int]] | None = None
+) -> Array:
+    return slice_(xp, x, starts, ends, axes)

@@ -1,0 +1,103 @@
+"""Sequence mixers whose state has a fixed size: linear attention and causal convolution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops import products
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.registry import op
+from onnx2jax.ops.values import Array
+
+# Whether each rule takes (decay, beta).
+_RULES = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
+
+
+def _by_token(x: Array, heads: int, dtype: Any) -> Array:
+    """`[batch, time, heads * size]` as `[time, batch, heads, size]`."""
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise InvalidInput(f"a tensor of shape {list(x.shape)} does not split into {heads} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(0, 1).astype(dtype)
+
+
+@op("LinearAttention", since=27)
+def linear_attention(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    past_state: Array | None = None,
+    decay: Array | None = None,
+    beta: Array | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> list[Array]:
+    """`chunk_size` is a hint that does not change the result."""
+    if _RULES.get(update_rule) != (decay is not None, beta is not None):
+        raise InvalidModel(f"the update_rule {update_rule!r} does not fit the decay and beta that are given")
+    heads, working = v_num_heads or kv_num_heads, jnp.promote_types(query.dtype, np.float32)
+    q, k = _by_token(query, q_num_heads, working), _by_token(key, kv_num_heads, working)
+    v = _by_token(value, heads, working)
+    if q_num_heads % kv_num_heads or heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
+        raise InvalidModel("q_num_heads or v_num_heads, not both, may be a multiple of kv_num_heads")
+    length, batch, _, width = k.shape
+    q, k = (jnp.repeat(x, heads // kv_num_heads, 2) for x in (q, k))
+    q = q.reshape(length, batch, heads, q_num_heads // kv_num_heads, width) * (scale or width**-0.5)
+    gates = None if decay is None else jnp.exp(_by_token(decay, heads, working))
+    rates = None if beta is None else _by_token(beta, beta.shape[-1], working)
+    shape = (batch, heads, width, v.shape[3])
+    initial = jnp.zeros(shape, query.dtype) if past_state is None else past_state
+    if initial.shape != shape:
+        raise InvalidInput(f"past_state must have the shape {list(shape)}")
+
+    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        q, k, v, gate, rate = token
+        state = state if gate is None else state * gate[..., None]
+        v = v if rate is None else rate * (v - products.einsum(ctx, "bhk,bhkv->bhv", k, state))
+        state = state + k[..., None] * v[..., None, :]
+        return state, (products.matmul(ctx, q, state), state.astype(initial.dtype) if ctx.wants(2) else None)
+
+    final, (y, states) = jax.lax.scan(step, initial.astype(working), (q, k, v, gates, rates))
+    y = y.swapaxes(0, 1).reshape(batch, length, heads * y.shape[3] * y.shape[4])
+    return [
+        y.astype(query.dtype),
+        final.astype(initial.dtype),
+        states.swapaxes(0, 1) if ctx.wants(2) else None,
+    ]
+
+
+@op("CausalConvWithState", since=27, upcast=True)
+def causal_conv_with_state(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    past_state: Array | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Array]:
+    if activation not in ("none", "silu", "swish") or dilation < 1:
+        raise InvalidModel("activation must be none, silu or swish, and dilation must be positive")
+    if x.ndim != 3 or weight.ndim != 3 or weight.shape[:2] != (x.shape[1], 1) or not weight.shape[2]:
+        raise InvalidInput("the input must be [batch, channels, length], and the weight [channels, 1, size]")
+    length, size = x.shape[2], weight.shape[2]
+    shape = (*x.shape[:2], (size - 1) * dilation)
+    if past_state is not None and past_state.shape != shape:
+        raise InvalidInput(f"past_state must have the shape {list(shape)}")
+    whole = jnp.concatenate([jnp.zeros(shape, x.dtype) if past_state is None else past_state, x], 2)
+    y = sum(whole[:, :, tap * dilation : tap * dilation + length] * weight[:, :, tap] for tap in range(size))
+    y = y if bias is None else y + bias[:, None]
+    return [y if activation == "none" else jax.nn.silu(y), whole[:, :, length:]]

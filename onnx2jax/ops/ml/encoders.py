@@ -1,0 +1,131 @@
+"""Operators that map categories to other values."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.dtypes import int64, is_float
+from onnx2jax.ops.ml.lookup import Keys, index_keys
+from onnx2jax.ops.ml.tables import (
+    Floats,
+    Ints,
+    OnHost,
+    Strings,
+    from_attributes,
+    one_of,
+    require_same_length,
+    stored,
+    take,
+)
+from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.values import TEXT, Array, AsIs, is_text, traced
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Encoding:
+    """The last of `values` is the default."""
+
+    keys: Keys
+    values: Any
+
+
+def _encoding(keys: np.ndarray, values: np.ndarray, default: Any) -> Encoding:
+    require_same_length(keys=keys, values=values)
+    return Encoding(index_keys(keys), stored(np.append(values, np.array(default, values.dtype))))
+
+
+def _labels(
+    *,
+    keys_int64s: Ints = (),
+    keys_floats: Floats = (),
+    keys_strings: Strings = (),
+    keys_tensor: np.ndarray | None = None,
+    values_int64s: Ints = (),
+    values_floats: Floats = (),
+    values_strings: Strings = (),
+    values_tensor: np.ndarray | None = None,
+    default_int64: int = -1,
+    default_float: float = -0.0,
+    default_string: str = "_Unused",
+    default_tensor: np.ndarray | None = None,
+) -> Encoding:
+    keys = one_of(
+        keys_int64s=keys_int64s, keys_floats=keys_floats, keys_strings=keys_strings, keys_tensor=keys_tensor
+    )
+    values = one_of(
+        values_int64s=values_int64s,
+        values_floats=values_floats,
+        values_strings=values_strings,
+        values_tensor=values_tensor,
+    )
+    if default_tensor is not None and default_tensor.size != 1:
+        raise InvalidModel("default_tensor must hold one value")
+    default = (
+        default_string if is_text(values) else default_float if is_float(values.dtype) else default_int64
+    )
+    return _encoding(keys, values, default if default_tensor is None else default_tensor)
+
+
+@op("LabelEncoder", domain=ML, since=2)
+def label_encoder(ctx: Context, x: AsIs, encoding: Annotated[Encoding, from_attributes(_labels)]) -> Array:
+    return take(ctx, encoding.values, encoding.keys.find(x))
+
+
+def _categories(
+    *, cats_strings: Strings, cats_int64s: Ints, default_int64: int = -1, default_string: str = "_Unused"
+) -> tuple[Encoding, Encoding]:
+    strings, numbers = one_of(cats_strings=cats_strings), one_of(cats_int64s=cats_int64s)
+    return _encoding(strings, numbers, default_int64), _encoding(numbers, strings, default_string)
+
+
+def _classes(
+    *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
+) -> tuple[Encoding, Encoding]:
+    return _categories(
+        cats_strings=classes_strings,
+        cats_int64s=range(len(classes_strings)),
+        default_int64=default_int64,
+        default_string=default_string,
+    )
+
+
+@op("CategoryMapper", domain=ML)
+def category_mapper(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_categories)]) -> Array:
+    from_text, to_text = both
+    return label_encoder(ctx, x, from_text if is_text(x) else to_text)
+
+
+@op("LabelEncoder", domain=ML)
+def label_encoder_1(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_classes)]) -> Array:
+    return category_mapper(ctx, x, both)
+
+
+def _one_hot_keys(*, cats_int64s: Ints = (), cats_strings: Strings = ()) -> Keys:
+    return index_keys(one_of(cats_int64s=cats_int64s, cats_strings=cats_strings))
+
+
+@op("OneHotEncoder", domain=ML)
+def one_hot_encoder(
+    ctx: Context, x: AsIs, keys: Annotated[Keys, from_attributes(_one_hot_keys)], *, zeros: int = 1
+) -> Array:
+    """With `zeros=0` an unknown category is an error. Only `check=True` lets a program raise; else NaN."""
+    if x.dtype != TEXT and not isinstance(keys.keys, OnHost):
+        x = traced(x).astype(int64())
+    positions = keys.find(x)
+    hot = (positions[..., None] == np.arange(keys.count, dtype=np.int32)).astype(np.float32)
+    if zeros:
+        return hot
+    known = positions < keys.count
+    if is_text(x):
+        if not known.all():
+            raise InvalidInput(f"{x[~known][0]!r} is not one of its categories")
+        return hot
+    if ctx.settings.check:
+        return ctx.guarded(hot, known, "a value is not one of its categories")
+    return jnp.where(known[..., None], hot, np.nan)

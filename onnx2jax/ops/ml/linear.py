@@ -1,0 +1,106 @@
+"""Linear classifiers and regressors."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
+from onnx2jax.ops.ml.tables import (
+    Floats,
+    Ints,
+    Strings,
+    as_rows,
+    fixed,
+    floats,
+    from_attributes,
+    on_device,
+    one_of,
+    stored,
+)
+from onnx2jax.ops.products import matmul
+from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.values import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Linear:
+    weights: Array
+    bias: Array
+    labels: Any = None
+    adds_second_class: bool = fixed(False)
+
+
+def columns(name: str, values: Floats, count: int) -> np.ndarray:
+    """A matrix from a list that holds `count` vectors, one after another."""
+    if count < 1 or not len(values) or len(values) % count:
+        raise InvalidModel(f"its {len(values)} {name} do not make {count} vectors")
+    return floats(values).reshape(count, -1).T
+
+
+def features(x: Array, weights: Array) -> Array:
+    x = as_rows(x).astype(np.float32)
+    if x.shape[1] != weights.shape[0]:
+        raise InvalidInput(f"it takes {weights.shape[0]} features, but the input has {x.shape[1]}")
+    return x
+
+
+def _regressor(*, coefficients: Floats, intercepts: Floats = (), targets: int = 1) -> Linear:
+    weights = columns("coefficients", coefficients, targets)
+    if len(intercepts) not in (0, targets):
+        raise InvalidModel(f"it has {len(intercepts)} intercepts for {targets} targets")
+    return Linear(weights, floats(intercepts or [0.0] * targets))
+
+
+def _classifier(
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    classlabels_ints: Ints = (),
+    classlabels_strings: Strings = (),
+    multi_class: int = 0,  # says how the model was trained
+) -> Linear:
+    labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
+    count = len(intercepts) or len(labels)
+    if count > len(labels):
+        raise InvalidModel(f"it has {count} intercepts for {len(labels)} classes")
+    linear = _regressor(coefficients=coefficients, intercepts=intercepts, targets=count)
+    adds_second_class = count == 1 and len(labels) == 2
+    if count == 1 and not adds_second_class:
+        labels = np.arange(2).astype(labels.dtype)
+    return Linear(linear.weights, linear.bias, stored(labels), adds_second_class)
+
+
+def _scores(ctx: Context, x: Array, linear: Linear) -> Array:
+    return matmul(ctx, features(x, linear.weights), linear.weights) + linear.bias
+
+
+@op("LinearRegressor", domain=ML)
+def linear_regressor(
+    ctx: Context,
+    x: Array,
+    linear: Annotated[Linear, from_attributes(_regressor)],
+    *,
+    post_transform: str = "NONE",
+) -> Array:
+    return transformed(_scores(ctx, x, on_device(linear)), post_transform)
+
+
+@op("LinearClassifier", domain=ML)
+def linear_classifier(
+    ctx: Context,
+    x: Array,
+    linear: Annotated[Linear, from_attributes(_classifier)],
+    *,
+    post_transform: str = "NONE",
+) -> list[Array]:
+    linear = on_device(linear)
+    scores = _scores(ctx, x, linear)
+    label = labelled(ctx, linear.labels, scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > 0)
+    if linear.adds_second_class:
+        return [label, both_classes(scores, post_transform, is_probability=True)]
+    return [label, transformed(scores, post_transform)]

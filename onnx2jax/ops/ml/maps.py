@@ -1,0 +1,62 @@
+"""Operators that take or make maps, which live on the host."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from onnx2jax import limits
+from onnx2jax.errors import InvalidInput
+from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_attributes, one_of
+from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.values import TEXT, Array, AsIs, describe
+
+_CASTS = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
+
+
+@op("ZipMap", domain=ML, host=True)
+def zip_map(
+    x: Array, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
+) -> tuple[dict[Any, float], ...]:
+    labels = one_of(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings).tolist()
+    rows = as_rows(x)
+    if rows.shape[1] != len(labels):
+        raise InvalidInput(f"it has {len(labels)} labels for {rows.shape[1]} columns")
+    return tuple(dict(zip(labels, row, strict=True)) for row in rows.tolist())
+
+
+def _values(mapping: Any, key_type: type) -> np.ndarray:
+    """A map's values, in its own order."""
+    if not isinstance(mapping, dict):
+        raise InvalidInput(f"it takes a map, not {describe(mapping)}")
+    if strange := [key for key in mapping if isinstance(key, str) != (key_type is str)]:
+        raise InvalidInput(f"the map's keys must be of type {key_type.__name__}, unlike {strange[0]!r}")
+    values = np.array(list(mapping.values())) if mapping else np.zeros(0, np.float32)
+    return values.astype(TEXT) if values.dtype.kind == "U" else values
+
+
+def _vocabulary(*, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> OnHost:
+    return OnHost(one_of(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary).tolist())
+
+
+@op("DictVectorizer", domain=ML, host=True)
+def dict_vectorizer(mapping: AsIs, vocabulary: Annotated[OnHost, from_attributes(_vocabulary)]) -> Array:
+    values = _values(mapping, type(vocabulary.value[0]))
+    positions = {key: position for position, key in enumerate(mapping)}
+    padded = np.append(values, np.zeros(1, values.dtype))
+    return padded[[positions.get(key, -1) for key in vocabulary.value]][None]
+
+
+@op("CastMap", domain=ML, host=True)
+def cast_map(mapping: AsIs, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
+    dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
+    if dtype == TEXT and values.dtype != TEXT:
+        values = np.array([f"{value:f}" for value in values], TEXT)
+    keys, values = np.array(list(mapping), np.int64), values.astype(dtype)
+    if choice("map_form", map_form, {"DENSE": True, "SPARSE": False}):
+        return values[np.argsort(keys)][None]
+    if (keys < 0).any():
+        raise InvalidInput("a sparse map cannot have a negative key")
+    limits.enforce(max_map, limits.FOLDED_ELEMENTS, "the items of a tensor made on the host")
+    row = np.full(max_map, "0.f" if dtype == TEXT else 0, dtype)  # ONNX Runtime's own padding
+    row[keys[keys < max_map]] = values[keys < max_map]
+    return row[None]

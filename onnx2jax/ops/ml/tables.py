@@ -1,0 +1,109 @@
+"""Tables that a node holds in its attributes: built once, and passed to the program as buffers."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import InvalidModel, listed
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.values import TEXT, Array, Namespace, NeedsHost, NeedsValue, PackedBy, concrete, traced
+
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+Strings: TypeAlias = Sequence[str]
+T = TypeVar("T")
+
+
+def from_attributes(build: Callable[..., Any], *shared: Callable[..., Any]) -> PackedBy:
+    """Marks a last parameter that is no input of the node, but `build(**attributes)`.
+
+    The keywords of `build`, and of the `shared` functions that it passes the rest to, are the schema.
+    """
+
+    def pack(xp: Namespace, surplus: Any = None, **attributes: Any) -> Any:
+        if surplus is not None:
+            raise InvalidModel("it has too many inputs")
+        return build(**attributes)
+
+    signature = inspect.signature(pack)
+    keywords = (p for f in (build, *shared) for p in inspect.signature(f).parameters.values())
+    parameters = [
+        *list(signature.parameters.values())[:2],
+        *(p for p in keywords if p.kind is p.KEYWORD_ONLY),
+    ]
+    pack.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return PackedBy(pack)
+
+
+def fixed(default: Any = None) -> Any:
+    """A field of a table that shapes the program, where the others are its arguments."""
+    return field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class OnHost:
+    """Carries what XLA cannot hold, such as text, past `jit`."""
+
+    value: Any
+
+
+def stored(items: np.ndarray) -> Any:
+    """An array in the form in which a table can hold it."""
+    return OnHost(items) if items.dtype == TEXT else items
+
+
+def take(ctx: Context, items: Any, index: Array) -> Array:
+    """The items at `index` of what `stored` gave."""
+    if not isinstance(items, OnHost):
+        return traced(items)[index]
+    reason = "it gives text, which XLA cannot hold; compile(..., outputs=) can leave that out"
+    if not ctx.on_host:
+        raise NeedsHost(reason)
+    if (known := concrete(index)) is None:
+        raise NeedsValue(index, reason)
+    return items.value[known.ravel()].reshape(known.shape)
+
+
+def on_device(table: T) -> T:
+    """A table has NumPy arrays when it was built during tracing, and not ahead of it."""
+    return jax.tree.map(traced, table)
+
+
+def one_of(**alternatives: Any) -> np.ndarray:
+    """The one attribute given of several that differ in type, which is read off the end of its name."""
+    given = {name: value for name, value in alternatives.items() if value is not None and np.size(value)}
+    if len(given) != 1:
+        raise InvalidModel(f"it needs exactly one of the attributes {listed(alternatives)}")
+    ((name, value),) = given.items()
+    if isinstance(value, np.ndarray):
+        return value.ravel()
+    return np.array(value, TEXT if "string" in name else np.int64 if "int" in name else np.float32)
+
+
+def floats(values: Floats | np.ndarray, tensor: np.ndarray | None = None) -> np.ndarray:
+    """A list attribute, or the tensor that newer opsets allow in its place."""
+    return np.array(values, np.float32) if tensor is None else tensor.ravel()
+
+
+def require_same_length(**columns: Any) -> None:
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
+        raise InvalidModel(f"these attributes must have one length, but {lengths}")
+
+
+def choice(name: str, value: Any, choices: Mapping[Any, T]) -> T:
+    if value not in choices:
+        raise InvalidModel(f"{name} must be one of {listed(choices)}, not {value!r}")
+    return choices[value]
+
+
+def as_rows(x: Array) -> Array:
+    """A batch of feature vectors; a lone vector is a batch of one."""
+    if x.ndim not in (1, 2):
+        raise InvalidModel(f"the input must be [features] or [batch, features], not of rank {x.ndim}")
+    return x[None] if x.ndim == 1 else x

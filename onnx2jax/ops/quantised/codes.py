@@ -18,6 +18,10 @@ from onnx2jax.ops.dtypes import is_integer
 from onnx2jax.ops.values import Array, Namespace
 
 
+class Codes(Any):  # type: ignore[misc]
+    """Marks an input that holds codes, as stored or carried."""
+
+
 def is_carried(codes: Array) -> bool:
     return bool(codes.dtype == np.float32)
 
@@ -99,11 +103,6 @@ def dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     """A tensor with one scale, as float32."""
     zero = None if zero_point is None else single(zero_point)
     return centred(jnp, codes, zero) * as_float(jnp, single(scale))
-
-
-def code_type(*likes: Array | None) -> np.dtype:
-    """The type of a quantised result: that of the first of its zero points and inputs that shows one."""
-    return next(x.dtype for x in likes if x is not None and not is_carried(x))
 
 
 def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Array, Array, Array]:

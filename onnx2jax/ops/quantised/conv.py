@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import tagged
-from onnx2jax.ops.quantised.codes import as_float, divide, encode, single
+from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
     Matrix,
     offset,
@@ -100,7 +100,7 @@ def _window(
 
 @op("ConvInteger", accepts=(Permuted,))
 def conv_integer(
-    x: Array,
+    x: Codes,
     w: PackedKernel,
     x_zero: Array | None = None,
     w_zero: Array | None = None,
@@ -125,7 +125,7 @@ def conv_integer(
 @op("QLinearConv", accepts=(Permuted,))
 @op("QLinearConv", domain=MICROSOFT, accepts=(Permuted,))
 def qlinear_conv(
-    x: Array,
+    x: Codes,
     x_scale: Array,
     x_zero: Array,
     w: PackedKernel,

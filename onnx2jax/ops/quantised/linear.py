@@ -8,7 +8,7 @@ import numpy as np
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.axes import along, normalise, spread
 from onnx2jax.ops.dtypes import available
-from onnx2jax.ops.quantised.codes import as_float, centred, divide, dynamic_codes, encode
+from onnx2jax.ops.quantised.codes import Codes, as_float, centred, divide, dynamic_codes, encode
 from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.ops.values import Array, Namespace
@@ -83,7 +83,7 @@ def quantize_linear(
 @op("DequantizeLinear", domain=MICROSOFT, accepts=(Permuted,))
 def dequantize_linear(
     xp: Namespace,
-    x: Array,
+    x: Codes,
     scale: Array,
     zero_point: Array | None = None,
     *,

@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.quantised.codes import as_float, differentiated_as, divide, encode, is_carried, single
+from onnx2jax.ops.quantised.codes import (
+    Codes,
+    as_float,
+    differentiated_as,
+    divide,
+    encode,
+    is_carried,
+    single,
+)
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Namespace, PackedBy
 
@@ -154,14 +162,14 @@ def joint_scale(a_scale: Array, b_scale: Array) -> Array:
 
 @op("MatMulInteger")
 def matmul_integer(
-    a: Array, b: PackedMatrix, a_zero: Array | None = None, b_zero: Array | None = None, *, carried: int = 0
+    a: Codes, b: PackedMatrix, a_zero: Array | None = None, b_zero: Array | None = None, *, carried: int = 0
 ) -> Array:
     return product(a, a_zero, b, b_zero, jnp.float32(1) if carried else None)
 
 
 @op("QLinearMatMul")
 def qlinear_matmul(
-    a: Array,
+    a: Codes,
     a_scale: Array,
     a_zero: Array,
     b: PackedMatrix,

@@ -1,0 +1,262 @@
+"""Attention with its projection built in, MultiHeadAttention, and RotaryEmbedding."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.ops import products
+from onnx2jax.ops.attention import Attended, attend, band, merge_heads, rotate, split_heads
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.indexing import gather
+from onnx2jax.ops.quantised.codes import Codes
+from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.values import Array, PackedBy
+
+
+def _visible(mask: Array, batch: Any, queries: Any, keys: Any, offset: Any) -> Array:
+    """Any of ONNX Runtime's padding masks, as booleans that broadcast against the scores."""
+    if mask.ndim == 1:  # ends; or ends, then starts; or ends, then offsets that a packed batch would need
+        if mask.shape[0] not in (batch, 2 * batch, 3 * batch + 2):
+            raise InvalidInput(f"a mask of {mask.shape[0]} items does not fit a batch of {batch}")
+        bounds, position = mask.reshape(-1, 1, 1, 1), jnp.arange(keys)
+        return (position < bounds[:batch]) & (position >= (bounds[batch:] if len(mask) == 2 * batch else 0))
+    if mask.ndim == 4:  # square, for the longest sequence
+        return jax.lax.dynamic_slice_in_dim(mask, offset, queries, 2)[..., :keys] > 0
+    return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
+
+
+def _appended(past: Array | None, new: Array, length: Array | None) -> Array:
+    """`length` comes with a cache of fixed size, and says how much of it is in use."""
+    if past is None:
+        return new
+    if length is None:
+        return jnp.concatenate([past, new], 2)
+    # Past the end, the update would move back over other rows.
+    fits = length.reshape(()) + new.shape[2] <= past.shape[2]
+    return jax.lax.dynamic_update_slice_in_dim(past, jnp.where(fits, new, np.nan), length.reshape(()), 2)
+
+
+def _past_length(past: Array | None, length: Array | None) -> Any:
+    return 0 if past is None else past.shape[2] if length is None else length.reshape(())
+
+
+def _padded_keys(x: Array, keys: Any) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, keys - x.shape[-1])])
+
+
+def _masked_attention(
+    ctx: Context,
+    heads: Sequence[Array],
+    mask: Array | None,
+    bias: Array | None,
+    offset: Any,
+    used: Any,
+    *,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+) -> Attended:
+    """`offset` is the first query's position. `used` counts the real keys of a cache of fixed size."""
+    (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
+    hard = band(queries, keys, offset, right=0) if unidirectional and queries != 1 else None
+    if used is not None:
+        hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
+        mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
+        bias = None if bias is None else _padded_keys(bias, keys)
+    if mask is not None:  # a finite penalty, so that a row of nothing but padding still has an answer
+        penalty = jnp.where(_visible(mask, batch, queries, keys, offset), 0, np.float32(mask_filter_value))
+        bias = penalty if bias is None else bias + penalty
+    return attend(ctx, *heads, scale=scale or None, bias=bias, mask=hard)
+
+
+def _rotated_by_position(x: Array, offset: Any, width: int) -> Array:
+    """GPT-NeoX's rotation, which needs no tables."""
+    rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = (offset + jnp.arange(x.shape[2]))[:, None] * rates
+    return rotate(x, jnp.cos(angles), jnp.sin(angles))
+
+
+def _self_attention(
+    ctx: Context,
+    projected: Array,
+    mask: Array | None,
+    past: Array | None,
+    bias: Array | None = None,
+    past_length: Array | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Array]:
+    sizes = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    if len(sizes) != 3 or sum(sizes) != projected.shape[-1]:
+        raise InvalidModel(f"the weights' {projected.shape[-1]} columns are not a query, a key and a value")
+    if past_present_share_buffer and past is not None and past_length is None:
+        raise InvalidModel("past_present_share_buffer needs the input past_sequence_length")
+    query, key, value = (split_heads(x, num_heads) for x in jnp.split(projected, np.cumsum(sizes[:2]), -1))
+    past_key, past_value = (None, None) if past is None else past
+    length = past_length if past_present_share_buffer and past is not None else None
+    offset = _past_length(past_key, length)
+    if do_rotary:
+        query, key = (
+            _rotated_by_position(x, offset, rotary_embedding_dim or x.shape[3]) for x in (query, key)
+        )
+    heads = query, _appended(past_key, key, length), _appended(past_value, value, length)
+    used = None if length is None else offset + key.shape[2]
+    options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    y = _masked_attention(ctx, heads, mask, bias, offset, used, **options).output
+    return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    if unknown := attributes.keys() - _self_attention.__kwdefaults__.keys():  # type: ignore[union-attr]
+        raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
+    return attributes
+
+
+@op("Attention", domain=MICROSOFT)
+def attention(
+    ctx: Context,
+    x: Array,
+    weights: Annotated[Array, PackedBy(products.factor)],
+    bias: Array | None = None,
+    mask_index: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    past_sequence_length: Array | None = None,
+    *,
+    num_heads: int,
+    **attributes: Any,
+) -> list[Array]:
+    projected = products.matmul(ctx, x, weights)
+    projected = projected if bias is None else projected + bias
+    state = mask_index, past, attention_bias, past_sequence_length
+    return _self_attention(ctx, projected, *state, num_heads=num_heads, **_known(attributes))
+
+
+@op("QAttention", domain=MICROSOFT)
+def quantised_attention(
+    ctx: Context,
+    x: Codes,
+    weights: PackedMatrix,
+    bias: Array,
+    x_scale: Array,
+    weight_scale: Array,
+    mask_index: Array | None = None,
+    x_zero: Array | None = None,
+    weight_zero: Array | None = None,
+    past: Array | None = None,
+    *,
+    num_heads: int,
+    **attributes: Any,
+) -> list[Array]:
+    projected = product(x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
+    projected = projected.astype(bias.dtype)
+    return _self_attention(ctx, projected, mask_index, past, num_heads=num_heads, **_known(attributes))
+
+
+def _projections(query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int) -> Any:
+    """The heads of the query, key and value, however they are packed, with their biases."""
+    if query.ndim == 5:
+        query, key, value = (x.reshape(*x.shape[:2], -1) for x in jnp.unstack(query, axis=3))
+    elif key is not None and key.ndim == 5:
+        key, value = (x.reshape(*x.shape[:2], -1) for x in jnp.unstack(key, axis=3))
+    if key is None or value is None:
+        raise InvalidModel("it needs a key and a value, on their own or packed")
+    if bias is not None:
+        biases = jnp.split(bias, [query.shape[2], 2 * query.shape[2]])
+        query = query + biases[0]
+        if key.ndim == 3:  # with heads, they come from a cache and have their bias already
+            key, value = key + biases[1], value + biases[2]
+    return [split_heads(x, count) for x in (query, key, value)]
+
+
+def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
+    """Each of the first `length` rows of a beam's cache, taken from the beam that wrote it."""
+    batch, beams, rows = indirection.shape
+    source = jnp.where(jnp.arange(rows) < length, indirection, jnp.arange(beams)[:, None])
+    by_beam = cache.reshape(batch, beams, *cache.shape[1:])
+    return jnp.take_along_axis(by_beam, source[:, :, None, :, None], 1).reshape(cache.shape)
+
+
+@op("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None = None,
+    value: Array | None = None,
+    bias: Array | None = None,
+    key_padding_mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_sequence_length: Array | None = None,
+    cache_indirection: Array | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Array]:
+    if (past_key is None) != (past_value is None):
+        raise InvalidModel("past_key and past_value go together")
+    q, k, v = _projections(query, key, value, bias, num_heads)
+    length = None if past_key is None else past_sequence_length
+    offset = _past_length(past_key, length)
+    used = None if length is None else offset + k.shape[2]
+    seen = present = [_appended(past_key, k, length), _appended(past_value, v, length)]
+    if cache_indirection is not None and length is not None:
+        seen = [_from_beams(cache, cache_indirection, offset) for cache in present]
+    elif cache_indirection is not None and past_key is not None:
+        raise InvalidModel("cache_indirection needs the input past_sequence_length")
+    if used is not None and ctx.wants(3):
+        raise Unsupported("the output qk is not supported with a cache of fixed size")
+    options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    result = _masked_attention(ctx, [q, *seen], key_padding_mask, attention_bias, offset, used, **options)
+    scores = jnp.maximum(result.biased, jnp.finfo(query.dtype).min).astype(query.dtype)
+    return [merge_heads(result.output), *present, scores]
+
+
+def rotated_at(
+    ctx: Context, heads: Array, positions: Array, cos: Array, sin: Array, interleaved: int
+) -> Array:
+    """`positions` is `[batch or 1, sequence]`, and picks the rows of the tables."""
+    cos, sin = (gather(jnp, ctx, table, positions)[:, None].astype(np.float32) for table in (cos, sin))
+    return rotate(heads, cos, sin, interleaved=interleaved)
+
+
+@op("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(
+    ctx: Context,
+    x: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """`is_packed_batching` only lifts a limit on the sequence's length, which we do not have."""
+    if scale != 1:
+        raise Unsupported(
+            "a scale other than 1 is not supported: ONNX Runtime declares it, but never reads it"
+        )
+    pairs = rotary_embedding_dim // 2 or cos_cache.shape[1]
+    heads = split_heads(x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * pairs))
+    if position_ids.ndim < 2:  # the position of the first item
+        position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2])
+    y = rotated_at(ctx, heads, position_ids, cos_cache[:, :pairs], sin_cache[:, :pairs], interleaved)
+    return merge_heads(y) if x.ndim == 3 else y

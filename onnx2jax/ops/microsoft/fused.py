@@ -1,0 +1,156 @@
+"""Standard operators with a bias, a scale or an activation fused in."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated
+
+import jax.numpy as jnp
+
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.ops import activations, conv, linalg, products
+from onnx2jax.ops.arithmetic import root
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.ops.values import Array, Namespace, PackedBy
+from onnx2jax.ops.windows import Ints
+
+_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "": lambda x: x,
+    "Clip": lambda x, *, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
+    "Elu": activations.elu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": activations.hard_swish,
+    "LeakyRelu": activations.leaky_relu,
+    "ParametricSoftplus": lambda x, *, alpha, beta: alpha * activations.softplus(beta * x),
+    "Relu": activations.relu,
+    "ScaledTanh": lambda x, *, alpha, beta: alpha * jnp.tanh(beta * x),
+    "Selu": activations.selu,
+    "Sigmoid": activations.sigmoid,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Tanh": lambda x: jnp.tanh(x),
+    "ThresholdedRelu": activations.thresholded_relu,
+}
+
+
+def _activation(name: str, *in_order: float, **by_name: float | None) -> Callable[[Array], Array]:
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"the fused activation {name!r} is not supported")
+    names = list(inspect.signature(_ACTIVATIONS[name]).parameters)[1:]
+    given = dict(zip(names, in_order, strict=False)) | {k: v for k, v in by_name.items() if k in names}
+    return partial(_ACTIVATIONS[name], **{key: value for key, value in given.items() if value is not None})
+
+
+@op("Gelu", domain=MICROSOFT, elementwise=True, upcast=True)
+@op("BiasGelu", domain=MICROSOFT, elementwise=True, upcast=True)
+def bias_gelu(x: Array, bias: Array | None = None) -> Array:
+    return activations.gelu(x if bias is None else x + bias)
+
+
+@op("FastGelu", domain=MICROSOFT, elementwise=True, upcast=True)
+def fast_gelu(x: Array, bias: Array | None = None) -> Array:
+    return activations.gelu(x if bias is None else x + bias, approximate="tanh")
+
+
+@op("QuickGelu", domain=MICROSOFT, elementwise=True, upcast=True)
+def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
+    return activations.swish(x, alpha=alpha)
+
+
+@op("BiasSplitGelu", domain=MICROSOFT, upcast=True)
+def bias_split_gelu(x: Array, bias: Array) -> Array:
+    value, gate = jnp.split(x + bias, 2, -1)
+    return value * activations.gelu(gate)
+
+
+@op("BiasAdd", domain=MICROSOFT, elementwise=True)
+def bias_add(x: Array, bias: Array, skip: Array) -> Array:
+    return x + bias + skip
+
+
+@op("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(
+    ctx: Context, x: Array, w: Annotated[Array, PackedBy(products.factor)], bias: Array | None = None
+) -> Array:
+    return fast_gelu(products.matmul(ctx, x, w), bias)
+
+
+def _arranged(xp: Namespace, x: Array, transposed: int, batch_second: int) -> Array:
+    """With `batch_second`, the first axis holds a matrix's rows, and the batch axes follow it."""
+    if batch_second and x.ndim < 3:
+        raise InvalidInput("transBatchA and transBatchB need inputs of rank 3 or more")
+    x = xp.moveaxis(x, 0, -2) if batch_second else x
+    return x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
+
+
+def _right_factor(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatchB: int = 0) -> Array:
+    return products.factor(xp, ctx, _arranged(xp, b, transB, transBatchB))
+
+
+@op("FusedMatMul", domain=MICROSOFT)
+@op("TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    ctx: Context,
+    a: Array,
+    b: Annotated[Array, PackedBy(_right_factor)],
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transBatchA: int = 0,
+) -> Array:
+    return alpha * products.matmul(ctx, _arranged(jnp, a, transA, transBatchA), b)
+
+
+@op("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    ctx: Context,
+    a: Array,
+    b: Annotated[Array, PackedBy(linalg.gemm_matrix)],
+    c: Array | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+) -> Array:
+    activate = _activation(activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+    return activate(linalg.gemm(ctx, a, b, c, alpha=alpha, beta=beta, transA=transA))
+
+
+@op("FusedConv", domain=MICROSOFT, accepts=(Permuted,))
+def fused_conv(
+    ctx: Context,
+    x: Array,
+    w: Annotated[conv.Kernel, PackedBy(conv.pack_kernel)],
+    b: Array | None = None,
+    z: Array | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    y, axes = as_stored(conv.conv(ctx, x, w, b, auto_pad=auto_pad, group=group, **geometry))
+    if z is not None:
+        y = y + untagged(permuted(z, [axes.index(axis) for axis in range(y.ndim)]))
+    return permuted(_activation(activation, *activation_params)(y), axes)
+
+
+@op("CDist", domain=MICROSOFT)
+def distances(ctx: Context, a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
+    if metric not in ("sqeuclidean", "euclidean"):
+        raise Unsupported(f"the metric {metric!r} is not supported")
+    if a.ndim != 2 or b.ndim != 2:
+        raise InvalidModel("A and B must be matrices")
+    squares = jnp.abs((a * a).sum(1)[:, None] - 2 * products.matmul(ctx, a, b.T) + (b * b).sum(1))
+    return root(squares) if metric == "euclidean" else squares

@@ -1,0 +1,163 @@
+"""GroupQueryAttention: a decoder's attention, over a cache in which each sequence has its own length."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.ops.attention import attend, band, masked_softmax, merge_heads, split_heads
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.microsoft.attention import rotated_at
+from onnx2jax.ops.normalisation import rms_normalization
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.values import Array, Static
+
+
+def _heads(query: Array, key: Array | None, value: Array | None, count: int, shared: int) -> list[Array]:
+    if key is None and value is None:
+        return jnp.split(split_heads(query, count + 2 * shared), [count, count + shared], 1)
+    if key is None or value is None:
+        raise InvalidModel("key and value go together")
+    return [split_heads(query, count), split_heads(key, shared), split_heads(value, shared)]
+
+
+def _rows(x: Array, indices: Array, valid: Array) -> Array:
+    """The rows `[batch, count]` of each head, with zeros where they are not `valid`."""
+    chosen = jnp.take_along_axis(x, indices[:, None, :, None], 2, mode="clip")
+    return jnp.where(valid[:, None, :, None], chosen, jnp.zeros((), x.dtype))
+
+
+def _extended(past: Array | None, new: Array, kept: Array, capacity: Any) -> Array:
+    """For each sequence, the first `kept` rows of the past, then the new rows, then zeros."""
+    row, before = jnp.arange(capacity), 0 if past is None else past.shape[2]
+    joined = new if past is None else jnp.concatenate([past, new], 2)
+    return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + new.shape[2])
+
+
+def _evicted(total: Array, capacity: Any, window: int) -> Array:
+    """How many positions a sliding cache has dropped: it frees all of its slack at a time."""
+    step = capacity - window + 1
+    return step * -(-jnp.maximum(total - capacity, 0) // step)
+
+
+def _softmax_with(sink: Array | None) -> Callable[[Array], Array]:
+    """A sink is one more score in each head's denominator."""
+    if sink is None:
+        return masked_softmax
+
+    def softmax(scores: Array) -> Array:
+        column = jnp.broadcast_to(sink.astype(scores.dtype).reshape(-1, 1, 1), (*scores.shape[:-1], 1))
+        return masked_softmax(jnp.concatenate([scores, column], -1))[..., :-1]
+
+    return softmax
+
+
+def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
+    if weight is None:
+        return x
+    return rms_normalization(x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)[0].astype(
+        x.dtype
+    )
+
+
+@op("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    seqlens_k: Array,
+    total_sequence_length: Static[int],
+    cos_cache: Array | None = None,
+    sin_cache: Array | None = None,
+    position_ids: Array | None = None,
+    attention_bias: Array | None = None,
+    head_sink: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm_weight: Array | None = None,
+    k_norm_weight: Array | None = None,
+    query_seqlens: Array | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> list[Array]:
+    if {k_quant_type, v_quant_type} != {"NONE"} or k_scale is not None or v_scale is not None:
+        raise Unsupported(
+            "a quantised key and value cache is not supported; export the model with a float one"
+        )
+    if (past_key is None) != (past_value is None):
+        raise InvalidModel("past_key and past_value go together")
+    q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
+    queries, room = q.shape[2], 0 if past_key is None else past_key.shape[2]
+    if sliding_window_cache and not 0 < local_window_size <= room:
+        raise InvalidInput("a sliding cache must have room for local_window_size positions")
+
+    # For each sequence, as [batch, 1]: its length after this step, and the position of its first query.
+    total = seqlens_k.reshape(-1, 1) + 1
+    first = jnp.maximum(total - (queries if query_seqlens is None else query_seqlens.reshape(-1, 1)), 0)
+    cached = first if k.shape[2] == queries else total - k.shape[2]
+
+    q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise InvalidModel("do_rotary needs cos_cache and sin_cache")
+        positions = first + jnp.arange(queries) if position_ids is None else position_ids
+        if position_ids is not None and query_seqlens is None and queries == total_sequence_length:
+            positions = position_ids.ravel()[:1, None] + jnp.arange(queries)  # a prompt reads only the first
+        q, k = (
+            rotated_at(ctx, x, positions[:, : x.shape[2]], cos_cache, sin_cache, rotary_interleaved)
+            for x in (q, k)
+        )
+
+    start = _evicted(cached, room, local_window_size) if sliding_window_cache else jnp.zeros_like(total)
+    capacity = room + k.shape[2] if sliding_window_cache else jax.core.max_dim(room, total_sequence_length)
+    k, v = (_extended(past, new, cached - start, capacity) for past, new in ((past_key, k), (past_value, v)))
+    position = start + jnp.arange(capacity)
+    mask = (position < total)[:, None, None]
+    if causal:
+        mask &= band(queries, capacity, first - start, max(local_window_size - 1, -1), 0)
+    elif local_window_size >= 0:
+        raise InvalidModel("local_window_size needs causal attention")
+    if attention_bias is not None:
+        attention_bias = jnp.take_along_axis(attention_bias, position[:, None, None], 3, mode="clip")
+    softmax = _softmax_with(jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink)
+    result = attend(
+        ctx, q, k, v, scale=scale or None, softcap=softcap, bias=attention_bias, mask=mask, softmax=softmax
+    )
+
+    # Lengths that the cache cannot hold must not look like an answer.
+    fits = (cached - start <= room) & (total - start <= capacity) & (total > 0)
+    message = "seqlens_k does not fit the cache and total_sequence_length"
+    y = ctx.guarded(result.output, fits, message) if ctx.settings.check else result.output
+    y = jnp.where(fits[..., None], merge_heads(y), np.nan)
+    if sliding_window_cache:
+        rows = _evicted(total, room, local_window_size) - start + jnp.arange(room)
+        k, v = (_rows(x, rows, rows + start < total) for x in (k, v))
+    if not ctx.wants(3):
+        return [y, k, v]
+    if sliding_window_cache or qk_output not in (1, 2):
+        raise Unsupported("output_qk needs a qk_output of 1 or 2, and no sliding cache")
+    scores = result.weights if qk_output == 2 else jnp.where(mask, result.biased, 0)
+    return [y, k, v, scores[..., :total_sequence_length].astype(query.dtype)]

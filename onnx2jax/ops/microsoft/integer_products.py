@@ -1,0 +1,72 @@
+"""Products of 8-bit matrices with their scaling, or their input's quantisation, built in."""
+
+from typing import Annotated
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.quantised.codes import Codes, as_float, divide, dynamic_codes, encode, single
+from onnx2jax.ops.quantised.matmul import Matrix, PackedMatrix, joint_scale, pack_matrix, product
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.values import Array, Namespace, PackedBy
+
+
+@op("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Codes,
+    b: PackedMatrix,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    bias: Array | None = None,
+) -> Array:
+    # The optimiser puts here any two factors that followed the product, so they broadcast as in Mul.
+    y = product(a, a_zero, b, b_zero, jnp.float32(1)) * (as_float(jnp, a_scale) * as_float(jnp, b_scale))
+    return (y if bias is None else y + bias).astype(a_scale.dtype)
+
+
+@op("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: Array, b: PackedMatrix, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
+) -> Array:
+    codes, scale, zero = dynamic_codes(jnp, as_float(jnp, a))
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias).astype(a.dtype)
+
+
+def _pack_gemm_matrix(xp: Namespace, b: Array, *, transB: int = 0) -> Matrix:
+    return pack_matrix(xp, b.T if transB else b)
+
+
+@op("QGemm", domain=MICROSOFT)
+def quantised_gemm(
+    a: Codes,
+    a_scale: Array,
+    a_zero: Array,
+    b: Annotated[Matrix, PackedBy(_pack_gemm_matrix)],
+    b_scale: Array,
+    b_zero: Array | None = None,
+    c: Array | None = None,
+    y_scale: Array | None = None,
+    y_zero: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    carried: int = 0,
+) -> Array:
+    if a.ndim != 2 or len(b.shape) != 2:
+        raise InvalidInput("A and B must be matrices")
+    a, scale = a.T if transA else a, joint_scale(alpha * single(a_scale), b_scale)
+    if y_scale is None and y_zero is None:
+        return product(a, a_zero, b, b_zero, scale, c)
+    if y_scale is None or y_zero is None:
+        raise InvalidModel("y_scale and y_zero_point go together")
+    steps = product(a, a_zero, b, b_zero, divide(jnp, scale, single(y_scale)), c)
+    return encode(jnp, steps, single(y_zero), y_zero.dtype, carried)
+
+
+@op("MatMulInteger16", domain=MICROSOFT)
+def matmul_integer_16(a: Array, b: Array) -> Array:
+    dtype = np.uint32 if a.dtype == b.dtype == np.uint16 else np.int32
+    return jnp.matmul(a.astype(dtype), b.astype(dtype))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
+from onnx2jax.loading.order import subgraphs
 from onnx2jax.loading.tensors import text
 from onnx2jax.ops.dtypes import from_onnx
 from onnx2jax.signature import Spec
@@ -37,14 +38,20 @@ def inferred_types(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     bare.graph.ClearField("value_info")
     try:
         bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+    ):
         bare = proto
     return dict(_types(proto.graph)) | dict(_types(bare.graph))
 
 
 def _types(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
-    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
-        yield from _types(attribute.g)
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        yield from _types(inner)
     for tensor in graph.initializer:
         yield tensor.name, onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
     for info in (*graph.value_info, *graph.output, *graph.input):

@@ -14,7 +14,7 @@ from onnx2jax.placement import ALIGNMENT, aligned_empty
 
 class ExternalData:
     def __init__(self, model_path: Path | None) -> None:
-        self._model = model_path and Path(os.path.abspath(model_path))
+        self._model = model_path and model_path.absolute()
         self._files: dict[str, tuple[Path, np.ndarray]] = {}
 
     def read(self, tensor: onnx.TensorProto, size: int) -> np.ndarray:
@@ -83,5 +83,8 @@ class ExternalData:
 
 
 def _hub_blobs(folder: Path) -> list[Path]:
-    """In a Hugging Face cache, `snapshots/<revision>/...` holds links into `blobs/`."""
-    return [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+    """In a Hugging Face cache, `snapshots/<revision>/...` links into `blobs/`, which may link on into the
+    `blobs/` that all repositories share."""
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    caches = [repository.parent for repository in repositories if "--" in repository.name]
+    return [home / "blobs" for home in (*repositories, *caches)]

@@ -7,11 +7,13 @@ from typing import IO, TypeAlias
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
 
 HEAD = 512
+_PROTOBUF_LIMIT = 2**31
 _EXPORT = "Export the model to ONNX first."
 _MAGIC = {
     b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or export the model to ONNX.",
@@ -55,8 +57,10 @@ def failed_download(head: bytes) -> str | None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the content. Run `git lfs pull`, or download the file itself."
-    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<!--")):
         return "is an HTML page. Download from the raw link (on Hugging Face: /resolve/, not /blob/)."
+    if text.startswith((b"<?xml ", b'{"error"', b"entry not found", b"404: not found", b"invalid username")):
+        return f"is a server's error message, {head[:120].decode(errors='replace')!r}. Download it again."
     return None
 
 
@@ -67,9 +71,15 @@ def _read_path(path: Path) -> bytes:
             f"{str(path)!r} is a folder; give a file in it" + (f": {inside}" if inside else "")
         )
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) >= _PROTOBUF_LIMIT:
+                raise InvalidModel(f"{str(path)!r} {_diagnose(file.read(HEAD), size)}")
+            return file.read()
     except FileNotFoundError:
-        raise ModelNotFound(f"there is no file {str(path)!r}") from None
+        hint = (
+            ". Download it first: a model is read from disk" if path.parts[0] in ("http:", "https:") else ""
+        )
+        raise ModelNotFound(f"there is no file {str(path)!r}{hint}") from None
     except (OSError, ValueError) as error:
         raise InvalidModel(f"cannot read {str(path)!r}: {error}") from None
 
@@ -88,15 +98,14 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
         proto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
-        raise InvalidModel(f"{name} {_diagnose(data, str(error))}") from None
+        raise InvalidModel(f"{name} {_diagnose(data[:HEAD], len(data), str(error))}") from None
     if not proto.HasField("graph"):
-        raise InvalidModel(f"{name} {_diagnose(data, '')}")
+        raise InvalidModel(f"{name} {_diagnose(data[:HEAD], len(data))}")
     return proto
 
 
-def _diagnose(data: bytes, complaint: str) -> str:
-    head = data[:HEAD]
-    if not data:
+def _diagnose(head: bytes, size: int, complaint: str = "") -> str:
+    if not size:
         return "is empty. Download it again."
     if download := failed_download(head):
         return download
@@ -111,11 +120,15 @@ def _diagnose(data: bytes, complaint: str) -> str:
     if head[257:262] == b"ustar":
         return "is a tar archive. Unpack it first."
     if "depth" in complaint.lower():
-        return "is past the limit on subgraph nesting."
+        return f"is past the limit on subgraph nesting, which is {limits.SUBGRAPH_DEPTH}."
+    if not any(head):
+        return "starts with zeros, as a download that never finished does. Download it again."
     if head[0] == 0x08:  # the tag of ir_version, with which every exporter begins
-        if len(data) >= 2**31:
+        if size >= _PROTOBUF_LIMIT:
             return "is over protobuf's limit of 2 GB. Export it again with external data."
-        return f"starts as ONNX, but is truncated or damaged ({len(data):,} bytes). Download it again."
+        return f"starts as ONNX, but is truncated or damaged ({size:,} bytes). Download it again."
     if all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
         return f"is text, not an ONNX model. It starts with {head[:60].decode()!r}."
-    return "is not an ONNX model, or is damaged."
+    return (
+        "is not an ONNX model, or is damaged. If it holds a model's weights, give the .onnx file beside it."
+    )

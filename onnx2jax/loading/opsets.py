@@ -1,13 +1,13 @@
 """Finds the operator that a node means at its opset version."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from onnx2jax.errors import InvalidModel, Unsupported, plain
+from onnx2jax.loading.tensors import text
 from onnx2jax.ops.registry import ML, Operator, define, find
 from onnx2jax.ops.values import AsIs
 
@@ -15,11 +15,12 @@ OLDEST = 7
 NEWEST = {"": 29, ML: 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 
 
-def read_opsets(imports: Mapping[str, int]) -> dict[str, int]:
-    opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
-    if not opsets:
-        raise InvalidModel("the model names no opset, so it is probably truncated. Download it again.")
-    return opsets
+def domain_of(proto: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if proto.domain == "ai.onnx" else text(proto.domain)
+
+
+def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in imports}
 
 
 def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | None:
@@ -31,12 +32,8 @@ def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | Non
         )
     if not domain and version is None:
         raise InvalidModel(f"the model uses {name!r}, but names no opset of ai.onnx; it may be truncated")
-    if (
-        not domain
-        and version is not None
-        and version < OLDEST
-        and _since(name, version) != _since(name, OLDEST)
-    ):
+    is_old = not domain and version is not None and version < OLDEST
+    if is_old and _since(name, version) != _since(name, OLDEST):
         raise Unsupported(
             f"{name!r} at opset {version} is older than opset {OLDEST}, the oldest supported. "
             "Convert the model with onnx.version_converter."
@@ -53,27 +50,20 @@ def not_implemented(*inputs: AsIs, **attributes: Any) -> None:
     raise NotImplementedError("the operator is not supported")
 
 
-def standard_function(node: ir.Node, version: int, types: Sequence[onnx.TypeProto]) -> ir.Function | None:
-    """The body by which the standard defines the node's operator, if it has one."""
+@functools.lru_cache(maxsize=1024)
+def schema_of(name: str, domain: str, version: int | None) -> Any:
+    """What the standard says of an operator, or None."""
     try:
-        schema: Any = onnx.defs.get_schema(node.op_type, version, node.domain)
-        if schema.has_function:
-            body = schema.function_body
-        elif schema.has_context_dependent_function:
-            described = [t.SerializeToString() for t in types]
-            content = schema.get_context_dependent_function(ir.to_proto(node).SerializeToString(), described)
-            body = onnx.FunctionProto.FromString(content)
-        else:
-            return None
-    except (onnx.defs.SchemaError, RuntimeError, TypeError, ValueError):
+        return onnx.defs.get_schema(name, NEWEST[domain] if version is None else version, domain)
+    except (onnx.defs.SchemaError, KeyError, TypeError):
         return None
-    body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
-    return ir.serde.deserialize_function(body) if body.node else None
 
 
-@functools.cache
-def _since(name: str, version: int) -> int | None:
-    try:
-        return onnx.defs.get_schema(name, version).since_version
-    except (onnx.defs.SchemaError, TypeError):
-        return None
+@functools.lru_cache(maxsize=1024)
+def attribute_types(name: str, domain: str, version: int | None) -> dict[str, int]:
+    schema = schema_of(name, domain, version)
+    return {key: int(attribute.type) for key, attribute in schema.attributes.items()} if schema else {}
+
+
+def _since(name: str, version: int | None) -> int | None:
+    return getattr(schema_of(name, "", version), "since_version", None)

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx2jax import limits
 from onnx2jax.errors import InvalidModel
 from onnx2jax.loading.external import ExternalData
 from onnx2jax.ops.dtypes import from_onnx
@@ -17,6 +16,8 @@ from onnx2jax.placement import aligned
 
 def decode(tensor: onnx.TensorProto, external: ExternalData | None = None) -> np.ndarray:
     """A read-only array."""
+    if tensor.data_type == tensor.UNDEFINED:
+        raise InvalidModel(f"tensor {tensor.name!r} has no element type")
     shape, dtype = tuple(tensor.dims), from_onnx(tensor.data_type)
     try:
         if min(shape, default=0) < 0:
@@ -27,7 +28,7 @@ def decode(tensor: onnx.TensorProto, external: ExternalData | None = None) -> np
             array = aligned(_numbers(tensor, shape, dtype, external))
     except (ValueError, TypeError, AssertionError, OverflowError) as error:
         raise InvalidModel(
-            f"tensor {tensor.name!r} does not hold the {dtype}{list(shape)} that it declares: {error}"
+            f"tensor {tensor.name!r} does not hold the {dtype}{list(shape[:64])} that it declares: {error}"
         ) from None
     array.flags.writeable = False
     return array
@@ -62,17 +63,17 @@ def _numbers(
 
 
 def densify(sparse: onnx.SparseTensorProto, external: ExternalData) -> np.ndarray:
-    limits.enforce(math.prod(sparse.dims), limits.FOLDED_ELEMENTS, "the items of a sparse tensor")
     values, indices = decode(sparse.values, external), decode(sparse.indices, external)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
-            values
-        )
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        if flat.shape != values.shape or flat.min(initial=0) < 0:
+            raise ValueError("its indices do not fit its values")
+        dense.reshape(-1)[flat] = values
     except (ValueError, IndexError, TypeError) as error:
         raise InvalidModel(f"sparse tensor {sparse.values.name!r} is broken: {error}") from None
     return dense
 
 
 def text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode(errors="replace")
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")

@@ -1,26 +1,27 @@
 """`compile`, and the `Model` that it returns."""
 
+import copy
 import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NoReturn
 
 import jax
-import numpy as np
 import onnx
 
 from onnx2jax import saving
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.loading import ModelSource, load
 from onnx2jax.ops.context import FAILED_CHECK, Settings
-from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.tracing import is_top_level
-from onnx2jax.ops.values import fits_32_bits, is_static, is_wide, x64_enabled
+from onnx2jax.ops.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.outputs import one_or_many, presented
-from onnx2jax.placement import to_device
+from onnx2jax.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.program import Lowered, Program
-from onnx2jax.signature import Spec, bind, convert_all
+from onnx2jax.sharding import explicit_mesh, split_like_inputs, with_auto_axes
+from onnx2jax.signature import Spec, bind, convert_all, convert_key
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 _PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -56,7 +57,7 @@ def compile(
             raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
     settings = Settings(platform, precision, bool(check))
     program = Program(load(model), settings, _names(inputs), _names(outputs), bounds or {})
-    return Model(program, map(_as_leaf, program.stored.params.values()))
+    return Model(program, map(as_leaf, program.stored.params.values()))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -68,7 +69,8 @@ class Model:
 
     def __init__(self, program: Program, leaves: Iterable[Any]) -> None:
         self._program, self._leaves = program, tuple(leaves)
-        self._packed: dict[tuple[Lowered, bool], dict[str, Any]] = {}
+        self._packed: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._applied: Model | None = None
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -82,6 +84,7 @@ class Model:
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The file's `metadata_props`."""
         return self._program.loaded.metadata
 
     @property
@@ -91,6 +94,8 @@ class Model:
 
     def __call__(self, /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
         """One output as an array, several as `Outputs`. Random operators draw on `rng`, or a fixed key."""
+        if rng is not None and "rng" in tuple(self._program.inputs)[len(inputs) :]:
+            named["rng"], rng = rng, None  # the graph has an input of that name
         feeds = bind(self._program.inputs, inputs, named)
         return one_or_many(self._program.graph.outputs, self._evaluate(feeds, rng))
 
@@ -103,29 +108,17 @@ class Model:
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
         """The same model with other weights, under all the names and shapes of `params`."""
-        stored = self._program.stored.params
-        if not isinstance(params, Mapping):
-            raise InvalidInput(f"params must be a dict by name, not {type(params).__name__}")
-        values = {name: x if isinstance(x, jax.Array) else np.array(x) for name, x in params.items()}
-        shared = [name for name in stored if name in values]
-        faults = {
-            "missing": [name for name in stored if name not in values],
-            "unknown": [name for name in values if name not in stored],
-            "not floats": [name for name in shared if not is_float(values[name].dtype)],
-            "of the wrong shape": [
-                f"{name}: {list(values[name].shape)}, expected {list(stored[name].shape)}"
-                for name in shared
-                if values[name].shape != stored[name].shape
-            ],
-        }
-        if any(faults.values()):
-            found = "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names)
-            raise InvalidInput(f"the params do not fit the model. {found}")
-        return Model(self._program, (_as_leaf(_like(values[name], x)) for name, x in stored.items()))
+        return Model(self._program, checked_leaves(params, self._program.stored.params))
 
     def apply(self, params: Mapping[str, Any], /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
-        """`with_params(params)(*inputs)`."""
-        return self.with_params(params)(*inputs, rng=rng, **named)
+        """`with_params(params)(*inputs)`. Given the same arrays as last time, it does not pack them again."""
+        model = self.with_params(params)
+        for known in (self, self._applied):
+            if known is not None and all(a is b for a, b in zip(known._leaves, model._leaves, strict=True)):
+                return known(*inputs, rng=rng, **named)
+        if all(map(is_frozen, model._leaves)):
+            self._applied = model
+        return model(*inputs, rng=rng, **named)
 
     def to_onnx(self) -> onnx.ModelProto:
         """The original graph, uncut, with the current weights."""
@@ -142,6 +135,18 @@ class Model:
             lines += [f"  {title}:", *(f"    {plain(name)}: {spec}" for name, spec in specs.items())]
         return "\n".join(lines)
 
+    def __copy__(self) -> "Model":
+        return Model(self._program, self._leaves)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(self._program, copy.deepcopy(self._leaves, memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported(
+            "a Model holds compiled programs, so it cannot be pickled. Use model.save(path) and compile "
+            "that file, or pickle model.params and restore them with with_params."
+        )
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], Program]:
         return self._leaves, self._program
 
@@ -156,7 +161,7 @@ class Model:
         program = self._program
         inputs = convert_all(program.inputs, program.optional_inputs, feeds)
         lowered = program.lowered(frozenset(inputs.keys() - program.inputs.keys()))
-        rng = (jax.random.key(0) if rng is None else rng) if program.is_random else None
+        rng = convert_key(rng) if program.is_random else None
         exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
         if not (exact and not x64_enabled() and is_top_level()):
             return [presented(y) for y in self._run(lowered, inputs, rng)]
@@ -167,7 +172,10 @@ class Model:
 
     def _run(self, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
         try:
-            results = lowered.stages.run(inputs, self._weights(lowered), rng)
+            if mesh := explicit_mesh((inputs, self._placed)):
+                results = self._run_on_mesh(mesh, lowered, inputs, rng)
+            else:
+                results = lowered.stages.run(inputs, self._weights(lowered), rng)
             return jax.block_until_ready(results) if self._program.calls_back else results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
@@ -176,46 +184,35 @@ class Model:
                 raise Unsupported(f"the model needs more memory than the device has: {error}") from error
             raise
 
-    def _weights(self, lowered: Lowered) -> dict[str, Any]:
-        key = lowered, x64_enabled()
+    def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
+        weights, program = self._weights(lowered, mesh), self._program
+        results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
+        pairs = zip(results, program.outputs.values(), strict=True)
+        return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
+
+    @cached_property
+    def _placed(self) -> Any:
+        """One leaf that lies on a mesh, if any does; a call cannot afford to look at them all."""
+        arrays = (x for x in jax.tree.leaves(self._leaves) if isinstance(x, jax.Array))
+        return next((x for x in arrays if not jax.typeof(x).sharding.mesh.empty), None)
+
+    def _weights(self, lowered: Lowered, mesh: Any = None) -> dict[str, Any]:
+        """The packed weights, which are kept when the params are concrete and cannot change."""
+        key = lowered, x64_enabled(), mesh
         if key in self._packed:
             return self._packed[key]
-        if not all(map(_is_frozen, self._leaves)):
-            return lowered.pack(self._checked_params())
+        if not all(map(is_frozen, self._leaves)):
+            return with_auto_axes(mesh, lowered.pack, self._checked_params())
         with jax.core.eval_context():  # under an outer jit too, the cache gets arrays and no tracer
-            return self._packed.setdefault(key, lowered.pack(self._checked_params()))
+            return self._packed.setdefault(key, with_auto_axes(mesh, lowered.pack, self._checked_params()))
 
     def _checked_params(self) -> dict[str, Any]:
         """`jax.tree.map` can put anything in the leaves, so they are checked when they are used."""
-        stored = self._program.stored.params.values()
-        pairs = zip(self._leaves, stored, strict=True)
-        if all(_is_frozen(x) and (x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs):
-            return self.params
         return self.with_params(self.params).params
 
 
 def _names(names: Sequence[str] | str | None) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else list(names)
-
-
-def _like(value: Any, stored: np.ndarray) -> Any:
-    if value.dtype == stored.dtype:
-        return value
-    return value.astype(stored.dtype if is_static(value) else jax.dtypes.canonicalize_dtype(stored.dtype))
-
-
-def _as_leaf(value: Any) -> Any:
-    """A JAX array; but float64 stays on the host while x64 is off, where it keeps its bits."""
-    if is_static(value) and is_wide(value.dtype) and not x64_enabled():
-        value.flags.writeable = False
-        return value
-    return to_device(value)
-
-
-def _is_frozen(leaf: Any) -> bool:
-    if is_static(leaf):
-        return not leaf.flags.writeable
-    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def _needs_64_bits(value: Any) -> bool:

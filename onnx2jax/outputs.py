@@ -1,5 +1,6 @@
 """How results reach the caller."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -49,6 +50,14 @@ class Outputs(tuple[Any, ...]):
     @classmethod
     def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Any]) -> "Outputs":
         return cls(names, values)
+
+
+jax.export.register_pytree_node_serialization(
+    Outputs,
+    serialized_name="onnx2jax.Outputs",
+    serialize_auxdata=lambda names: json.dumps(names).encode(),
+    deserialize_auxdata=lambda data: tuple(json.loads(data)),
+)
 
 
 def one_or_many(names: Sequence[str], values: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx2jax.ops.values import is_static, narrowed
 
 ALIGNMENT = 64  # XLA uses a host buffer in place only at this alignment
+_SMALL = 2**16
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -21,6 +22,15 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def aligned(array: np.ndarray) -> np.ndarray:
     if array.flags.c_contiguous and (array.nbytes <= ALIGNMENT or array.ctypes.data % ALIGNMENT == 0):
         return array
+    return _aligned_copy(array)
+
+
+def private_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that its owner's later writes cannot reach; if large, one that XLA need not copy again."""
+    return array.copy() if array.nbytes <= _SMALL or array.dtype.hasobject else _aligned_copy(array)
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy

@@ -12,6 +12,7 @@ from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.ops.dtypes import is_float, is_integer
 from onnx2jax.ops.tagged import Padded
 from onnx2jax.ops.values import TEXT, is_symbolic
+from onnx2jax.placement import private_copy
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,8 @@ def convert_all(
     if feeds.keys() != specs.keys():
         if unknown := [name for name in feeds if name not in specs and name not in optional]:
             raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}")
-        feeds = {name: None for name, spec in specs.items() if spec.containers[:1] == ("optional",)} | dict(
-            feeds
-        )
+        empty = [name for name, spec in specs.items() if spec.containers[:1] == ("optional",)]
+        feeds = {**dict.fromkeys(empty), **feeds}
         if missing := [name for name in specs if name not in feeds]:
             raise InvalidInput(f"the input {listed(missing)} is missing; the model takes {_expected(specs)}")
     return {name: convert(name, specs.get(name) or optional[name], value) for name, value in feeds.items()}
@@ -66,15 +66,52 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
     """One input, as a NumPy array of the declared type or a JAX array of the declared kind."""
     if spec.containers:
         return _convert_container(name, spec, value)
-    literal = False
-    if not isinstance(value, jax.Array) and (type(value) is not np.ndarray or value.dtype.kind in "OSU"):
-        literal = not hasattr(value, "dtype")
-        value = _as_array(name, spec, value)
+    literal = not hasattr(value, "dtype")
+    if not isinstance(value, jax.Array):
+        value = _as_input(name, spec, value)
     if spec.dtype is not None and value.dtype != spec.dtype:
         value = _cast(name, spec, value, literal)
     if spec.shape is not None and value.shape != spec.shape:
         _check_shape(name, spec, value.shape)
     return value
+
+
+def convert_key(rng: Any) -> Any:
+    """One JAX random key, of either style; a fixed one in place of None."""
+    if rng is None:
+        return jax.random.key(0)
+    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return jax.random.wrap_key_data(rng)
+    if dtype is None or shape != () or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise InvalidInput("rng must be one JAX random key, such as jax.random.key(0)")
+    return rng
+
+
+def as_array(value: Any) -> Any:
+    """A JAX array, or a NumPy array of our own: XLA reads it after the call returns."""
+    if type(value) is np.ndarray and value.dtype.kind not in "OSU":
+        return private_copy(value)
+    if isinstance(value, Padded):
+        return value.trim()
+    if hasattr(value, "detach"):  # a torch tensor; NumPy takes neither its gradient nor its bfloat16
+        value = value.detach()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    if isinstance(value, jax.Array) or hasattr(value, "__jax_array__") or _holds_tracers(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSU":
+        return private_copy(array)
+    if not all(isinstance(x, str | bytes) for x in array.flat):
+        raise TypeError(f"got {type(value).__name__}")
+    texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+    return np.array(texts, TEXT).reshape(array.shape)
+
+
+def _holds_tracers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
+    )
 
 
 def _expected(specs: Mapping[str, Spec]) -> str:
@@ -88,30 +125,16 @@ def _convert_container(name: str, spec: Spec, value: Any) -> Any:
     if kind == "sequence" and isinstance(value, list | tuple):
         return tuple(convert(name, replace(item, shape=None), x) for x in value)
     if kind == "map" and isinstance(value, Mapping):
-        return dict(value)
+        return {key: convert(name, replace(item, shape=None), x) for key, x in value.items()}
     raise InvalidInput(f"input {name!r} must be a {spec}, not {type(value).__name__}")
 
 
-def _as_array(name: str, spec: Spec, value: Any) -> Any:
-    if isinstance(value, Padded):
-        return value.trim()
-    if hasattr(value, "detach"):  # a torch tensor; NumPy takes neither its gradient nor its bfloat16
-        value = value.detach()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
+def _as_input(name: str, spec: Spec, value: Any) -> Any:
     try:
-        if isinstance(value, list | tuple) and any(
-            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
-        ):
-            return jnp.asarray(value)
-        array = np.asarray(value)
-        if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
-            raise TypeError(f"got {type(value).__name__}")
-        if array.dtype.kind in "OSU":
-            texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
-            return np.array(texts, TEXT).reshape(array.shape)
+        return as_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidInput(f"input {name!r} must be an array, {spec}: {error}") from None
-    return array
+        hint = "; for inputs in a dict, use model.run(inputs)" if isinstance(value, Mapping) else ""
+        raise InvalidInput(f"input {name!r} must be an array, {spec}: {error}{hint}") from None
 
 
 def _kind(dtype: np.dtype) -> str:
@@ -124,22 +147,24 @@ def _cast(name: str, spec: Spec, value: Any, literal: bool) -> Any:
     weak = literal or getattr(value, "weak_type", False)
     if given != declared and not (weak and (not value.size or (given, declared) == ("i", "f"))):
         raise InvalidInput(f"input {name!r} must be {spec}, not {value.dtype}; cast it if that is meant")
-    if declared == "i" and value.size and not isinstance(value, jax.core.Tracer):
-        limits = jnp.iinfo(spec.dtype)
-        exceeds = jnp.iinfo(value.dtype).min < limits.min or jnp.iinfo(value.dtype).max > limits.max
-        if (
-            exceeds
-            and not limits.min
-            <= int(np.min(np.asarray(value)))
-            <= int(np.max(np.asarray(value)))
-            <= limits.max
-        ):
-            raise InvalidInput(f"input {name!r} has values that do not fit its type, {spec.dtype}")
+    if declared == "i" and not _fits(value, spec.dtype):
+        raise InvalidInput(f"input {name!r} has values that do not fit its type, {spec.dtype}")
     if isinstance(value, np.ndarray):
         return value.astype(spec.dtype)
     if value.dtype == np.uint32 and spec.dtype == np.int64 and not isinstance(value, jax.core.Tracer):
         return np.asarray(value, spec.dtype)
     return value.astype(jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _fits(value: Any, dtype: np.dtype) -> bool:
+    """Whether integers keep their values in `dtype`, as far as can be seen."""
+    if not value.size or isinstance(value, jax.core.Tracer):
+        return True
+    have, want = jnp.iinfo(value.dtype), jnp.iinfo(dtype)
+    if want.min <= have.min and have.max <= want.max:
+        return True
+    with jax.core.eval_context():
+        return want.min <= int(value.min()) and int(value.max()) <= want.max
 
 
 def _check_shape(name: str, spec: Spec, shape: tuple[Any, ...]) -> None:

@@ -3,16 +3,18 @@
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
-from onnx2jax.graph import Graph
+from onnx2jax.graph import Graph, Node
 from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.values import is_text
 from onnx2jax.passes.static import find_static
 
 _LARGEST_CONSTANT = 1024
+_INSPECTED_ITEMS = 2**20  # enough to tell a mask, and a large mapped file stays unread
 
-# A one-item tensor here is learnt. Elsewhere it is a literal: an exponent, an epsilon, a clip bound.
+# What these read is learnt, whatever its size and values.
 _LAYERS = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "RNN", "GRU", "LSTM"}
     | {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS")}
@@ -32,16 +34,21 @@ class Stored:
 def classify(graph: Graph, tensors: Mapping[str, np.ndarray], initializers: Container[str]) -> Stored:
     captured = set(graph.captures)
     used = {name: x for name, x in tensors.items() if name in captured}
-    learnt = {
-        name
-        for node in graph.walk()
-        for name in node.inputs
-        if node.kind in _LAYERS or (node.kind in ("Add", "Mul") and name in initializers)
-    }
+    readers: dict[str, list[Node]] = {name: [] for name in used}
+    for node in graph.walk():
+        for name in readers.keys() & node.inputs:
+            readers[name].append(node)
 
     def is_param(name: str, x: np.ndarray) -> bool:
-        weight_like = x.size > 1 or (x.size == 1 and x.ndim > 0 and name in learnt)
-        return is_float(x.dtype) and x.dtype.itemsize > 1 and weight_like
+        kinds = {node.kind for node in readers[name]}
+        if not (is_float(x.dtype) and x.dtype.itemsize > 1 and x.ndim and x.size):
+            return False
+        if kinds & _LAYERS:
+            return True
+        if x.size > 1:
+            return kinds != {"OneHot"} and not _is_mask(x)
+        gain_or_offset = name in initializers and kinds <= {"Add", "Mul", "Reshape"} and not _is_literal(x)
+        return gain_or_offset or any(_adds_bias(node, graph, used) for node in readers[name])
 
     params = {name for name, x in used.items() if is_param(name, x)}
     buffers = {name for name, x in used.items() if x.size > _LARGEST_CONSTANT and not is_text(x)} - params
@@ -51,3 +58,30 @@ def classify(graph: Graph, tensors: Mapping[str, np.ndarray], initializers: Cont
         table = stored.params if name in params else stored.buffers if name in buffers else stored.constants
         (stored.constants if name in required else table)[name] = x
     return stored
+
+
+def _adds_bias(node: Node, graph: Graph, tensors: Mapping[str, np.ndarray]) -> bool:
+    """Whether the node is the Add of a dense layer with one output."""
+    products = [graph.producers.get(name) for name in node.inputs] if node.kind == "Add" else []
+    matrices = [tensors.get(p.inputs[1]) for p in products if p is not None and p.kind == "MatMul"]
+    return any(matrix is not None and matrix.shape[1:] in ((), (1,)) for matrix in matrices)
+
+
+def _is_literal(x: np.ndarray) -> bool:
+    """An epsilon, a fill value, or a number so short that a person must have typed it."""
+    value, digits = float(x.item()), max(ml_dtypes.finfo(x.dtype).precision - 2, 1)
+    return not 1e-4 < abs(value) < 1e4 or np.array(float(f"{value:.{digits}g}"), x.dtype) == x.item()
+
+
+def _is_mask(x: np.ndarray) -> bool:
+    """One step of training would turn -inf into NaN, or let a causal model see ahead."""
+    items = x.reshape(-1)[:_INSPECTED_ITEMS].astype(np.float64)
+    if not np.all(np.abs(items) < 1e30):  # infinite, NaN, or the type's limit
+        return True
+    filled = items[items != 0]
+    if not filled.size or np.any(filled != filled[0]):
+        return False
+    if filled[0] != 1 or x.ndim < 2 or min(x.shape[-2:]) < 2:
+        return bool(filled[0] <= -1e4)
+    lower, kept = np.tri(*x.shape[-2:], dtype=bool), x != 0
+    return any(np.all(kept == triangle) for triangle in (lower, ~lower))

@@ -51,6 +51,8 @@ def cast_map(mapping: AsIs, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE
     dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
     if dtype == TEXT and values.dtype != TEXT:
         values = np.array([f"{value:f}" for value in values], TEXT)
+    if dtype == np.int64 and values.dtype == TEXT:
+        values = np.array([int(value.partition(".")[0]) for value in values.tolist()], np.int64)
     keys, values = np.array(list(mapping), np.int64), values.astype(dtype)
     if choice("map_form", map_form, {"DENSE": True, "SPARSE": False}):
         return values[np.argsort(keys)][None]

@@ -48,7 +48,7 @@ def both_classes(score: Array, post_transform: str, *, is_probability: bool) -> 
     transform = choice("post_transform", post_transform, TRANSFORMS)
     if post_transform == "PROBIT":  # ONNX Runtime leaves the second column unset
         return transform(jnp.concatenate([score, 1 - score], -1))
-    if is_probability:
+    if is_probability and post_transform != "LOGISTIC":
         return jnp.concatenate([1 - score, score], -1)
     margins = jnp.concatenate([-score, score], -1)
     return transform(margins) if post_transform == "LOGISTIC" else margins

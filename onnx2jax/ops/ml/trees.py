@@ -190,10 +190,10 @@ def _binary(
     if len(base) == 2:
         margin = scores[:, :1] + base[1]
         scores = jnp.where(has_second, jnp.concatenate([-margin, margin], 1), scores + base)
-        outputs = transformed(scores, post_transform)
+        outputs = transformed(jnp.where(voted, scores, 0), post_transform)
     else:
         scores += np.pad(base, (0, 2 - len(base)))
         from_first = both_classes(scores[:, :1], post_transform, is_probability=is_probability)
-        outputs = jnp.where(has_second, transformed(scores, post_transform), from_first)
+        outputs = jnp.where(has_second, transformed(jnp.where(voted, scores, 0), post_transform), from_first)
     decisive = jnp.where(voted[:, 1], scores[:, 1], jnp.where(voted[:, 0], scores[:, 0], 0))
     return decisive > (0.5 if is_probability else 0), outputs

@@ -63,7 +63,9 @@ def _masked_attention(
 ) -> Attended:
     """`offset` is the first query's position. `used` counts the real keys of a cache of fixed size."""
     (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
-    hard = band(queries, keys, offset, right=0) if unidirectional and queries != 1 else None
+    hard = None
+    if unidirectional:  # ONNX Runtime never masks the last query, even where keys outnumber queries
+        hard = band(queries, keys, offset, right=0) | (jnp.arange(queries) == queries - 1)[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
         mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
@@ -249,14 +251,12 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Array:
-    """`is_packed_batching` only lifts a limit on the sequence's length, which we do not have."""
-    if scale != 1:
-        raise Unsupported(
-            "a scale other than 1 is not supported: ONNX Runtime declares it, but never reads it"
-        )
+    """ONNX Runtime never reads `scale`, and `is_packed_batching` lifts a limit that we do not have."""
     pairs = rotary_embedding_dim // 2 or cos_cache.shape[1]
     heads = split_heads(x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * pairs))
     if position_ids.ndim < 2:  # the position of the first item
         position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2])
-    y = rotated_at(ctx, heads, position_ids, cos_cache[:, :pairs], sin_cache[:, :pairs], interleaved)
+    # ONNX Runtime reads a wider table as if its rows had this width.
+    cos, sin = (t.ravel()[: len(t) * pairs].reshape(len(t), pairs) for t in (cos_cache, sin_cache))
+    y = rotated_at(ctx, heads, position_ids, cos, sin, interleaved)
     return merge_heads(y) if x.ndim == 3 else y

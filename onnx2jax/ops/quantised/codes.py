@@ -42,14 +42,13 @@ def divide(xp: Namespace, a: Array, b: Array) -> Array:
 
 
 @jax.custom_jvp
-def straight_through(smooth: Array, stepped: Array) -> Array:
-    """The value of `stepped` with the derivative of `smooth`."""
-    return stepped
+def _straight_through(smooth: Array, value: Array) -> Array:
+    return value
 
 
-@straight_through.defjvp
+@_straight_through.defjvp
 def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return straight_through(*primals), tangents[0]
+    return _straight_through(*primals), tangents[0]
 
 
 def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array], *args: Any) -> Array:
@@ -74,18 +73,19 @@ def encode(
     zero = np.float32(0) if zero_point is None else as_float(xp, zero_point)
     if is_integer(dtype):
         low, high = jnp.iinfo(dtype).min, min(jnp.iinfo(dtype).max, 2**31 - 128)  # exact in float32
-        codes = _stepped(xp, steps, xp.rint(steps)) + zero
+        codes = stepped(xp, steps, xp.rint(steps)) + zero
         codes = xp.where(codes > high, np.float32(high), xp.where(codes >= low, codes, np.float32(low)))
         return codes if carried else codes.astype(np.int32).astype(dtype)
     codes = convert(xp, steps + zero, dtype, saturate)
     if not carried:
         return codes
     largest = float(jnp.finfo(dtype).max)
-    return _stepped(xp, xp.where(xp.abs(steps) <= largest, steps, np.float32(0)), as_float(xp, codes))
+    return stepped(xp, xp.where(xp.abs(steps) <= largest, steps, np.float32(0)), as_float(xp, codes))
 
 
-def _stepped(xp: Namespace, smooth: Array, stepped: Array) -> Array:
-    return stepped if xp is np else straight_through(smooth, stepped)
+def stepped(xp: Namespace, smooth: Array, value: Array) -> Array:
+    """`value`, with the derivative of `smooth`."""
+    return value if xp is np else _straight_through(smooth, value)
 
 
 def centred(xp: Namespace, codes: Array, zero_point: Array | None) -> Array:
@@ -113,4 +113,4 @@ def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Arr
     scale = xp.where(high == low, np.float32(1), divide(xp, high - low, xp.asarray(255, np.float32)))
     zero = xp.rint(xp.clip(divide(xp, -low, scale), 0, 255))
     steps = divide(xp, x, scale)
-    return _stepped(xp, steps, xp.clip(xp.rint(steps) + zero, 0, 255)), scale, zero.astype(np.uint8)
+    return stepped(xp, steps, xp.clip(xp.rint(steps) + zero, 0, 255)), scale, zero.astype(np.uint8)

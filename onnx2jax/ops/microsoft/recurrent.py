@@ -1,0 +1,61 @@
+"""DynamicQuantizeLSTM: an LSTM whose two products quantise their input as they go."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul
+from onnx2jax.ops.quantised.matmul import Matrix, pack_matrix
+from onnx2jax.ops.recurrent import lstm
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.values import Array, Namespace, PackedBy
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """Stands for a direction's matrix of gates."""
+
+    matrix: Matrix
+    scale: Array
+    zero_point: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def __call__(self, x: Array) -> Array:
+        return dynamic_quantize_matmul(x, self.matrix, self.scale, self.zero_point)
+
+
+def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
+    if w.ndim != 3:
+        raise InvalidModel(f"the weights must have rank 3, not {w.ndim}")
+    return tuple(pack_matrix(xp, matrix) for matrix in w)
+
+
+Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]
+
+
+@op("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    ctx: Context,
+    x: Array,
+    w: Directions,
+    r: Directions,
+    b: Array | None,
+    sequence_lens: Array | None,
+    initial_h: Array | None,
+    initial_c: Array | None,
+    peepholes: Array | None,
+    w_scale: Array,
+    w_zero: Array,
+    r_scale: Array,
+    r_zero: Array,
+    **attributes: Any,
+) -> list[Array]:
+    inputs, states = (
+        tuple(_Projection(*parts) for parts in zip(*weights, strict=True))
+        for weights in ((w, w_scale, w_zero), (r, r_scale, r_zero))
+    )
+    return lstm(ctx, x, inputs, states, b, sequence_lens, initial_h, initial_c, peepholes, **attributes)

@@ -1,0 +1,70 @@
+"""Operators that the standard has too, under the same name or in another layout."""
+
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+
+from onnx2jax.errors import Unsupported
+from onnx2jax.ops import conv, generators, indexing, sampling, shape, stateful
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.tagged import channels_first, channels_last
+from onnx2jax.ops.values import Array, Namespace, PackedBy, Static
+from onnx2jax.ops.windows import Ints
+
+op("GatherND", domain=MICROSOFT)(indexing.gather_nd)
+op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)
+op("LinearAttention", domain=MICROSOFT)(stateful.linear_attention)
+op("Trilu", domain=MICROSOFT)(generators.trilu)
+
+
+@op("ExpandDims", domain=MICROSOFT)
+def expand_dims(xp: Namespace, x: Array, axis: Static[int]) -> Array:
+    return shape.unsqueeze(xp, x, [axis])
+
+
+@op("Inverse", domain=MICROSOFT, upcast=True)
+def inverse(x: Array) -> Array:
+    return jnp.linalg.inv(x)
+
+
+@op("CausalConvWithState", domain=MICROSOFT, upcast=True)
+def causal_conv_with_state(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    past_state: Array | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+) -> list[Array]:
+    if ndim != 1:
+        raise Unsupported("only one spatial axis is supported")
+    return stateful.causal_conv_with_state(
+        x, weight, bias, past_state, activation=activation, dilation=dilation
+    )
+
+
+def _pack_channels_last_kernel(
+    xp: Namespace, ctx: Context, w: Array, *, group: int = 1, strides: Ints = None, dilations: Ints = None
+) -> Any:
+    return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), group=group, strides=strides, dilations=dilations)
+
+
+@op("NhwcConv", domain=MICROSOFT)
+def nhwc_conv(
+    ctx: Context,
+    x: Array,
+    w: Annotated[conv.Kernel, PackedBy(_pack_channels_last_kernel)],
+    b: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    return channels_last(conv.conv(ctx, channels_first(x), w, b, auto_pad=auto_pad, group=group, **geometry))

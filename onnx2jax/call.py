@@ -26,6 +26,7 @@ from onnx2jax.ops.values import (
     sizes_array,
     static,
     traced,
+    x64_enabled,
 )
 
 # A larger result stays in the program unless a shape needs it: as a constant it would slow XLA down.
@@ -50,8 +51,8 @@ class Call:
                 return parameter.from_static(static(value)) if parameter.role is Role.STATIC else value
         return self.attributes.get(name, default)
 
-    def __call__(self, *leading: Any, **changed: Any) -> list[Any]:
-        """The outputs, with the leading inputs and any named inputs or attributes replaced."""
+    def replaced(self, *leading: Any, **changed: Any) -> "Call":
+        """The call with the leading inputs and any named inputs or attributes replaced."""
         args = [*leading, *self.args[len(leading) :]]
         args += [None] * (len(self.op.inputs) - len(args))
         attributes = {**self.attributes, **changed}
@@ -60,6 +61,12 @@ class Call:
                 value = attributes.pop(parameter.name)
                 literal = parameter.role is not Role.STATIC and isinstance(value, int | float | list)
                 args[index] = _literal(value) if literal else value
+        return Call(self.op, args, attributes, self.ctx, self.must_fold)
+
+    def __call__(self, *leading: Any, **changed: Any) -> list[Any]:
+        """The outputs, after `replaced`."""
+        call = self.replaced(*leading, **changed)
+        args, attributes = list(call.args), call.attributes
         roles = [self._prepare(args, index, attributes) for index in range(len(args))]
         result = self._run(args, roles, self.op.own(attributes))
         return result if isinstance(result, list) else [result]
@@ -93,13 +100,26 @@ class Call:
                 if size > max((x.size for x in operands), default=0):
                     limits.enforce(size, limits.FOLDED_ELEMENTS, "the items of a constant folded on the host")
                 try:
-                    return self._fold(args, attributes)
+                    return self._fold(self._restored(args, roles, operands), attributes)
                 except jax.errors.InconclusiveDimensionOperation:
                     pass  # symbolic dimensions: the program decides
         if known and self.must_fold and not self.op.foldable and not any(map(callable, attributes.values())):
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
         return self._trace(args, roles, attributes)
+
+    def _restored(self, args: list[Any], roles: list[Role], operands: list[Any]) -> list[Any]:
+        """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known."""
+        types = {np.dtype(np.int64) if x.dtype == object else x.dtype for x in operands}
+        wider = {a: b for a, b in _WIDER.items() if b in types or (self.op.widens and a.kind != "f")}
+        shares_type = self.op.elementwise or self.op.name in ("Concat", "Range", "Pad")
+        one_type = self.op.name != "Pow" if shares_type else len(operands) == 1
+        if x64_enabled() or types.isdisjoint(wider) or not one_type:
+            return args
+        return [
+            x.astype(wider[x.dtype]) if is_static(x) and role not in _NOT_DATA and x.dtype in wider else x
+            for x, role in zip(args, roles, strict=True)
+        ]
 
     def _size(self, args: list[Any], operands: list[Any], attributes: dict[str, Any]) -> Any:
         """About how many items the result has, before anything is allocated."""
@@ -133,6 +153,7 @@ class Call:
         return list(map(_as_static, result)) if isinstance(result, list) else _as_static(result)
 
 
+_WIDER = {np.dtype(f"{kind}4"): np.dtype(f"{kind}8") for kind in "iuf"}
 _NOT_DATA = (Role.STATIC, Role.SHAPED)
 
 

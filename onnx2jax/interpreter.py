@@ -13,7 +13,9 @@ from onnx2jax.call import Call
 from onnx2jax.errors import Error, InvalidInput, InvalidModel, Unsupported, plain
 from onnx2jax.graph import Graph, Node
 from onnx2jax.ops.context import Context, Settings
-from onnx2jax.ops.values import NeedsHost, NeedsValue, describe
+from onnx2jax.ops.tagged import Padded, Pinned, Tagged
+from onnx2jax.ops.values import NeedsHost, NeedsValue, Role, describe
+from onnx2jax.passes.static import content_inputs
 from onnx2jax.propagation import propagate
 
 _MATMUL_PRECISION = {"float32": "highest", "tf32": "high", "bfloat16": "default"}
@@ -25,6 +27,9 @@ class Blocked(NeedsHost):
     def __init__(self, node: Node, reason: str, wanted: str | None = None) -> None:
         super().__init__(reason)
         self.node, self.wanted = node, wanted
+
+    def __str__(self) -> str:
+        return f"{self.node.label}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -49,20 +54,30 @@ class Interpreter:
     def apply(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         """One node's outputs by name."""
         call = self.bind(node, values)
-        with blaming(node, call.args), jax.named_scope(_scope_name(node)):
+        with blaming(node, call.args, values), jax.named_scope(_scope_name(node)):
             outputs = propagate(call)
             if any(node.outputs[len(outputs) :]):
                 raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives only {len(outputs)}")
         return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
 
     def bind(self, node: Node, values: Mapping[str, Any]) -> Call:
-        args = [values[name] if name else None for name in node.inputs]
+        args = [
+            _unpinned(node, index, values[name]) if name else None for index, name in enumerate(node.inputs)
+        ]
         attributes = node.attributes
         if node.subgraphs:
             closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
             attributes = {**attributes, **closures}
         ctx = Context(self.settings, node.label, node.outputs, node.bound, self.rng, self.drive is not None)
         return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
+
+
+def _unpinned(node: Node, index: int, value: Any) -> Any:
+    if not isinstance(value, Pinned) or Pinned in node.op.accepts:
+        return value
+    return (
+        value.content if node.op.parameter(index).role in (Role.STATIC, Role.PREFER_STATIC) else value.array
+    )
 
 
 @dataclass(frozen=True)
@@ -93,13 +108,16 @@ class _Closure:
 
 
 @contextlib.contextmanager
-def blaming(node: Node, args: Any) -> Iterator[None]:
+def blaming(node: Node, args: Any, values: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Turns an operator's bare reason into an error that names the node and its inputs, once."""
     try:
         yield
     except NeedsValue as need:
-        wanted = next((name for name, x in zip(node.inputs, args, strict=False) if x is need.value), None)
-        raise Blocked(node, need.reason, wanted) from None
+        named = zip(node.inputs, args, strict=False)
+        wanted = (name for name, x in named if name and (x is need.value or _is_tag_on(x, need.value)))
+        raise Blocked(node, need.reason, next(wanted, None)) from None
+    except Blocked as inner:
+        raise Blocked(node, f"inside it, {inner}", _outer_cause(node, inner, values or {})) from None
     except NeedsHost as need:
         raise Blocked(node, need.reason) from None
     except Warning:
@@ -113,6 +131,27 @@ def blaming(node: Node, args: Any) -> Iterator[None]:
         blamed = kind(f"{node.label} with inputs ({', '.join(map(describe, args))}): {reason}")
         blamed.names_its_node = True  # type: ignore[attr-defined]
         raise blamed from (None if isinstance(error, Error) else error)
+
+
+def _is_tag_on(value: Any, array: Any) -> bool:
+    return isinstance(value, Tagged) and value.array is array
+
+
+def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, Any]) -> str | None:
+    """The captured value that would unblock a subgraph, which then need not run from the host."""
+    if inner.wanted is None:
+        return None
+    sources = {inner.wanted: None}
+    for graph in node.subgraphs.values():
+        for step in reversed(graph.nodes):
+            if not sources.keys().isdisjoint(step.outputs):
+                if not step.op.foldable:
+                    return None
+                sources |= dict.fromkeys(content_inputs(step))
+        if not sources.keys().isdisjoint(graph.inputs):
+            return None
+    outer = (name for name in sources if name in node.reads)
+    return next((name for name in outer if isinstance(values.get(name), jax.Array | Padded)), None)
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ blocked. `jax.jit` remembers each stage by its input shapes and by the static va
 so a new value never meets an old program.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,9 +17,11 @@ from onnx2jax.errors import NotStatic
 from onnx2jax.graph import Graph, Node
 from onnx2jax.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.ops.context import Settings
-from onnx2jax.ops.tagged import Padded, Tagged, Uncut, untagged
+from onnx2jax.ops.dtypes import is_float
+from onnx2jax.ops.tagged import Padded, Pinned, Uncut, Wide, untagged
 from onnx2jax.ops.values import Role, concrete, is_host_only, is_static, is_symbolic, narrowed, traced
-from onnx2jax.passes.static import find_static
+from onnx2jax.passes.prune import prune
+from onnx2jax.passes.static import content_inputs, find_static
 
 # A larger input is data: what a shape needs of it is computed on the device, in a stage of its own.
 _LARGEST_HOSTED_INPUT = 2**16
@@ -42,6 +45,8 @@ class _Known(dict[str, np.ndarray]):
 
 @dataclass(frozen=True)
 class _Obstacle:
+    """A `Blocked`, without the traceback that would keep its tracers alive."""
+
     node: Node
     reason: str
     wanted: str | None
@@ -50,11 +55,12 @@ class _Obstacle:
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class _Progress:
-    """What tracing a stage found out."""
+    """What tracing a stage found out. `held` has the results that only the host can hold."""
 
     pending: tuple[Node, ...]
     obstacles: tuple[_Obstacle, ...]
     known: _Known
+    held: dict[str, Any]
     live: frozenset[str]
 
 
@@ -62,60 +68,37 @@ class Stages:
     """A graph, callable with its inputs and weights by name."""
 
     def __init__(self, graph: Graph, constants: Mapping[str, Any], settings: Settings) -> None:
-        self.graph, self._constants, self._settings = graph, constants, settings
-        self._static = find_static(graph, constants)
-        self._stage = jax.jit(self._trace, static_argnums=(0, 1))
-        self._subgraphs: dict[Graph, Stages] = {}
+        bounded = settings.bounded or any(node.bound is not None for node in graph.walk())
+        self.graph, self.constants, self.settings = graph, constants, replace(settings, bounded=bounded)
+        self.static = find_static(graph, constants)
+        self.stage = jax.jit(self._trace, static_argnums=(0, 1))
+        self._parts: dict[Graph | str, Stages] = {}
 
     def run(self, inputs: Mapping[str, Any], weights: Mapping[str, Any], rng: Any = None) -> list[Any]:
-        return self._run(dict(inputs), self._hosted(inputs), weights, rng, keep_on_host=is_host_only)
+        return _Run(self, inputs, weights, rng).finish(self.hosted(inputs), is_host_only)
 
-    def _run(
-        self, values: dict[str, Any], known: _Known, weights: Mapping[str, Any], rng: Any, keep_on_host: Any
-    ) -> list[Any]:
-        pending: tuple[Node, ...] | None = None
-        while pending != ():
-            arguments = {
-                name: narrowed(x) if is_static(x) else x
-                for name, x in values.items()
-                if name not in known and not keep_on_host(x)
-            }
-            computed, progress = self._stage(pending, known, arguments, weights, rng)
-            values |= computed
-            pending, known = progress.pending, progress.known
-            if pending:
-                known = _Known(known)
-                pending = self._resolve(progress, values, known, weights, rng)
-                values = {name: x for name, x in values.items() if name in progress.live}
-        tables = (known, values, weights, self._constants)
-        outputs = [next(table[name] for table in tables if name in table) for name in self.graph.outputs]
-        return [
-            self._trimmed(n, x) if isinstance(x, Uncut) else x
-            for n, x in zip(self.graph.outputs, outputs, strict=True)
-        ]
-
-    def _hosted(self, inputs: Mapping[str, Any]) -> _Known:
+    def hosted(self, inputs: Mapping[str, Any]) -> _Known:
         """What shapes and branches need of concrete inputs, worked out in NumPy before any tracing."""
-        if not self._static.hosted:
+        if not self.static.hosted:
             return _Known()
-        values = {name: self._constants[name] for name in self._static.prelude.captures}
-        for name in self._static.prelude.inputs:
-            x = values[name] = inputs[name]
-            visible = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-            if (is_static(x) or visible) and not is_host_only(x):
-                small = x.size <= _LARGEST_HOSTED_INPUT
-                values[name] = np.asarray(x) if small else jax.ShapeDtypeStruct(x.shape, x.dtype)
-        interpreter = Interpreter(self._settings, self._static.required)
-        for node in self._static.prelude.nodes:
-            if all(_readable(node, index, values) for index in range(len(node.inputs))):
+        prelude = self.static.prelude
+        values = {name: self.constants[name] for name in prelude.captures}
+        values |= {name: _as_hosted(inputs[name]) for name in prelude.inputs}
+        interpreter = Interpreter(self.settings, self.static.required)
+        for node in prelude.nodes:
+            if all(_is_readable(node, index, values) for index in range(len(node.inputs))):
                 try:
                     values |= interpreter.apply(node, values)
                 except Blocked:
                     continue
-        found = {name: values.get(name) for name in self._static.hosted}
-        return _Known(
-            {name: np.array(x) for name, x in found.items() if is_static(x) and not is_host_only(x)}
-        )
+        found = {name: values.get(name) for name in self.static.hosted}
+        return _Known({name: np.array(x) for name, x in found.items() if _is_key(x)})
+
+    def part(self, key: Graph | str, make: Callable[[], Graph]) -> "Stages":
+        """The stages of a subgraph, or of the nodes behind one value."""
+        if key not in self._parts:
+            self._parts.setdefault(key, Stages(make(), self.constants, self.settings))
+        return self._parts[key]
 
     def _trace(
         self,
@@ -125,11 +108,12 @@ class Stages:
         weights: Mapping[str, Any],
         rng: Any,
     ) -> tuple[dict[str, Any], _Progress]:
-        given = {**self._constants, **weights, **arguments, **known}
-        values, left, obstacles = dict(given), [], []
+        fresh: dict[str, Any] = {}
+        values = ChainMap(fresh, {**self.constants, **weights, **_together(arguments, known)})
+        left, obstacles = [], []
         waiting: set[str] = set()
-        interpreter = Interpreter(self._settings, self._static.required, rng)
-        with onnx_semantics(self._settings):
+        interpreter = Interpreter(self.settings, self.static.required, rng)
+        with onnx_semantics(self.settings):
             for node in self.graph.nodes if pending is None else pending:
                 if all(name in known for name in node.outputs if name):
                     continue
@@ -137,101 +121,198 @@ class Stages:
                     if waiting.isdisjoint(node.reads):
                         if not all(name in values for name in node.reads):
                             raise Blocked(node, "it works on values that only the host holds")
-                        values = _merged(values, interpreter.apply(node, values), known)
+                        fresh |= {k: x for k, x in interpreter.apply(node, values).items() if k not in known}
                         continue
                 except Blocked as blocked:
                     obstacles.append(_Obstacle(node, blocked.reason, blocked.wanted))
                 left.append(node)
-                waiting.update(node.outputs)
+                waiting.update(filter(None, node.outputs))
             live = dict.fromkeys([*(name for node in left for name in node.reads), *self.graph.outputs])
-            fresh = {name: values[name] for name in live if name in values and name not in given}
+            results = {name: fresh[name] for name in live if name in fresh}
             now_known = _Known(
-                {name: x for name, x in (known | fresh).items() if name in live and is_static(x)}
+                {name: x for name, x in (known | results).items() if name in live and _is_key(x)}
             )
-            computed = {name: _returnable(x) for name, x in fresh.items() if name not in now_known}
-        return computed, _Progress(tuple(left), tuple(obstacles), now_known, frozenset(live))
+            held = {name: x for name, x in results.items() if is_host_only(x)}
+            computed = {k: _returnable(x) for k, x in results.items() if k not in now_known and k not in held}
+        return computed, _Progress(tuple(left), tuple(obstacles), now_known, held, frozenset(live))
 
-    def _resolve(
-        self, progress: _Progress, values: dict[str, Any], known: _Known, weights: Mapping[str, Any], rng: Any
-    ) -> tuple[Node, ...]:
+
+class _Run:
+    """One call. A value is in `known` if stages are traced with its content, else in `values`.
+
+    A float that is being differentiated can be in both.
+    """
+
+    def __init__(
+        self, stages: Stages, inputs: Mapping[str, Any], weights: Mapping[str, Any], rng: Any
+    ) -> None:
+        self.stages, self.inputs, self.weights, self.rng = stages, inputs, weights, rng
+        self.values, self.known = dict(inputs), _Known()
+
+    def finish(self, known: _Known, stays_on_host: Callable[[Any], bool]) -> list[Any]:
+        pending: tuple[Node, ...] | None = None
+        self.values = {name: x for name, x in self.values.items() if name not in known}
+        while pending != ():
+            arguments = {name: _as_argument(x) for name, x in self.values.items() if not stays_on_host(x)}
+            computed, progress = self.stages.stage(pending, known, arguments, self.weights, self.rng)
+            self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
+            pending, known = progress.pending, progress.known
+            if pending:
+                self.known = _Known(known)
+                pending = self._resolve(progress)
+                known = self.known
+                self.values = {name: x for name, x in self.values.items() if name in progress.live}
+        return [self._output(name, known) for name in self.stages.graph.outputs]
+
+    def _output(self, name: str, known: _Known) -> Any:
+        tables = self.values, known, self.weights, self.stages.constants
+        value = next(table[name] for table in tables if name in table)
+        return self._trimmed(name, None) if isinstance(value, Uncut) else value
+
+    def _resolve(self, progress: _Progress) -> tuple[Node, ...]:
         """Clears a stage's obstacles on the host, and returns the nodes that are left."""
-        done = set()
-        for wanted, obstacle in {o.wanted: o for o in progress.obstacles if o.wanted}.items():
-            self._fetch(wanted, obstacle, values, known, weights)
+        for wanted, obstacle in {o.wanted: o for o in reversed(progress.obstacles) if o.wanted}.items():
+            self._fetch(wanted, obstacle)
         for obstacle in progress.obstacles:
-            if obstacle.wanted is None:
-                self._run_on_host(obstacle.node, values, known, weights, rng)
-                done.add(obstacle.node)
+            for name in obstacle.node.reads:
+                if isinstance(value := self.values.get(name), Padded) and value.is_concrete:
+                    self.values[name] = value.trim()
+        done = {self._run_on_host(obstacle) for obstacle in progress.obstacles if obstacle.wanted is None}
         return tuple(node for node in progress.pending if node not in done)
 
-    def _fetch(
-        self,
-        name: str,
-        obstacle: _Obstacle,
-        values: dict[str, Any],
-        known: _Known,
-        weights: Mapping[str, Any],
-    ) -> None:
-        value = values[name] if name in values else weights[name]
-        if isinstance(value, Padded):
-            values[name] = self._trimmed(name, value, obstacle)
-        elif (content := concrete(value)) is not None:
-            known[name] = np.array(content)
-        else:
+    def _fetch(self, name: str, obstacle: _Obstacle) -> None:
+        if name in self.known:
             raise _not_static(obstacle.node, obstacle.reason)
+        value = self.values[name] if name in self.values else self.weights[name]
+        if isinstance(value, Padded):
+            self.values[name] = self._trimmed(name, obstacle)
+            return
+        content = concrete(value)
+        if content is not None and _is_tracer(value) and is_float(value.dtype):
+            self.values[name] = value
+        else:
+            self.values.pop(name, None)
+        content = self._from_concrete_inputs(name) if content is None else content
+        if content is None:
+            raise _not_static(obstacle.node, obstacle.reason)
+        self.known[name] = np.array(content)
 
-    def _trimmed(self, name: str, value: Padded, obstacle: _Obstacle | None = None) -> Any:
-        if any(is_symbolic(size) or concrete(size) is None for size in value.shape):
-            if isinstance(value, Uncut) or obstacle is None:
-                raise _not_static(self.graph.producers[name], "the size of its result depends on values")
-            raise _not_static(obstacle.node, "it cannot take an input that bounds= has padded")
-        return value.trim()
+    def _trimmed(self, name: str, obstacle: _Obstacle | None) -> Any:
+        value = self.values[name]
+        if value.is_concrete:
+            return value.trim()
+        if isinstance(value, Uncut) or obstacle is None:
+            raise _not_static(self.stages.graph.producers[name], "the size of its result depends on values")
+        raise _not_static(obstacle.node, "it cannot take an input that is padded to a bound")
 
-    def _run_on_host(
-        self, node: Node, values: dict[str, Any], known: _Known, weights: Mapping[str, Any], rng: Any
-    ) -> None:
-        def drive(graph: Graph, inputs: dict[str, Any], key: Any) -> list[Any]:
-            given = {name: x for name, x in inputs.items() if name not in self._constants}
-            if graph not in self._subgraphs:
-                closed = Graph(tuple(given), graph.nodes, graph.outputs)
-                self._subgraphs[graph] = Stages(closed, self._constants, self._settings)
-            stages = self._subgraphs[graph]
-            facts = _Known({name: known[name] for name in given if name in known} | stages._hosted(given))
-            # A sequence that grows would make every iteration a new program.
-            return stages._run(given, facts, {}, key, lambda x: isinstance(x, tuple) or is_host_only(x))
+    def _from_concrete_inputs(self, name: str) -> np.ndarray | None:
+        """Under an outer `jit` every stage gives tracers, even for what no traced input has a part in."""
+        graph, given = self.stages.graph, {**self.weights, **self.inputs}
+        tracers = {key: [x for x in jax.tree.leaves(given[key]) if _is_tracer(x)] for key in given}
+        hidden = {key for key in given if tracers[key]}
+        for node in graph.walk():
+            sized = self.stages.settings.bounded or node.subgraphs
+            read = [*content_inputs(node), *(node.reads if sized else ())]
+            drawn = node.op.random or any(n.op.random for g in node.subgraphs.values() for n in g.walk())
+            if drawn or not hidden.isdisjoint(read):
+                hidden.update(filter(None, node.outputs))
+        if name in hidden or any(is_symbolic(*x.shape) for leaves in tracers.values() for x in leaves):
+            return None
+        part = self.stages.part(name, lambda: prune(Graph(graph.inputs, graph.nodes, (name,))))
+        with jax.core.eval_context():
+            inputs, weights = jax.tree.map(_stand_in, (dict(self.inputs), dict(self.weights)))
+            return concrete(part.run(inputs, weights, None if self.rng is None else jax.random.key(0))[0])
 
+    def _run_on_host(self, obstacle: _Obstacle) -> Node:
+        node, stages = obstacle.node, self.stages
         for name in node.reads:
-            if isinstance(values.get(name), Padded):
-                values[name] = self._trimmed(name, values[name], _Obstacle(node, "", name))
-        interpreter = Interpreter(self._settings, self._static.required, rng, drive)
+            if isinstance(self.values.get(name), Padded):
+                self.values[name] = self._trimmed(name, obstacle)
+        interpreter = Interpreter(stages.settings, stages.static.required, self.rng, self._drive)
         while True:
+            tables = _together(self.values, self.known), self.weights, stages.constants
+            values = {name: next(table[name] for table in tables if name in table) for name in node.reads}
             try:
-                with onnx_semantics(self._settings):
-                    outputs = interpreter.apply(node, {**self._constants, **weights, **values, **known})
+                with onnx_semantics(stages.settings):
+                    outputs = interpreter.apply(node, values)
                 break
             except Blocked as blocked:
-                if blocked.wanted is None or blocked.wanted in known:
+                if blocked.wanted is None:
                     raise _not_static(node, blocked.reason) from None
-                self._fetch(blocked.wanted, _Obstacle(node, blocked.reason, None), values, known, weights)
-        values |= {name: x if isinstance(x, Padded) else untagged(x) for name, x in outputs.items()}
+                self._fetch(blocked.wanted, _Obstacle(node, blocked.reason, blocked.wanted))
+        self.values |= {
+            k: _settled(x) if isinstance(x, Padded | Wide) else untagged(x) for k, x in outputs.items()
+        }
+        return node
+
+    def _drive(self, graph: Graph, values: dict[str, Any], rng: Any) -> list[Any]:
+        """One run of a subgraph whose node is on the host."""
+        given = {name: untagged(x) if isinstance(x, Pinned) else x for name, x in values.items()}
+        given = {name: x for name, x in given.items() if name not in self.stages.constants}
+        body = self.stages.part(graph, lambda: Graph(tuple(given), graph.nodes, graph.outputs))
+        # A loop's condition comes back static if it goes in so, and then any transformation can follow it.
+        fixed = (name for name, x in given.items() if is_static(x) and (name in self.known or _is_flag(x)))
+        known = _Known({name: given[name] for name in fixed} | body.hosted(given))
+        # A sequence that grows would make every iteration a new program.
+        return _Run(body, given, {}, rng).finish(known, lambda x: isinstance(x, tuple) or is_host_only(x))
 
 
-def _readable(node: Node, index: int, values: Mapping[str, Any]) -> bool:
+def _is_key(value: Any) -> bool:
+    return is_static(value) and not is_host_only(value)
+
+
+def _is_flag(value: np.ndarray) -> bool:
+    return value.dtype == np.bool_ and value.size == 1
+
+
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _stand_in(value: Any) -> Any:
+    """Zeros for a tracer of which only the shape is read."""
+    return np.zeros(value.shape, value.dtype) if _is_tracer(value) else value
+
+
+def _together(values: Mapping[str, Any], known: _Known) -> dict[str, Any]:
+    return {**values, **{name: Pinned(values[name], x) if name in values else x for name, x in known.items()}}
+
+
+def _as_hosted(value: Any) -> Any:
+    visible = isinstance(value, jax.Array) and not _is_tracer(value) and value.is_fully_addressable
+    if not (visible or _is_key(value)):
+        return value
+    small = value.size <= _LARGEST_HOSTED_INPUT
+    return np.asarray(value) if small else jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _is_readable(node: Node, index: int, values: Mapping[str, Any]) -> bool:
     name = node.inputs[index]
-    if node.op.parameter(index).role is Role.SHAPED:
+    if name and node.op.parameter(index).role is Role.SHAPED:
         return hasattr(values.get(name), "shape") and not isinstance(values[name], Padded)
     return not name or is_static(values.get(name))
 
 
-def _merged(values: dict[str, Any], outputs: dict[str, Any], known: _Known) -> dict[str, Any]:
-    values.update((name, x) for name, x in outputs.items() if name not in known)
-    return values
+def _as_argument(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_as_argument, value))
+    if not is_static(value):
+        return value
+    return traced(value) if value.dtype == object else narrowed(value)
 
 
 def _returnable(value: Any) -> Any:
-    if isinstance(value, Tagged):
-        return value if isinstance(value, Padded) else value.plain()
-    return traced(value)
+    if isinstance(value, Padded):
+        return value.cleared()
+    return value if isinstance(value, Wide) else traced(untagged(value))
+
+
+def _settled(value: Any) -> Any:
+    """Where a true int64 result is concrete, its content says whether narrowing loses anything."""
+    if not isinstance(value, Wide):
+        return value
+    content = concrete(value.array)
+    return value.plain() if content is None else content
 
 
 def _not_static(node: Node, reason: str) -> NotStatic:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput
+from onnx2jax.ops import flow
 from onnx2jax.ops.tagged import Padded, Uncut
 from onnx2jax.ops.values import Array, NeedsHost, NeedsValue, concrete, is_static
 
@@ -25,6 +26,7 @@ class Settings:
     platform: str = "cpu"
     precision: str = "float32"
     check: bool = False
+    bounded: bool = False  # some node has a bound, so the program may call back to raise
 
 
 class Subgraph(Protocol):
@@ -74,7 +76,7 @@ class Context:
         """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
         raise_unless = partial(_raise_unless, f"{self.label}: {message}")
         ok, flag = jnp.all(ok), jax.ShapeDtypeStruct((), bool)
-        passed = jax.lax.cond(
+        passed = flow.cond(
             ok, lambda: ok, lambda: jax.pure_callback(raise_unless, flag, ok, vmap_method="expand_dims")
         )
         return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), value)

@@ -9,10 +9,13 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops import flow
+from onnx2jax.ops.arithmetic import divide_exactly
 from onnx2jax.ops.axes import normalise, spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import available, int64, is_half, is_integer, require_same_type
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.tagged import Pinned, untagged
 from onnx2jax.ops.values import (
     Array,
     Namespace,
@@ -33,8 +36,18 @@ def constant_of_shape(xp: Namespace, shape: Static[list[int]], *, value: np.ndar
     return xp.broadcast_to(to_namespace(xp, fill), shape)
 
 
+def _content(x: Any) -> Any:
+    return x.content if isinstance(x, Pinned) else x
+
+
+def _narrow(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(np.int64 if dtype.kind == "O" else dtype)
+
+
 def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
-    require_same_type(start, limit, delta)
+    start, limit, delta = map(_content, (start, limit, delta))
+    # With x64 off, an int64 that has been through a stage is an int32, even once it is known.
+    require_same_type(*(np.empty(0, _narrow(x.dtype)) for x in (start, limit, delta)))
     if any(x.size != 1 for x in (start, limit, delta)):
         raise InvalidModel("start, limit and delta must be scalars")
     if is_static(delta) and delta.item() == 0:
@@ -50,7 +63,7 @@ def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
     return [math.ceil(max(count, 0))]
 
 
-@op("Range", grows=_range_length, bounded=True)
+@op("Range", grows=_range_length, bounded=True, accepts=(Pinned,))
 def range_(
     xp: Namespace,
     ctx: Context,
@@ -60,32 +73,45 @@ def range_(
     *,
     stash_type: int = 1,
 ) -> Array:
-    if ctx.bound is not None and not all(map(is_static, (start, limit, delta))):
-        return _bounded_range(ctx, ctx.bound, *(traced(x).reshape(()) for x in (start, limit, delta)))
-    (count,) = _range_length(*map(static, (start, limit, delta)))
-    if is_symbolic(count) or object in (start.dtype, delta.dtype):
-        return traced(start).reshape(()) + jnp.arange(count, dtype=traced(start).dtype) * traced(
-            delta
-        ).reshape(())
+    known = [_content(x) for x in (start, limit, delta)]
+    summed = available(np, stash_type) if is_half(start.dtype) else start.dtype
+    if ctx.bound is not None and not all(map(is_static, known)):
+        first, last, step = (traced(untagged(x)).reshape(()) for x in (start, limit, delta))
+        return ctx.padded(
+            _traced_range(first, step, ctx.bound, summed), _traced_length(ctx, first, last, step)
+        )
+    (count,) = _range_length(*map(static, known))
+    if is_symbolic(count) or not all(is_static(x) and x.dtype != object for x in (start, delta)):
+        return _traced_range(*(traced(untagged(x)).reshape(()) for x in (start, delta)), count, summed)
     if is_integer(start.dtype):
         # Converting the last item too warns if it needs 64 bits.
-        ends = np.array(
-            [start.item(), delta.item(), start.item() + max(count - 1, 0) * delta.item()], start.dtype
-        )
-        first, step, _ = to_namespace(xp, ends)
+        ends = [start.item(), delta.item() * (count > 1), start.item() + max(count - 1, 0) * delta.item()]
+        first, step, _ = to_namespace(xp, np.array(ends, start.dtype))
         return first + xp.arange(count).astype(first.dtype) * step
-    # ONNX Runtime adds delta again and again, and long ranges drift visibly from start + i * delta.
     limits.enforce(count, limits.FOLDED_ELEMENTS, "the items of a constant folded on the host")
-    steps = np.full(count, delta.item(), available(np, stash_type) if is_half(start.dtype) else start.dtype)
+    steps = np.full(count, delta.item(), summed)
     steps[:1] = start.item()
     return to_namespace(xp, np.add.accumulate(steps).astype(start.dtype))
 
 
-def _bounded_range(ctx: Context, bound: int, start: Array, limit: Array, delta: Array) -> Array:
-    span = ctx.guarded(limit - start, delta != 0, "delta is zero")
-    count = -(-span // delta) if is_integer(start.dtype) else jnp.ceil(span / delta)
-    items = start + jnp.arange(bound).astype(start.dtype) * delta
-    return ctx.padded(items, jnp.maximum(count, 0).astype(int64()))
+def _traced_range(start: Array, delta: Array, count: int, summed: np.dtype) -> Array:
+    if is_integer(start.dtype):
+        return start + jnp.arange(count).astype(start.dtype) * delta
+    # ONNX Runtime adds delta again and again, and long ranges drift visibly from start + i * delta.
+    first, step = (x.astype(available(jnp, summed)) for x in (start, delta))
+    return flow.scan(lambda item, _: (item + step, item), first, length=count)[1].astype(start.dtype)
+
+
+def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Array:
+    index_type = int64()
+    with jax.enable_x64(True):
+        wide = np.int64 if is_integer(start.dtype) else np.float64
+        first, last, step = (jax.lax.stop_gradient(x).astype(wide) for x in (start, limit, delta))
+        count = (
+            -((first - last) // step) if wide is np.int64 else jnp.ceil(divide_exactly(last - first, step))
+        )
+        ok, count = (step != 0) & ~jnp.isnan(count), jnp.clip(count, 0, 2**31 - 1).astype(index_type)
+    return ctx.guarded(count, ok, "delta is zero, or an input is NaN")
 
 
 @op("EyeLike", grows=lambda x, **_: x.shape)

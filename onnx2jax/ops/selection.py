@@ -13,8 +13,9 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import int64
-from onnx2jax.ops.registry import op
+from onnx2jax.ops.dtypes import int64, is_integer
+from onnx2jax.ops.registry import INTERNAL, op
+from onnx2jax.ops.tagged import Measured, Padded, Size, untagged
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, is_symbolic, traced
 
 
@@ -23,8 +24,17 @@ def _first_true(mask: Array, most: int) -> tuple[Array, Array]:
     if not mask.size:
         return jnp.zeros(most, int64()), jnp.zeros((), int64())
     seen = jnp.cumsum(mask, dtype=int64())
-    positions = jnp.searchsorted(seen, jnp.arange(1, most + 1, dtype=seen.dtype)).astype(seen.dtype)
-    return jnp.where(positions < mask.size, positions, 0), seen[-1]
+    slots, positions = jnp.where(mask, seen - 1, most), jnp.arange(mask.size, dtype=seen.dtype)
+    return jnp.zeros(most, seen.dtype).at[slots].set(positions, mode="drop"), seen[-1]
+
+
+def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
+    positions, count = _first_true(x.ravel() != 0, most)
+    coordinates = []
+    for size in reversed(x.shape or (1,)):
+        positions, coordinate = jnp.divmod(positions, jax.core.max_dim(size, 1))
+        coordinates.append(coordinate)
+    return jnp.stack(coordinates[::-1]), count
 
 
 @op("NonZero", bounded=True)
@@ -32,12 +42,33 @@ def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
     if ctx.bound is None or is_static(x):
         return np.array(np.nonzero(np.atleast_1d(ctx.content(x))), np.int64)
-    positions, count = _first_true(x.ravel() != 0, ctx.bound)
-    coordinates = []
-    for size in reversed(x.shape or (1,)):
-        positions, coordinate = jnp.divmod(positions, jax.core.max_dim(size, 1))
-        coordinates.append(coordinate)
-    return ctx.padded(jnp.stack(coordinates[::-1]), count, 1)
+    return ctx.padded(*_coordinates(x, ctx.bound), axis=1)
+
+
+@op("NonZero", domain=INTERNAL, accepts=(Padded,))
+def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None) -> Any:
+    """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
+    x = untagged(x)
+    if is_static(x) or x.size == 0:
+        return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
+    coordinates, count = _coordinates(x, x.size)
+    is_as_long = isinstance(twin, Padded) and twin.array.shape[1] == x.size
+    return Padded(coordinates, (len(coordinates), twin.shape[1] if is_as_long else count))
+
+
+@op("AtMost", domain=INTERNAL)
+def at_most(ctx: Context, sizes: AsIs) -> Any:
+    """A tensor of sizes that `bounds=` names."""
+    if is_static(sizes):
+        return sizes
+    if not is_integer(sizes.dtype):
+        raise InvalidInput("bounds= must name a tensor of integers here")
+    ok = (sizes >= 0) & (sizes <= ctx.bound)
+    sizes = ctx.guarded(
+        sizes, ok, f"a size is negative or exceeds the bound of {ctx.bound}; raise it in bounds="
+    )
+    items = np.array([Size(size.astype(int64()), ctx.bound) for size in sizes.ravel()]).reshape(sizes.shape)
+    return Measured(sizes, items, np.dtype(np.int64) if sizes.dtype == int64() else sizes.dtype)
 
 
 @op("Compress", bounded=True)

@@ -7,10 +7,11 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.context import Subgraph
+from onnx2jax.ops.context import Context, Subgraph
+from onnx2jax.ops.control.common import whole
+from onnx2jax.ops.indexing import checked
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.shape import pieces
-from onnx2jax.ops.tagged import untagged
 from onnx2jax.ops.values import (
     Array,
     AsIs,
@@ -51,13 +52,18 @@ def sequence_length(xp: Namespace, sequence: Shaped) -> Array:
 
 
 @op("SequenceAt")
-def sequence_at(xp: Namespace, sequence: AsIs, position: PreferStatic) -> Array:
+def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferStatic) -> Array:
     if (
         not is_static(position)
         and len({(x.shape, x.dtype) for x in sequence}) == 1
         and not is_text(sequence[0])
     ):
-        return jnp.take(jnp.stack(traced(sequence)), position.reshape(()), 0, mode="fill")
+        return jnp.take(
+            jnp.stack(traced(sequence)),
+            checked(jnp, ctx, position.reshape(()), len(sequence)),
+            0,
+            mode="fill",
+        )
     return sequence[_position(sequence, static(position).item())]
 
 
@@ -105,7 +111,7 @@ def sequence_map(sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]
         body(item, *(other[index] if isinstance(other, tuple) else other for other in others), step=index)
         for index, item in enumerate(sequence)
     ]
-    return [tuple(untagged(row[index]) for row in rows) for index in range(body.output_count)]
+    return [tuple(whole(row[index]) for row in rows) for index in range(body.output_count)]
 
 
 @op("Optional")

@@ -9,8 +9,10 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import along, normalise_all
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.dtypes import int64
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.tagged import Swept
+from onnx2jax.ops.tagged import Padded, Swept, untagged
 from onnx2jax.ops.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, static, traced
 
 _ENDLESS = 2**31 - 1
@@ -31,9 +33,30 @@ def window(start: Any, end: Any, step: int, length: Any) -> slice:
     return slice(start, end, step)
 
 
-@op("Slice", accepts=(Swept,))
+def traced_window(
+    x: Array, axis: int, start: Any, end: Any, step: int, length: Any, room: Any
+) -> tuple[Array, Array]:
+    """The first `room` items of a slice whose ends or `length` are traced, and how many it really has."""
+    start, end = (
+        jnp.asarray(min(max(at, -_ENDLESS), _ENDLESS) if type(at) is int else at) for at in (start, end)
+    )
+    to_the_end = end >= _ENDLESS
+    start, end = (jnp.where(at < 0, at + length, at) for at in (start, end))
+    step = min(max(step, -_ENDLESS), _ENDLESS)
+    if step > 0:
+        start, end = jnp.clip(start, 0, length), jnp.clip(end, 0, length)
+    else:
+        start, end = jnp.clip(start, 0, length - 1), jnp.where(to_the_end, -1, jnp.clip(end, -1, length - 1))
+    count = jnp.maximum(-((start - end) // step), 0).astype(int64())
+    if x.shape[axis] == 0:
+        return x, count
+    return jnp.take(x, start + jnp.arange(room) * step, axis, mode="clip"), count
+
+
+@op("Slice", accepts=(Swept,), bounded=True)
 def slice_(
     xp: Namespace,
+    ctx: Context,
     x: Array,
     starts: PreferStatic,
     ends: PreferStatic,
@@ -47,6 +70,8 @@ def slice_(
         raise InvalidModel("starts, ends, axes and steps must be equally long")
     if (moving := _moving_window(x, starts, ends, chosen, steps)) is not None:
         return moving
+    if ctx.bound is not None and not (is_static(starts) and is_static(ends)):
+        return _bounded(ctx, traced(x), *(untagged(at).ravel() for at in (starts, ends)), chosen, steps)
     index = [slice(None)] * x.ndim
     limits = zip(static(starts).ravel().tolist(), static(ends).ravel().tolist(), steps, strict=True)
     for axis, (start, end, step) in zip(chosen, limits, strict=True):
@@ -54,6 +79,19 @@ def slice_(
     if xp is np or is_symbolic(*x.shape, *(n for part in index for n in (part.start, part.stop))):
         return x[tuple(index)]
     return _strided(x, [range(*part.indices(size)) for part, size in zip(index, x.shape, strict=True)])
+
+
+def _bounded(
+    ctx: Context, x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
+) -> Padded:
+    if 0 in steps:
+        raise InvalidInput("a step is zero")
+    shape = list(x.shape)
+    positions = (at.tolist() if is_static(at) else at for at in (starts, ends))
+    for axis, start, end, step in zip(axes, *positions, steps, strict=True):
+        part = ctx.padded(*traced_window(x, axis, start, end, step, x.shape[axis], ctx.bound), axis)
+        x, shape[axis] = part.array, part.shape[axis]
+    return Padded(x, shape)
 
 
 def _strided(x: Array, ranges: Sequence[range]) -> Array:
@@ -72,21 +110,33 @@ def _moving_window(
     if not isinstance(starts, Swept) or not (is_static(ends) or getattr(ends, "loop", None) is starts.loop):
         return None
     x = traced(x)
-    begins = np.stack([starts.first.ravel(), starts.last.ravel()], 1)
-    finishes = np.stack([ends.ravel()] * 2 if is_static(ends) else [ends.first.ravel(), ends.last.ravel()], 1)
+    begins = np.stack([starts.first.ravel(), starts.last.ravel()], 1).tolist()
+    finishes = np.stack(
+        [ends.ravel()] * 2 if is_static(ends) else [ends.first.ravel(), ends.last.ravel()], 1
+    ).tolist()
     for index, (axis, step, begin, finish) in enumerate(zip(axes, steps, begins, finishes, strict=True)):
         if begin[0] == begin[1] and finish[0] == finish[1]:
-            x = x[along(axis, window(int(begin[0]), int(finish[0]), step, x.shape[axis]))]
+            x = x[along(axis, window(begin[0], finish[0], step, x.shape[axis]))]
             continue
-        sizes = finish - begin
-        if step < 1 or sizes[0] != sizes[1] or sizes[0] < 0 or is_symbolic(x.shape[axis]):
+        size = finish[0] - begin[0]
+        if step < 1 or size != finish[1] - begin[1] or is_symbolic(size) or size < 0:
             return None
-        from_start = begin.min() >= 0 and finish.max() <= x.shape[axis]
-        if not from_start and not (begin.min() >= -x.shape[axis] and finish.max() < 0):
+        if starts.loop.count == 0:  # only the shape matters
+            x = jnp.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+        elif _stays_inside(begin, finish, x.shape[axis]):
+            x = jax.lax.dynamic_slice_in_dim(x, starts.array.ravel()[index], size, axis)
+        else:
             return None
-        x = jax.lax.dynamic_slice_in_dim(x, starts.array.ravel()[index], int(sizes[0]), axis)
         x = jax.lax.slice_in_dim(x, 0, None, step, axis)
     return x
+
+
+def _stays_inside(begins: Sequence[Any], finishes: Sequence[Any], length: Any) -> bool:
+    try:
+        from_start = all(at >= 0 for at in begins) and all(at <= length for at in finishes)
+        return from_start or (all(at >= -length for at in begins) and all(at < 0 for at in finishes))
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
 
 
 def _widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[tuple[int, int]]:

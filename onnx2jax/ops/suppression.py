@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import int64
 from onnx2jax.ops.registry import op
@@ -101,6 +102,6 @@ def _traced(
             row = jnp.stack([batch, label, best]).astype(rows.dtype)
             return live, rows.at[total].set(row, mode="drop"), total + 1
 
-        return jax.lax.while_loop(goes_on, keep_best, (eligible[batch, label], *result))[1:]
+        return flow.while_loop(goes_on, keep_best, (eligible[batch, label], *result))[1:]
 
-    return ctx.padded(*jax.lax.fori_loop(0, batches * classes, select_class, nothing))
+    return ctx.padded(*flow.fori_loop(0, batches * classes, select_class, nothing))

@@ -6,6 +6,7 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import NotStatic
-from onnx2jax.ops.values import Array, NeedsValue, concrete, warn_narrowed
+from onnx2jax.ops.axes import spread
+from onnx2jax.ops.values import Array, NeedsValue, concrete, is_static, is_symbolic, warn_narrowed
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,24 +83,66 @@ class Swept(Tagged):
 
     first: np.ndarray
     last: np.ndarray
-    loop: object
+    loop: "Trips"
 
     def plain(self) -> Array:
         return self.array
 
 
 @dataclass(frozen=True, eq=False)
-class Wide(Tagged):
-    """A true int64 tensor while x64 is off, with an estimate of the bits that its values need."""
+class Trips:
+    """Stands for one loop, which runs at most `count` times."""
 
-    bits: float
+    count: Any
 
-    def saturated(self) -> Array:
-        with jax.enable_x64(True):
-            return jnp.clip(self.array, -(2**31), 2**31 - 1).astype(jnp.int32)
+
+@dataclass(frozen=True, eq=False)
+class Pinned(Tagged):
+    """A float that sets a shape while it is being differentiated: both traced and known."""
+
+    content: np.ndarray
 
     def plain(self) -> Array:
-        if self.bits > 31:
+        return self.array
+
+
+@dataclass(frozen=True, eq=False)
+class Size:
+    """A size that depends on values: a traced integer between 0 and `bound`."""
+
+    value: Array
+    bound: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Measured(Tagged):
+    """A shape, or a part of one, whose `items` are each an integer or a `Size`."""
+
+    items: np.ndarray
+    onnx_type: np.dtype
+
+    def plain(self) -> Array:
+        return self.array
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["bits", "is_sum"])
+@dataclass(frozen=True, eq=False)
+class Wide(Tagged):
+    """A true int64 tensor while x64 is off, with an estimate of the bits that its values need.
+
+    The estimate leaves out the growth of a sum of run-time values; `is_sum` says that there is some.
+    """
+
+    bits: float
+    is_sum: bool = False
+
+    def saturated(self) -> Array:
+        limits = np.iinfo(np.uint32 if self.dtype.kind == "u" else np.int32)
+        with jax.enable_x64(True):
+            return jnp.clip(self.array, limits.min, limits.max).astype(limits.dtype)
+
+    def plain(self) -> Array:
+        if self.bits > (32 if self.dtype.kind == "u" else 31):
             warn_narrowed("the result of int64 arithmetic")
         return self.saturated()
 
@@ -108,7 +152,7 @@ class Padded(Tagged):
     """A tensor whose size depends on values, padded to a bound so that it can pass through `jit`.
 
     `array` has the padded shape. `shape` has the true size of each axis, as an integer scalar where
-    that depends on values. What lies past the true sizes is unspecified.
+    that depends on values. In a result, what lies past the true sizes is zero.
     """
 
     def __init__(self, array: Array, shape: Sequence[Any]) -> None:
@@ -121,21 +165,48 @@ class Padded(Tagged):
     def shape(self) -> tuple[Any, ...]:
         return self._shape
 
+    @property
+    def is_concrete(self) -> bool:
+        """Whether the true sizes are those of one result, and known."""
+        sizes = [concrete(size) for size in self.shape if not _is_fixed(size)]
+        return all(size is not None and not size.ndim for size in sizes)
+
     def trim(self) -> Array:
         """The tensor without its padding. It needs concrete sizes, so call it outside `jit`."""
-        sizes = [concrete(size) for size in self.shape]
-        if any(size is None or size.ndim for size in sizes):
+        if not self.is_concrete:
             raise NotStatic(
                 "trim() needs the sizes of one result: call it outside jit, on one item of a vmap"
             )
-        return self.array[tuple(slice(int(size)) for size in sizes if size is not None)]
+        return self.array[
+            tuple(slice(None if _is_fixed(n) else int(np.asarray(concrete(n)))) for n in self.shape)
+        ]
+
+    def mask(self) -> Array:
+        """True at the real items, in a shape that broadcasts to that of `array`."""
+        real = jnp.ones((1,) * self.ndim, bool)
+        for axis, size in enumerate(self.shape):
+            if not _is_fixed(size):
+                real &= spread(jnp.arange(self.array.shape[axis]) < size, axis, self.ndim)
+        return real
+
+    def filled(self, fill: Any) -> Array:
+        """`array`, with `fill` past the true sizes."""
+        array = untagged(self.array)
+        if is_static(fill):
+            fill = fill.item()
+        if array.dtype.kind in "iu" and isinstance(fill, int):  # the extremes of int64, once it is narrowed
+            fill = min(max(fill, np.iinfo(array.dtype).min), np.iinfo(array.dtype).max)
+        return jnp.where(self.mask(), array, jnp.asarray(fill, array.dtype).reshape(()))
+
+    def cleared(self) -> "Padded":
+        return type(self)(self.filled(0), self.shape)
 
     def plain(self) -> Array:
-        raise NeedsValue(self, "the size of its input depends on computed values")
+        raise NeedsValue(self, "it cannot take an input whose size depends on values")
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
-        fixed = tuple(size if type(size) is int else None for size in self.shape)
-        return (self.array, *(size for size in self.shape if type(size) is not int)), fixed
+        fixed = tuple(size if _is_fixed(size) else None for size in self.shape)
+        return (self.array, *(size for size in self.shape if not _is_fixed(size))), fixed
 
     @classmethod
     def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "Padded":
@@ -144,6 +215,10 @@ class Padded(Tagged):
 
     def __repr__(self) -> str:
         return f"Padded(array={self.array!r}, shape={self.shape!r})"
+
+
+def _is_fixed(size: Any) -> bool:
+    return type(size) is int or is_symbolic(size)
 
 
 class Uncut(Padded):

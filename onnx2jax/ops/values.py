@@ -62,6 +62,7 @@ class NeedsValue(Exception):
     """Raised by an operator that cannot go on without the concrete value of one of its inputs."""
 
     def __init__(self, value: Any, reason: str = "its output shape depends on a computed value") -> None:
+        super().__init__(reason)
         self.value, self.reason = value, reason
 
 
@@ -69,6 +70,7 @@ class NeedsHost(Exception):
     """Raised by an operator that has to run outside the compiled program."""
 
     def __init__(self, reason: str) -> None:
+        super().__init__(reason)
         self.reason = reason
 
 

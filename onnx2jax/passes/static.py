@@ -46,14 +46,14 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
         if origins[name] & ~Origin.WEIGHT == Origin.INPUT:
             hosted[name] = None
         if node := graph.producers.get(name):
-            pending += _sources(node)
+            pending += content_inputs(node)
 
     # Only the frontier is a static argument: ReduceSum(mask) takes fewer values than the mask.
     inner = {node for name in hosted if (node := graph.producers.get(name))}
     frontier = {name for node in graph.walk() for name in _wanted(node, origins)}
     for node in graph.walk():
         if node not in inner and not required.isdisjoint(node.outputs):
-            frontier.update(_sources(node))
+            frontier.update(content_inputs(node))
     kept = tuple(name for name in hosted if name in frontier)
     needed = graph.ancestors(kept)
     nodes = tuple(node for node in graph.nodes if node in needed)
@@ -70,7 +70,7 @@ def _wanted(node: Node, origins: dict[str, Origin]) -> Iterator[str]:
             yield name
 
 
-def _sources(node: Node) -> list[str]:
+def content_inputs(node: Node) -> list[str]:
     """The values whose content goes into a node's outputs."""
     names = [n for i, n in enumerate(node.inputs) if n and node.op.parameter(i).role is not Role.SHAPED]
     return names + [name for graph in node.subgraphs.values() for name in graph.outputs]
@@ -82,7 +82,7 @@ def _trace_origins(graph: Graph, origins: dict[str, Origin], inputs: set[str], b
             origins |= dict.fromkeys(subgraph.inputs, Origin.DATA)
             _trace_origins(subgraph, origins, inputs, Origin.TRACE)
         origin = base | Origin.TRACE if node.subgraphs else base
-        sources = _sources(node)
+        sources = content_inputs(node)
         for name in sources:
             origin |= origins[name]
         shaped = [name for name in node.inputs if name and name not in sources]

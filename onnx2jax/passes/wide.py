@@ -6,13 +6,28 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from onnx2jax.errors import InvalidModel
 from onnx2jax.graph import Graph, Node
 from onnx2jax.ops.values import Role, fits_32_bits, is_wide
 from onnx2jax.passes.static import Origin
 
 # Operators whose integer result can be larger than their inputs.
 _ARITHMETIC = frozenset(
-    {"Add", "Sub", "Mul", "Pow", "Neg", "Abs", "BitShift", "BitwiseNot", "Sum", "MatMul", "Gemm", "Einsum"}
+    {
+        "Add",
+        "Sub",
+        "Mul",
+        "Pow",
+        "Neg",
+        "Abs",
+        "BitShift",
+        "BitwiseNot",
+        "PRelu",
+        "Sum",
+        "MatMul",
+        "Gemm",
+        "Einsum",
+    }
     | {
         "CumSum",
         "CumProd",
@@ -58,21 +73,29 @@ def mark_wide(
 
     def visit(node: Node) -> Node:
         nonlocal matters
+        if node.kind == "Range":
+            _require_one_type(node, types)
         integers.update(_int64_outputs(node, integers))
         matters |= _mentions_64_bits(node)
         data = [n for i, n in enumerate(node.inputs) if node.op.parameter(i).role in (Role.ARRAY, Role.AS_IS)]
         meets_huge = not huge.isdisjoint(data)
-        if not (origins[next(filter(None, node.outputs))] & (Origin.INPUT | Origin.DATA)):
-            huge.update(node.outputs if meets_huge else ())
-            return node
+        is_computed = bool(origins[next(filter(None, node.outputs))] & (Origin.INPUT | Origin.DATA))
+        if meets_huge and not is_computed:
+            huge.update(filter(None, node.outputs))
         scatters = node.attributes.get("reduction") in ("add", "mul")
         grows = node.kind in _ARITHMETIC or node.kind in ("Cast", "CastLike") or scatters
         if meets_huge or (grows and not integers.isdisjoint(node.outputs)):
-            matters = True
+            matters |= is_computed or not node.op.foldable  # the rest folds, unless it is large
             return node.replace(op=replace(node.op, widens=True))
         return node
 
     return graph.map_nodes(visit), matters
+
+
+def _require_one_type(node: Node, types: Mapping[str, np.dtype | None]) -> None:
+    """With x64 off, the operator itself cannot tell int32 from int64."""
+    if len(known := {str(types[name]) for name in node.inputs if types.get(name) is not None}) > 1:
+        raise InvalidModel(f"{node.label}: the inputs must have one type, not {' and '.join(sorted(known))}")
 
 
 def _int64_outputs(node: Node, integers: set[str]) -> list[str]:

@@ -6,10 +6,15 @@ A rule returns the operator's outputs, or None to let the operator run on plain 
 from typing import Any
 
 from onnx2jax.call import Call
-from onnx2jax.ops.tagged import Padded, Permuted, Swept, Tagged, Wide
+from onnx2jax.ops.tagged import Measured, Padded, Permuted, Swept, Tagged, Wide
 from onnx2jax.propagation import counter, layout, padding, wide
 
-_RULES = {Padded: padding.apply, Swept: counter.apply, Wide: wide.apply, Permuted: layout.apply}
+_RULES: dict[Any, Any] = {
+    (Padded, Measured): padding.apply,
+    Swept: counter.apply,
+    Wide: wide.apply,
+    Permuted: layout.apply,
+}
 
 
 def propagate(call: Call) -> list[Any]:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnx2jax.call import Call
-from onnx2jax.ops.dtypes import is_integer
 from onnx2jax.ops.tagged import Swept, untagged
 from onnx2jax.ops.values import fits_32_bits, is_static
 
@@ -25,11 +25,13 @@ def apply(call: Call) -> list[Any] | None:
     # Counters of two nested loops move apart, so their ends say nothing about their sum.
     if len({id(x.loop) for x in call.args if isinstance(x, Swept)}) > 1:
         return None
+    if call.op.name == "Cast" and call.get("to") not in (TensorProto.INT32, TensorProto.INT64):
+        return None
     (first,) = call(*(x.first if isinstance(x, Swept) else x for x in call.args))
     (last,) = call(*(x.last if isinstance(x, Swept) else x for x in call.args))
-    if not (is_static(first) and is_integer(first.dtype) and first.dtype in (np.int32, np.int64)):
+    if not (is_static(first) and is_static(last) and first.dtype in (np.int32, np.int64, object)):
         return None
-    if not fits_32_bits(np.array([first, last], np.int64)):
+    if not all(end.dtype == object or fits_32_bits(end.astype(np.int64)) for end in (first, last)):
         return None
     loop = next(x.loop for x in call.args if isinstance(x, Swept))
     return [Swept(call(*map(untagged, call.args))[0], first, last, loop)]

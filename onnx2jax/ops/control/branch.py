@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
-
-from onnx2jax.errors import Error, InvalidModel
+from onnx2jax.errors import Error
+from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.control.common import Irregular, carriable, layout_of, single_boolean
+from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.tagged import Padded
 from onnx2jax.ops.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 
 
@@ -16,24 +16,34 @@ def if_(ctx: Context, condition: PreferStatic, *, then_branch: Subgraph, else_br
     chosen = single_boolean(condition)
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
         if branch.output_count != len(ctx.outputs):
-            raise InvalidModel(f"it has {len(ctx.outputs)} outputs, but its {name} has {branch.output_count}")
+            raise InvalidControlFlow(
+                f"it has {len(ctx.outputs)} outputs, but its {name} has {branch.output_count}"
+            )
+        if branch.input_count:
+            raise InvalidControlFlow(f"its {name} must have no inputs, not {branch.input_count}")
     if is_static(condition) or ctx.on_host:
         return then_branch() if static(condition, "a branch needs the host").item() else else_branch()
 
     layouts = []
 
     def traced_branch(branch: Subgraph) -> list[Any]:
-        results = carriable([y if ctx.wants(index) else None for index, y in enumerate(branch())])
+        results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(branch())]
         layouts.append(layout_of(results))
         if layouts[0] != layouts[-1]:
             raise Irregular
         return results
 
     try:
-        return jax.lax.cond(chosen, lambda: traced_branch(then_branch), lambda: traced_branch(else_branch))
+        return flow.cond(chosen, lambda: traced_branch(then_branch), lambda: traced_branch(else_branch))
     except Irregular:
         raise NeedsValue(condition, "its branches give different shapes") from None
     except (NeedsHost, NeedsValue) as need:
-        raise NeedsValue(condition, f"in one of its branches, {need.reason}") from None
+        raise NeedsValue(condition, f"in one of its branches, {need}") from None
+    except InvalidControlFlow:
+        raise
     except Error as error:
         raise NeedsValue(condition, f"one of its branches does not fit these inputs ({error})") from None
+
+
+def _result(value: Any) -> Any:
+    return value.cleared() if isinstance(value, Padded) else carriable([value])[0]

@@ -8,18 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidModel, NotStatic
-from onnx2jax.ops.tagged import Padded, Uncut, untagged
-from onnx2jax.ops.values import Array, concrete, describe, is_static, traced
+from onnx2jax.ops.tagged import Padded, Wide, untagged
+from onnx2jax.ops.values import Array, concrete, describe, is_static, traced, warn_narrowed
 
 
 class Irregular(Exception):
     """The values that a body hands back differ in shape or type from those that it took."""
 
 
+class InvalidControlFlow(InvalidModel):
+    """A fault of the graph itself, where other errors may only mean that a dead branch does not fit."""
+
+
 def single_boolean(condition: Any) -> Array:
-    if getattr(condition, "dtype", None) != np.bool_ or np.prod(condition.shape) != 1:
-        raise InvalidModel(f"the condition must be a single boolean, not {describe(condition)}")
-    return untagged(condition).reshape(())
+    condition = untagged(condition)
+    if getattr(condition, "dtype", None) != np.bool_ or condition.size != 1:
+        raise InvalidControlFlow(f"the condition must be a single boolean, not {describe(condition)}")
+    return condition.reshape(())
 
 
 def decided(condition: Array) -> bool:
@@ -35,7 +40,19 @@ def decided(condition: Array) -> bool:
 
 def carriable(values: Sequence[Any]) -> list[Any]:
     """A subgraph's results in the form that `lax.cond` and `lax.scan` can hand on."""
-    return [x if isinstance(x, Padded) and not isinstance(x, Uncut) else _strong(untagged(x)) for x in values]
+    return [_strong(untagged(x)) for x in values]
+
+
+def carried(values: Sequence[Any]) -> list[Any]:
+    """`carriable`, for a loop's state, where a sum keeps growing."""
+    if any(isinstance(x, Wide) and x.is_sum for x in values):
+        warn_narrowed("an int64 sum over the trips of a loop")
+    return carriable(values)
+
+
+def whole(value: Any) -> Any:
+    """An ordinary tensor from an iteration that ran by itself."""
+    return value.trim() if isinstance(value, Padded) and value.is_concrete else untagged(value)
 
 
 def _strong(value: Any) -> Any:
@@ -49,12 +66,16 @@ def layout_of(values: Any) -> Any:
 
 def stacked(rows: Sequence[Any], index: int) -> Array:
     """One scan output, from iterations that ran one by one."""
-    rows = [untagged(row) for row in rows]
+    rows = [whole(row) for row in rows]
     if not all(map(is_static, rows)):
         rows = list(traced(tuple(rows)))
+    if not any(isinstance(row, jax.core.Tracer | tuple) or row is None for row in rows):
+        rows = list(map(np.asarray, rows))  # XLA would compile a program with one argument for each
     for row in rows:
+        if not hasattr(row, "shape"):
+            raise InvalidControlFlow(f"scan output {index} must be a tensor, not {describe(row)}")
         if describe(row) != describe(rows[0]):
-            raise InvalidModel(
+            raise InvalidControlFlow(
                 f"scan output {index} differs in shape or type between iterations: "
                 f"{describe(rows[0])}, then {describe(row)}"
             )

@@ -9,24 +9,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.errors import InvalidModel
+from onnx2jax.errors import Error
+from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.control.common import Irregular, carriable, decided, layout_of, single_boolean, stacked
+from onnx2jax.ops.control.common import (
+    InvalidControlFlow,
+    Irregular,
+    carriable,
+    carried,
+    decided,
+    layout_of,
+    single_boolean,
+    stacked,
+)
 from onnx2jax.ops.control.while_loop import Step, while_loop
 from onnx2jax.ops.dtypes import int64, is_integer
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.tagged import Swept
-from onnx2jax.ops.tracing import is_top_level
+from onnx2jax.ops.tagged import Swept, Trips
 from onnx2jax.ops.values import (
     Array,
     AsIs,
     NeedsHost,
     NeedsValue,
     PreferStatic,
+    concrete,
     describe,
     is_static,
     is_symbolic,
+    sizes_array,
     static,
+    surely_at_most,
     traced,
 )
 
@@ -49,29 +61,32 @@ def loop(
         or body.output_count != 1 + len(ctx.outputs)
         or len(ctx.outputs) < len(state)
     ):
-        raise InvalidModel(
+        raise InvalidControlFlow(
             f"its body has {body.input_count} inputs and {body.output_count} outputs, "
             f"but needs {2 + len(state)} and {1 + max(len(ctx.outputs), len(state))}"
         )
     if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
-        raise InvalidModel(f"the trip count must be a single integer, not {describe(trips)}")
+        raise InvalidControlFlow(f"the trip count must be a single integer, not {describe(trips)}")
     running = _Loop(ctx, body, trips, _TRUE if condition is None else condition, list(state))
     single_boolean(running.condition)
-    if ctx.on_host:
+    if ctx.on_host or running.never_runs:
         return running.one_by_one()
     try:
         return running.traced()
     except (Irregular, NeedsHost, NeedsValue) as obstacle:
-        if any(getattr(obstacle, "value", None) is x for x in (trips, condition) if x is not None):
+        if trips is not None and getattr(obstacle, "value", None) is trips:
             raise
-        reason = getattr(obstacle, "reason", "the shapes that it carries change")
-    if (
-        not is_static(running.condition)
-        or running.most_trips is None
-        or running.most_trips > limits.UNROLLED_TRIPS
-    ):
-        raise NeedsHost(reason)
-    return running.one_by_one()
+        if is_static(running.condition) and running.is_short:
+            return running.one_by_one()
+        if isinstance(obstacle, Irregular):
+            raise NeedsHost("the shapes that it carries change") from None
+        raise
+    except InvalidControlFlow:
+        raise
+    except Error as error:
+        for undecided in (x for x in (trips, condition) if x is not None and not is_static(x)):
+            raise NeedsValue(undecided, f"its body does not fit these inputs, if it runs ({error})") from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -90,34 +105,39 @@ class _Loop:
         count = self.trips.item()
         return count if is_symbolic(count) else None if count >= _ENDLESS else max(count, 0)
 
+    @property
+    def never_runs(self) -> bool:
+        return self.most_trips == 0 or (is_static(self.condition) and not self.condition.item())
+
+    @property
+    def is_short(self) -> bool:
+        return self.most_trips is not None and surely_at_most(self.most_trips, limits.UNROLLED_TRIPS)
+
+    @property
+    def capacity(self) -> Any:
+        """The most trips that it can take, by its trip count or its bound; or None."""
+        count, bound = self.most_trips, self.ctx.bound
+        return count if bound is None or (count is not None and surely_at_most(count, bound)) else bound
+
     def traced(self) -> list[Any]:
         count, state = self.most_trips, carriable(self.state)
         step, always_true, rows = self._trace_body(state)
-        if always_true and count is not None and is_static(self.condition) and self.condition.item():
-            state, rows = jax.lax.scan(
-                lambda old, i: step(i, old)[1:], state, jnp.arange(count, dtype=int64())
-            )
+        if always_true and count is not None and is_static(self.condition):
+            state, rows = flow.scan(lambda old, i: step(i, old)[1:], state, jnp.arange(count, dtype=int64()))
             return [*state, *rows]
-        bound = self.ctx.bound
-        capacity = (
-            count
-            if bound is None or (count is not None and not is_symbolic(count) and count <= bound)
-            else bound
-        )
-        if (width := sum(row.size for row in jax.tree.leaves(rows))) and bound is None:
+        capacity, width = self.capacity, sum(row.size for row in jax.tree.leaves(rows))
+        if jax.tree.leaves(rows) and self.ctx.bound is None:
             if self.trips is not None:
                 static(self.trips, "the length of its scan outputs depends on a computed trip count")
-            if capacity is None or is_symbolic(capacity, width) or capacity * width > _LARGEST_BUFFER:
+            if capacity is None or not surely_at_most(capacity * width, _LARGEST_BUFFER):
                 raise NeedsHost("its scan outputs have no bound on their length")
-        if capacity is None and jax.tree.leaves(rows):
-            raise NeedsHost("its scan outputs have no bound on their length")
         limit = self._limit()
         go = traced(single_boolean(self.condition))
         done, more, state, buffers = while_loop(step, state, go, limit, capacity, rows, self.ctx.label)
-        if capacity is not None and capacity is not count:
+        if capacity != count:
             message = f"it runs more than the {capacity} trips of its bound; raise it in bounds="
             within = ~more | (done >= limit)
-            done, state = jax.tree.map(lambda x: self.ctx.guarded(x, within, message), (done, state))
+            done, state = self.ctx.guarded((done, state), within, message)
         return [*state, *(None if buffer is None else self.ctx.padded(buffer, done) for buffer in buffers)]
 
     def _limit(self) -> Array:
@@ -131,29 +151,41 @@ class _Loop:
 
         def step(index: Array, old: list[Any]) -> tuple[Array, list[Any], list[Any]]:
             nonlocal always_true
-            counter, count = index, self.most_trips
-            if count is not None and not is_symbolic(count):
-                counter = Swept(index, np.array(0), np.array(max(count - 1, 0)), object())
-            more, *results = self.body(counter, _TRUE.reshape(self.condition.shape), *old, step=index)
+            more, *results = self.body(
+                self._counter(index), _TRUE.reshape(self.condition.shape), *old, step=index
+            )
             more = single_boolean(more)
             always_true = is_static(more) and bool(more)
-            if layout_of(new := carriable(results[: len(old)])) != layout_of(old):
+            if layout_of(new := carried(results[: len(old)])) != layout_of(old):
                 raise Irregular
-            return traced(more), new, carriable(self._wanted(results))
+            rows = carriable(self._wanted(results))
+            if any(isinstance(row, tuple) for row in rows):
+                raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
+            return traced(more), new, rows
 
         step_function, (_, _, rows) = Step.of(step, jnp.zeros((), int64()), state)
         return step_function, always_true, rows
+
+    def _counter(self, index: Array) -> Any:
+        count = self.capacity if self.most_trips is None else self.most_trips
+        if count is None:
+            return index
+        return Swept(index, np.array(0), sizes_array(jax.core.max_dim(count - 1, 0)), Trips(count))
 
     def _wanted(self, results: Sequence[Any]) -> list[Any]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]
 
     def one_by_one(self) -> list[Any]:
         """Unrolls the loop while tracing; on the host, runs the compiled body once for each trip."""
+        if self.never_runs:
+            return [*self.state, *self._no_rows()]
         if self.trips is not None:
             static(self.trips, "the host must run it, and needs its trip count")
         count, more, state = self.most_trips, self.condition, self.state
+        if is_symbolic(count):
+            raise NeedsHost("its shapes change or depend on values, and its trip count is symbolic")
         rows: list[list[Any]] = []
-        while (count is None or len(rows) < count) and self._goes_on(more, len(rows)):
+        while (count is None or len(rows) < count) and self._goes_on(more, len(rows), state):
             index = np.array(len(rows), np.int64)
             more, *results = self.body(index, _TRUE.reshape(self.condition.shape), *state, step=len(rows))
             state = results[: len(state)]
@@ -163,12 +195,12 @@ class _Loop:
         columns = enumerate(zip(*rows, strict=True))
         return [*state, *(None if column[0] is None else stacked(column, index) for index, column in columns)]
 
-    def _goes_on(self, condition: Any, trips: int) -> bool:
-        if not is_top_level():
+    def _goes_on(self, condition: Any, trips: int, state: list[Any]) -> bool:
+        if trips == limits.UNROLLED_TRIPS + 1 and any(concrete(x) is None for x in jax.tree.leaves(state)):
             limits.enforce(
                 trips, limits.UNROLLED_TRIPS, "trips of a loop unrolled under a JAX transformation"
             )
-        if not self.ctx.on_host and not is_static(condition):
+        if not self.ctx.on_host and not is_static(single_boolean(condition)):
             raise NeedsHost("its shapes change or depend on values, and its condition is computed")
         return decided(condition)
 
@@ -176,7 +208,12 @@ class _Loop:
         """Empty scan outputs, whose other sizes are those that a first trip would give."""
         if not any(self.ctx.outputs[len(self.state) :]):
             return []
-        results = self.body(np.array(0), _TRUE.reshape(self.condition.shape), *self.state, step=0)[1:]
-        return [
-            None if y is None else stacked([y], index)[:0] for index, y in enumerate(self._wanted(results))
-        ]
+        counter = Swept(jnp.zeros((), int64()), np.array(0), np.array(0), Trips(0))
+        try:
+            inputs = np.array(0) if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
+            rows = self._wanted(self.body(*inputs, *self.state, step=0)[1:])
+        except InvalidControlFlow:
+            raise
+        except Error:  # the body need not fit inputs that it never sees
+            return [np.zeros(0, np.float32) for _ in self.ctx.outputs[len(self.state) :]]
+        return [None if y is None else stacked([y], index)[:0] for index, y in enumerate(rows)]

@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.errors import InvalidInput
+from onnx2jax.ops import flow
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.control.common import carriable, layout_of, stacked
+from onnx2jax.ops.control.common import InvalidControlFlow, carriable, carried, layout_of, stacked
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Static, describe, traced
+from onnx2jax.ops.values import Array, Static, describe, is_static
 
 Ints = Sequence[int] | None
 
@@ -29,9 +31,9 @@ def scan(
 ) -> list[Any]:
     count = len(inputs) - num_scan_inputs
     if num_scan_inputs < 1 or count < 0:
-        raise InvalidModel(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
+        raise InvalidControlFlow(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
     if body.input_count != len(inputs) or not count <= body.output_count == len(ctx.outputs):
-        raise InvalidModel(
+        raise InvalidControlFlow(
             f"its body has {body.input_count} inputs and {body.output_count} outputs, "
             f"but needs {len(inputs)} and {max(len(ctx.outputs), count)}"
         )
@@ -46,29 +48,33 @@ def scan(
     layout = zip(rows, *_geometry(scan_output_axes, scan_output_directions, len(rows)), strict=True)
     return [
         *state,
-        *(jnp.moveaxis(y[:: -1 if back else 1], 0, normalise(axis, y.ndim)) for y, axis, back in layout),
+        *(_placed(y[:: -1 if back else 1], axis) for y, axis, back in layout),
     ]
+
+
+def _placed(rows: Array, axis: int) -> Array:
+    return (np if is_static(rows) else jnp).moveaxis(rows, 0, normalise(axis, rows.ndim))
 
 
 def _geometry(axes: Ints, directions: Ints, count: int) -> list[Sequence[int]]:
     given = [values or [0] * count for values in (axes, directions)]
     if any(len(values) != count for values in given):
-        raise InvalidModel(f"the lists of axes and directions must have {count} items")
+        raise InvalidControlFlow(f"the lists of axes and directions must have {count} items")
     return given
 
 
 def _traced(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
     def step(old: list[Any], inputs: tuple[Array, list[Array]]) -> tuple[list[Any], list[Array]]:
         index, frame = inputs
-        results = carriable(body(*old, *frame, step=index))
-        if layout_of(new := results[: len(old)]) != layout_of(old):
+        results = body(*old, *frame, step=index)
+        if layout_of(new := carried(results[: len(old)])) != layout_of(old):
             before, after = (", ".join(map(describe, values)) for values in (old, new))
-            raise InvalidModel(
+            raise InvalidControlFlow(
                 f"its body changes the shape or type of the state, from ({before}) to ({after})"
             )
-        return new, results[len(old) :]
+        return new, carriable(results[len(old) :])
 
-    return jax.lax.scan(step, carriable(state), (jnp.arange(frames[0].shape[0]), frames))
+    return flow.scan(step, carriable(state), (jnp.arange(frames[0].shape[0]), frames))
 
 
 def _one_by_one(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
@@ -77,7 +83,7 @@ def _one_by_one(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[
         results = body(*state, *(x[index] for x in frames), step=index)
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    return state, [traced(stacked(column, index)) for index, column in enumerate(zip(*rows, strict=True))]
+    return state, [stacked(column, index) for index, column in enumerate(zip(*rows, strict=True))]
 
 
 @op("Scan")

@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.errors import NotStatic
+from onnx2jax.ops import flow
 from onnx2jax.ops.values import Array
 
 
@@ -52,9 +53,7 @@ def while_loop(
 
         buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape), y.dtype), rows)
         start = jnp.zeros((), limit.dtype), go, state, buffers
-        return (
-            start if capacity == 0 else jax.lax.while_loop(lambda c: is_live(c[0], c[1], limit), trip, start)
-        )
+        return start if capacity == 0 else flow.while_loop(lambda c: is_live(c[0], c[1], limit), trip, start)
 
     def by_scan(captured: list[Any], state: Any, go: Array, limit: Array) -> tuple[Any, ...]:
         # A skipped trip is a branch not taken: masking its result would let its NaN into the gradient.
@@ -64,10 +63,10 @@ def while_loop(
             live = is_live(done, more, limit)
             blank = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), rows)
             body = replace(step, captured=captured)
-            more, new, row = jax.lax.cond(live, lambda: body(done, old), lambda: (more, old, blank))
+            more, new, row = flow.cond(live, lambda: body(done, old), lambda: (more, old, blank))
             return (done + live, more, new), row
 
-        carry, buffers = jax.lax.scan(trip, (jnp.zeros((), limit.dtype), go, state), length=capacity)
+        carry, buffers = flow.scan(trip, (jnp.zeros((), limit.dtype), go, state), length=capacity)
         return *carry, buffers
 
     run = jax.custom_jvp(by_while)

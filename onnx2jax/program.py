@@ -16,7 +16,9 @@ from onnx2jax.passes.gradients import guard_unselected
 from onnx2jax.passes.masking import rewrite_masking
 from onnx2jax.passes.packing import split_packing
 from onnx2jax.passes.prune import cut, prune, remove_identities
+from onnx2jax.passes.quantisation import carry_codes
 from onnx2jax.passes.static import find_static
+from onnx2jax.passes.training import attach_gradient_bodies, settle_dropouts
 from onnx2jax.passes.validate import validate
 from onnx2jax.passes.weights import Stored, classify
 from onnx2jax.passes.wide import mark_wide
@@ -44,9 +46,11 @@ class Program:
         outputs: Sequence[str] | None,
         bounds: Mapping[str, int],
     ) -> None:
-        graph = cut(loaded.graph, inputs, outputs)
+        graph = cut(attach_gradient_bodies(loaded.graph), inputs, outputs)
         validate(graph)
         self.loaded, self.settings = loaded, settings
+        fixed = {name: x for name, x in loaded.tensors.items() if name not in loaded.optional_inputs}
+        graph = settle_dropouts(graph, fixed)
         self.graph = prune(remove_identities(assign_bounds(graph, bounds)))
         self.stored = classify(self.graph, loaded.tensors, loaded.initializers)
         self.param_names = tuple(self.stored.params)
@@ -78,7 +82,8 @@ class Program:
 
 def lower(graph: Graph, stored: Stored, dtypes: Mapping[str, np.dtype | None], settings: Settings) -> Lowered:
     weights = stored.params | stored.buffers
-    graph = guard_unselected(rewrite_masking(graph, stored.constants))
+    graph = carry_codes(graph, weights | stored.constants)
+    graph = guard_unselected(rewrite_masking(graph, stored.constants), stored.constants)
     origins = find_static(graph, stored.constants).origins
     graph, needs_64_bits = mark_wide(graph, dtypes, weights | stored.constants, origins)
     graph = mark_exact_divisions(graph)

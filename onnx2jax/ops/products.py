@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,8 +29,13 @@ def contract(ctx: Context, function: Callable[..., Array], first: Array, *others
     return function(*factors, preferred_element_type=summed).astype(first.dtype)
 
 
+def is_on_mesh(x: Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.auto_axes)
+
+
 def matmul(ctx: Context, a: Array, b: Array) -> Array:
-    if a.ndim > 2 and b.ndim == 2 and ctx.settings.platform == "cpu":  # its kernels are fastest at rank 2
+    # The CPU's kernels are fastest at rank 2; but on a mesh, merging axes would gather a split one.
+    if a.ndim > 2 and b.ndim == 2 and ctx.settings.platform == "cpu" and not is_on_mesh(a):
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return contract(ctx, jnp.matmul, rows, b).reshape(*a.shape[:-1], b.shape[1])
     return contract(ctx, jnp.matmul, a, b)

@@ -20,7 +20,7 @@ from onnx2jax.ops.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.outputs import one_or_many, presented
 from onnx2jax.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.program import Lowered, Program
-from onnx2jax.sharding import explicit_mesh, split_like_inputs, with_auto_axes
+from onnx2jax.sharding import entered, explicit_mesh, split_like_inputs, with_auto_axes
 from onnx2jax.signature import Spec, bind, convert_all, convert_key
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -186,9 +186,10 @@ class Model:
 
     def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
         weights, program = self._weights(lowered, mesh), self._program
-        results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
-        pairs = zip(results, program.outputs.values(), strict=True)
-        return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
+        with entered((inputs, self._placed)):
+            results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
+            pairs = zip(results, program.outputs.values(), strict=True)
+            return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
 
     @cached_property
     def _placed(self) -> Any:

@@ -4,12 +4,14 @@ There, a gather or reshape must say how its result is split, and ONNX does not s
 are Auto while the program runs, XLA chooses, and the results get an Explicit type at the end.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, reshard, use_abstract_mesh
 
+from onnx2jax.ops.tracing import is_top_level
 from onnx2jax.signature import Spec
 
 
@@ -22,6 +24,15 @@ def explicit_mesh(tree: Any) -> AbstractMesh | None:
         if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
             return mesh
     return None
+
+
+def entered(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Sets the mesh of `tree` for a plain call: a stage that reads none of its arrays needs devices too."""
+    if is_top_level() and get_abstract_mesh().empty:
+        for leaf in jax.tree.leaves(tree):
+            if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
+                return jax.set_mesh(leaf.sharding.mesh)  # type: ignore[attr-defined]
+    return contextlib.nullcontext()
 
 
 def with_auto_axes(mesh: AbstractMesh | None, function: Callable[..., Any], *args: Any) -> Any:

@@ -26,6 +26,7 @@ def scan(step: Callable[[Any, Any], Any], state: Any, xs: Any = None, **options:
 def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
     if not _in_shard_map():
         return jax.lax.while_loop(goes_on, step, state)
+
     # Where the number of trips varies, so does everything that they compute.
     def trip(old: Any) -> Any:
         axes = _axes(goes_on(old))

@@ -1,0 +1,68 @@
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from tests.support import downloaded
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports an example; `needs` is a file on Hugging Face, whose absence skips the test."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def load(name, *needs):
+        if needs:
+            downloaded(*needs)
+        return importlib.import_module(name)
+
+    return load
+
+
+def test_the_quickstart_learns_xor(tmp_path):
+    command = [sys.executable, EXAMPLES / "quickstart.py"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert "after learning XOR: [0.0, 1.0, 1.0, 0.0]" in printed
+
+
+def test_sentence_search_ranks_by_meaning(example):
+    search = example("sentence_search", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    assert search.main()[0].startswith("Leaves turn sunlight")
+
+
+def test_fine_tuning_raises_held_out_accuracy_in_onnx_runtime(example, tmp_path):
+    fine_tune = example("fine_tune", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    before, after = fine_tune.main(str(tmp_path / "tuned.onnx"), steps=5)
+    assert before < 0.7 and after > 0.85
+
+
+def test_saliency_lies_on_the_object(example, tmp_path):
+    saliency = example("saliency", "microsoft/resnet-50", "model.safetensors")
+    assert "traffic light" in saliency.main(target=str(tmp_path / "map.png"), copies=2)
+
+    heat = np.asarray(Image.open(tmp_path / "map.png").convert("L"))[:, 224:]
+    assert heat[:, 140:190].mean() > 2 * heat[:, :112].mean()
+
+
+def test_voice_activity_finds_both_phrases(example, tmp_path):
+    samples = example("samples")
+    voice_activity = example("voice_activity", *samples.VOICE)
+    audio, rate = samples.speech()
+    soundfile.write(tmp_path / "stereo.wav", np.stack([audio, audio], axis=1), rate)
+
+    first, second = voice_activity.main(str(tmp_path / "stereo.wav"))
+    times = [first[0], second[0] - first[1], len(audio) / rate - second[1]]
+    np.testing.assert_allclose(times, 2, atol=0.3)  # the pauses
+
+
+def test_generated_tokens_are_onnx_runtimes(example, capsys):
+    generate_text = example("generate_text", "distilbert/distilgpt2", "model.safetensors")
+    text = generate_text.main("Monday, Tuesday, Wednesday,", count=4)
+    assert "Thursday, Friday" in text and "the same tokens" in capsys.readouterr().out

@@ -32,12 +32,12 @@ def guard(xp: Namespace, condition: Array, x: Array, *, when: int) -> Array:
     return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))
 
 
-def guard_unselected(graph: Graph, constants: Container[str] | None = None) -> Graph:
-    if constants is None or not any(node.kind in _SELECTORS for node in graph.walk()):
+def guard_unselected(graph: Graph, constants: Container[str]) -> Graph:
+    if not any(node.kind in _SELECTORS for node in graph.walk()):
         return graph
     facts = find_static(graph, constants)
     data = {name for name, origin in facts.origins.items() if origin & (Origin.INPUT | Origin.DATA)}
-    rewriter = _Rewriter(data - facts.required)
+    rewriter = _Rewriter(data, facts.required)
     rewritten = rewriter.rewrite(graph)
     return prune(rewritten) if rewriter.changed else graph
 
@@ -45,15 +45,15 @@ def guard_unselected(graph: Graph, constants: Container[str] | None = None) -> G
 class _Rewriter:
     """`varying` names the values that can have a derivative; shapes and literals have none."""
 
-    def __init__(self, varying: set[str]) -> None:
-        self.varying, self.changed = varying, False
+    def __init__(self, varying: set[str], static: frozenset[str]) -> None:
+        self.varying, self.static, self.changed = varying, static, False
 
     def rewrite(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
         positions: dict[str, int] = {}
         for node in graph.nodes:
             node = node.map_subgraphs(self.rewrite)
-            selects = node.kind in _SELECTORS and node.outputs[0] in self.varying
+            selects = node.kind in _SELECTORS and self.static.isdisjoint(node.outputs)
             for new in list(self._guarded(node, nodes, positions)) if selects else [node]:
                 positions |= dict.fromkeys(filter(None, new.outputs), len(nodes))
                 nodes.append(new)

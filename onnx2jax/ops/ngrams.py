@@ -11,7 +11,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.ml.lookup import Keys, index_keys
-from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, fixed, floats, from_attributes, one_of
+from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, fixed, from_attributes, one_of
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_symbolic, is_text, traced
 
@@ -56,17 +56,19 @@ def _trie(
         raise InvalidModel(f"ngram_indexes must give a column to each of its {len(ngrams)} n-grams")
     width = max(ngram_indexes) + 1
     limits.enforce(width, limits.FOLDED_ELEMENTS, "the columns of a TfIdfVectorizer")
-    if weights and len(weights) < width:
-        raise InvalidModel(f"it has {len(weights)} weights for {width} columns")
+    if weights and len(weights) < len(ngrams):
+        raise InvalidModel(f"it has {len(weights)} weights for {len(ngrams)} n-grams")
     prefixes = {ngram[:length] for ngram in ngrams for length in range(1, len(ngram) + 1)}
     paths = sorted(prefixes, key=lambda path: (len(path), path))
     states = {path: state for state, path in enumerate([(), *paths], _ROOT)}
     parents = [-1, -1, *(states[path[:-1]] for path in paths)]
     starts = np.searchsorted(parents, np.arange(len(parents) + 1)).astype(np.int32)
     columns = np.full(len(parents), width, np.int32)
-    columns[[states[ngram] for ngram in ngrams]] = ngram_indexes[: len(ngrams)]
+    ends = [states[ngram] for ngram in ngrams]
+    columns[ends] = ngram_indexes[: len(ends)]
     tokens = np.array([-1, -1, *(path[-1] for path in paths), -1], np.int32)
-    scale = floats(weights[:width]) if weights else None
+    scale = np.ones(len(parents), np.float32)
+    scale[ends] = weights[: len(ends)] or 1
     most_children = int(np.diff(starts).max())
     return Trie(index_keys(vocabulary), starts, tokens, columns, scale, width, len(paths[-1]), most_children)
 
@@ -79,8 +81,8 @@ def _child(xp: Namespace, trie: Trie, state: Array, token: Array) -> Array:
     return xp.where((low < end) & (trie.tokens[low] == token), low, _NOWHERE)
 
 
-def _columns(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip: int) -> Array:
-    """For each row, the column of every n-gram in it."""
+def _states(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip: int) -> Array:
+    """For each row, the state of every n-gram in it."""
     count = tokens.shape[1]
     longest = min(lengths.stop - 1, trie.depth)
     firsts = _child(xp, trie, xp.full_like(tokens, _ROOT), tokens)
@@ -91,7 +93,7 @@ def _columns(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip:
             following = xp.pad(following, [(0, 0), (0, stride)], constant_values=-1)[:, stride:]
             states = _child(xp, trie, states, following)
             found += [states] if length in lengths else []
-    return trie.columns[xp.concatenate(found, 1)]
+    return xp.concatenate(found, 1)
 
 
 @op("TfIdfVectorizer")
@@ -112,14 +114,14 @@ def tf_idf_vectorizer(
     xp: Any = np if is_text(x) else jnp
     trie = jax.tree.map(np.asarray if xp is np else traced, trie)
     tokens = xp.atleast_2d(trie.vocabulary.find(x))
-    columns = _columns(xp, trie, tokens, range(min_gram_length, max_gram_length + 1), max_skip_count)
+    states = _states(xp, trie, tokens, range(min_gram_length, max_gram_length + 1), max_skip_count)
     counts = xp.zeros((tokens.shape[0], trie.width + 1), np.float32)
-    index = (xp.arange(tokens.shape[0])[:, None], columns)
-    if xp is np:
-        np.add.at(counts, index, 1)
+    index = (xp.arange(tokens.shape[0])[:, None], trie.columns[states])
+    amounts = trie.weights[states] if weighted else 1
+    if xp is not np:
+        counts = counts.at[index].set(amounts) if counted_once else counts.at[index].add(amounts)
+    elif counted_once:
+        counts[index] = amounts
     else:
-        counts = counts.at[index].add(1)
-    counts = xp.minimum(counts[:, :-1], 1) if counted_once else counts[:, :-1]
-    if weighted and trie.weights is not None:
-        counts = counts * trie.weights  # by column, as in ONNX Runtime, not by place in the pool
-    return counts if x.ndim == 2 else counts[0]
+        np.add.at(counts, index, amounts)
+    return counts[:, :-1] if x.ndim == 2 else counts[0, :-1]

@@ -22,12 +22,18 @@ def test_label_encoder(keys, values):
 
 
 def test_label_encoder_with_tensors():
-    tables = {"keys_tensor": np.array([0.1, 0.1 + 1e-12]), "values_tensor": ints(7, 8), "default_tensor": ints(9)}
+    tables = {
+        "keys_tensor": np.array([0.1, 0.1 + 1e-12]),
+        "values_tensor": ints(7, 8),
+        "default_tensor": ints(9),
+    }
     check_node("LabelEncoder", np.array([0.1 + 1e-12, 0.1, 3]), version=4, **tables)
 
 
 def test_of_a_repeated_key_the_last_counts():
-    proto = one_node("LabelEncoder", {"x": ints(1)}, version=4, keys_int64s=[1, 2, 1], values_int64s=[7, 8, 9])
+    proto = one_node(
+        "LabelEncoder", {"x": ints(1)}, version=4, keys_int64s=[1, 2, 1], values_int64s=[7, 8, 9]
+    )
     assert_close(jax.jit(onnx2jax.compile(proto))(ints(1, 2)), ints(9, 8))
 
 

@@ -8,7 +8,8 @@ X = np.array([[1, -2, 0], [0, 0, 0], [-3, -1, -2]], np.float32)
 
 
 @pytest.mark.parametrize(
-    ("x", "count"), [(X, 1), (X[0], 3), (X.astype(np.int64), 3), (X.astype(np.float64), 3), (normal(2, 3, 4), 3)]
+    ("x", "count"),
+    [(X, 1), (X[0], 3), (X.astype(np.int64), 3), (X.astype(np.float64), 3), (normal(2, 3, 4), 3)],
 )
 def test_scaler(x, count):
     check_node("Scaler", x, offset=[0.5, 1.0, 2.0][:count], scale=[2.0, 3.0, -1.0][:count])

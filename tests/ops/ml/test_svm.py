@@ -62,4 +62,6 @@ def test_probabilities_trace_and_differentiate():
 
 def test_distances_are_exact_far_from_the_origin():
     support = {"n_supports": 2, "support_vectors": (normal(6) + 1000).tolist(), "coefficients": [1.0, 2.0]}
-    check_node("SVMRegressor", X + 1000, kernel_type="RBF", kernel_params=[0.5, 0.0, 0.0], rho=[0.0], **support)
+    check_node(
+        "SVMRegressor", X + 1000, kernel_type="RBF", kernel_params=[0.5, 0.0, 0.0], rho=[0.0], **support
+    )

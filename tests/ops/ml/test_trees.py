@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -22,18 +24,19 @@ def forest(rng, prefix, targets, *, trees=3, depth=3, low=-1.0):
     """Attributes of random trees; `targets()` gives what one leaf votes for."""
     nodes, votes = [], []
 
-    def grow(tree, node, level):
+    def grow(tree, node, level, ids):
         if level == depth or (level and rng.random() < 0.3):
             nodes.append((tree, node, 0, "LEAF", 0.0, 0, 0, 0))
             votes.extend((tree, node, int(target), rng.uniform(low, 1) / trees) for target in targets())
             return
         test = int(rng.integers(3)), str(rng.choice(MODES)), float(rng.integers(-1, 2))
-        nodes.append((tree, node, *test, 2 * node + 1, 2 * node + 2, int(rng.integers(2))))
-        grow(tree, 2 * node + 1, level + 1)
-        grow(tree, 2 * node + 2, level + 1)
+        children = next(ids), next(ids)
+        nodes.append((tree, node, *test, *children, int(rng.integers(2))))
+        for child in children:
+            grow(tree, child, level + 1, ids)
 
     for tree in range(trees):
-        grow(tree, 0, 0)
+        grow(tree, 0, 0, itertools.count(1))
     fields = ["treeids", "nodeids", "featureids", "modes", "values", "truenodeids", "falsenodeids"]
     names = [f"nodes_{field}" for field in (*fields, "missing_value_tracks_true")]
     names += [f"{prefix}_{field}" for field in ("treeids", "nodeids", "ids", "weights")]
@@ -195,7 +198,7 @@ def test_tree_ensemble_with_sets(rng, targets, aggregate, transform):
     sets = [[*rng.permutation(5)[: rng.integers(1, 5)] - 2, np.nan] for mode in modes if mode == 6]
     check_node(
         "TreeEnsemble",
-        rows(rng),
+        np.floor(rows(rng)),  # ONNX Runtime counts 0.5 as a member of some sets that hold 0
         version=5,
         n_targets=targets,
         aggregate_function=aggregate,

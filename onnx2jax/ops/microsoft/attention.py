@@ -11,6 +11,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops import products
 from onnx2jax.ops.attention import Attended, attend, band, merge_heads, rotate, split_heads
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.forwarding import only
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.quantised.codes import Codes
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
@@ -120,12 +121,6 @@ def _self_attention(
     return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
 
 
-def _known(attributes: dict[str, Any]) -> dict[str, Any]:
-    if unknown := attributes.keys() - _self_attention.__kwdefaults__.keys():  # type: ignore[union-attr]
-        raise Unsupported(f"the attribute {min(unknown)!r} is not supported")
-    return attributes
-
-
 @op("Attention", domain=MICROSOFT)
 def attention(
     ctx: Context,
@@ -143,7 +138,9 @@ def attention(
     projected = products.matmul(ctx, x, weights)
     projected = projected if bias is None else projected + bias
     state = mask_index, past, attention_bias, past_sequence_length
-    return _self_attention(ctx, projected, *state, num_heads=num_heads, **_known(attributes))
+    return _self_attention(
+        ctx, projected, *state, num_heads=num_heads, **only(attributes, of=_self_attention)
+    )
 
 
 @op("QAttention", domain=MICROSOFT)
@@ -164,7 +161,9 @@ def quantised_attention(
 ) -> list[Array]:
     projected = product(x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
     projected = projected.astype(bias.dtype)
-    return _self_attention(ctx, projected, mask_index, past, num_heads=num_heads, **_known(attributes))
+    return _self_attention(
+        ctx, projected, mask_index, past, num_heads=num_heads, **only(attributes, of=_self_attention)
+    )
 
 
 def _projections(query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int) -> Any:

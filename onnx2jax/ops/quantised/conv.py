@@ -13,6 +13,8 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import tagged
+from onnx2jax.ops.axes import spread
+from onnx2jax.ops.forwarding import only
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
     Matrix,
@@ -23,7 +25,7 @@ from onnx2jax.ops.quantised.matmul import (
     signed_product,
     summed_as_float,
 )
-from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.registry import INTERNAL, MICROSOFT, op
 from onnx2jax.ops.tagged import Permuted, untagged
 from onnx2jax.ops.values import Array, Namespace, PackedBy
 from onnx2jax.ops.windows import Ints, Window
@@ -45,8 +47,24 @@ PackedKernel = Annotated[Matrix, PackedBy(pack_patch_matrix)]
 
 def _patches(window: Window, group: int, x: Array, fill: Any) -> Array:
     """[batch, *positions, group, taps * channels of a group]."""
-    taps = window.taps(x, range(1, x.ndim - 1), fill)
-    return jnp.concatenate([tap.reshape(*tap.shape[:-1], group, x.shape[-1] // group) for tap in taps], -1)
+    spatial = range(1, x.ndim - 1)
+    if math.prod(window.kernel) == 1:
+        (tap,) = window.taps(x, spatial, fill)
+        return tap.reshape(*tap.shape[:-1], group, x.shape[-1] // group)
+    # One gather compiles much faster than a slice for each tap.
+    counts, x = window.output_sizes(x.shape[1:-1]), window.padded(x, spatial, fill)
+    index, rank = 0, len(counts)
+    for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True)):
+        starts = spread(jnp.arange(counts[axis]) * stride, axis, 2 * rank)
+        index = (
+            index * x.shape[1 + axis]
+            + starts
+            + spread(jnp.arange(window.kernel[axis]) * gap, rank + axis, 2 * rank)
+        )
+    rows = jnp.take(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]), index, 1, mode="clip")
+    taps, channels = math.prod(window.kernel), x.shape[-1] // group
+    rows = rows.reshape(x.shape[0], *counts, taps, group, channels).swapaxes(-2, -3)
+    return rows.reshape(*rows.shape[:-2], taps * channels)
 
 
 def _grouped(patches: Array, rows: Array) -> Array:
@@ -74,28 +92,40 @@ def _exact(window: Window, group: int, x: Array, x_zero: Any, w: Matrix, w_zero:
     return _grouped(patches, real_matrix(w, w_zero).astype(np.int32))
 
 
-def _per_channel(parameter: Array | None, channels: int) -> Array | None:
-    if parameter is not None and parameter.size != 1 and parameter.shape != (channels,):
-        raise InvalidModel(f"{list(parameter.shape)} is not one item for each of {channels} output channels")
+def _per_channel(parameter: Array | None, w: Matrix) -> Array:
+    if parameter is not None and parameter.size != 1 and parameter.shape != w.shape[:1]:
+        raise InvalidModel(
+            f"{list(parameter.shape)} is not one item for each of {w.shape[0]} output channels"
+        )
     return None if parameter is None else untagged(parameter).reshape(-1)
 
 
-def _operands(
-    x: Array, x_zero: Array | None, w: Matrix, w_zero: Array | None, group: int
-) -> tuple[Array, Array | None, Matrix, Array | None]:
+def _sums(
+    x: Array,
+    x_zero: Array | None,
+    w: Matrix,
+    w_zero: Array | None,
+    bias: Array | None,
+    as_floats: int,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    """The convolution of a channels-last tensor: in int32, or as differentiable floats with its bias."""
     if group < 1 or w.shape[0] % group:
         raise InvalidModel(f"a kernel of shape {list(w.shape)} does not fit {group} groups")
-    if x.ndim != len(w.shape) or x.shape[-1] != w.shape[1] * group:
-        raise InvalidInput(f"the input must have rank {len(w.shape)} and {w.shape[1] * group} channels")
-    return x, None if x_zero is None else single(x_zero), w, _per_channel(w_zero, w.shape[0])
-
-
-def _window(
-    x: Array, w: Matrix, auto_pad: str, dilations: Ints, kernel_shape: Ints, pads: Ints, strides: Ints
-) -> Window:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise InvalidModel(f"kernel_shape is {kernel_shape}, but the weights have {list(w.shape[2:])}")
-    return Window.of(w.shape[2:], strides, dilations, pads).auto_padded(x.shape[1:-1], auto_pad)
+    if x.ndim != len(w.shape) or x.shape[-1] != w.shape[1] * group:
+        raise InvalidInput(f"the input must have rank {len(w.shape)} and {w.shape[1] * group} channels")
+    window = Window.of(w.shape[2:], strides, dilations, pads).auto_padded(x.shape[1:-1], auto_pad)
+    exact, smooth = partial(_exact, window, group), partial(_smooth, window, group)
+    operands = x, None if x_zero is None else single(x_zero), w, _per_channel(w_zero, w)
+    return summed_as_float(exact, smooth, _per_channel(bias, w), *operands) if as_floats else exact(*operands)
 
 
 @op("ConvInteger", accepts=(Permuted,))
@@ -105,21 +135,11 @@ def conv_integer(
     x_zero: Array | None = None,
     w_zero: Array | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
     carried: int = 0,
+    **geometry: Any,
 ) -> Array:
-    x = tagged.channels_last(x)
-    window = _window(x, w, auto_pad, dilations, kernel_shape, pads, strides)
-    exact, smooth = partial(_exact, window, group), partial(_smooth, window, group)
-    operands = _operands(x, x_zero, w, w_zero, group)
-    return tagged.channels_first(
-        summed_as_float(exact, smooth, None, *operands) if carried else exact(*operands)
-    )
+    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, carried, **only(geometry, of=_sums))
+    return tagged.channels_first(y)
 
 
 @op("QLinearConv", accepts=(Permuted,))
@@ -135,21 +155,29 @@ def qlinear_conv(
     y_zero: Array,
     b: Array | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
     channels_last: int = 0,
     carried: int = 0,
+    **geometry: Any,
 ) -> Array:
     x = untagged(x) if channels_last else tagged.channels_last(x)
-    window = _window(x, w, auto_pad, dilations, kernel_shape, pads, strides)
-    exact, smooth = partial(_exact, window, group), partial(_smooth, window, group)
-    sums = summed_as_float(
-        exact, smooth, _per_channel(b, w.shape[0]), *_operands(x, x_zero, w, w_zero, group)
-    )
-    scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w.shape[0]), single(y_scale))
-    y = encode(jnp, sums * scale, single(y_zero), y_zero.dtype, carried)
+    scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w), single(y_scale))
+    steps = _sums(x, x_zero, w, w_zero, b, True, **only(geometry, of=_sums)) * scale
+    y = encode(jnp, steps, single(y_zero), y_zero.dtype, carried)
     return y if channels_last else tagged.channels_first(y)
+
+
+@op("DequantisedConv", domain=INTERNAL, accepts=(Permuted,))
+def dequantised_conv(
+    x: Codes,
+    x_scale: Array,
+    x_zero: Array,
+    w: PackedKernel,
+    w_scale: Array,
+    w_zero: Array | None = None,
+    b: Array | None = None,
+    **geometry: Any,
+) -> Array:
+    """Conv, with the dequantisers of its input and its kernel fused in."""
+    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, True, **geometry)
+    y = y * (single(x_scale) * _per_channel(w_scale, w))
+    return tagged.channels_first(y if b is None else y + untagged(b))

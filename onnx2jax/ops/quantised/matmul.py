@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.products import is_on_mesh
 from onnx2jax.ops.quantised.codes import (
     Codes,
     as_float,
@@ -80,7 +81,7 @@ def signed_product(a: Array, a_offset: Array, b: Matrix, b_zero: Array | None) -
     if sums is None:
         codes, shift = signed(codes, b_zero)
         sums = codes.sum(-2, np.int32, keepdims=True)
-    if codes.ndim == 2:  # the fast kernels are of rank 2
+    if codes.ndim == 2 and not is_on_mesh(a):  # the fast kernels are of rank 2
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         raw = jnp.matmul(rows, codes, preferred_element_type=np.int32).reshape(*a.shape[:-1], codes.shape[1])
     else:

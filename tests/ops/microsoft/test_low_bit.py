@@ -1,11 +1,13 @@
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ops.quantised.support import check_node, codes, scales, u8
-from tests.support import normal
+import onnx2jax
+from tests.ops.quantised.support import check_node, codes, node, scales, u8
+from tests.support import assert_close, normal, reference
 
 N_BITS, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 
@@ -24,11 +26,26 @@ def test_matmul_n_bits(bits, depth, block, zeros, rows):
     check_node(N_BITS, [*inputs, None, normal(5)], K=depth, N=5, bits=bits, block_size=block, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("zero_points", [None, codes(u8, 5, 2), 8 + normal(5, 3)])
+@pytest.mark.parametrize("zero_points", [None, 8 + normal(5, 3)])
 @pytest.mark.parametrize("groups", [None, (codes(u8, 48) % 3).astype(np.int32)])
 def test_float_zero_points_and_reordered_groups(zero_points, groups):
     inputs = [normal(2, 48), codes(u8, 5, 3, 8), scales(5, 3), zero_points, groups]
     check_node(N_BITS, inputs, K=48, N=5, block_size=16)
+
+
+def test_packed_zero_points_follow_their_groups():
+    """ONNX Runtime drops them beside g_idx, so it gets the same values as floats."""
+    zeros, groups = codes(u8, 5, 2, bits=4), (codes(u8, 32) % 2).astype(np.int32)
+    inputs, sizes = [normal(2, 32), codes(u8, 5, 2, 8), scales(5, 2)], {"K": 32, "N": 5, "block_size": 16}
+    model, feeds = node(N_BITS, [*inputs, zeros[:, 0] | zeros[:, 1] << 4, groups], **sizes)
+    (want,) = reference(*node(N_BITS, [*inputs, zeros.astype(np.float32), groups], **sizes))
+    assert_close(onnx2jax.compile(model)(**feeds), want)
+
+
+def test_one_row_goes_through_a_large_matrix_in_pieces():
+    inputs = [normal(1, 1, 1000), codes(u8, 1024, 8, 64), scales(1024, 8), codes(u8, 1024, 4)]
+    model = check_node(N_BITS, inputs, K=1000, N=1024, block_size=128, tolerance=1e-4)
+    assert "scan" in str(jax.make_jaxpr(model)(inputs[0]))
 
 
 def test_float16_activations():

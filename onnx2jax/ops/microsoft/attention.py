@@ -25,7 +25,9 @@ def _visible(mask: Array, batch: Any, queries: Any, keys: Any, offset: Any) -> A
         if mask.shape[0] not in (batch, 2 * batch, 3 * batch + 2):
             raise InvalidInput(f"a mask of {mask.shape[0]} items does not fit a batch of {batch}")
         bounds, position = mask.reshape(-1, 1, 1, 1), jnp.arange(keys)
-        return (position < bounds[:batch]) & (position >= (bounds[batch:] if len(mask) == 2 * batch else 0))
+        return (position < bounds[:batch]) & (
+            position >= (bounds[batch:] if mask.shape[0] == 2 * batch else 0)
+        )
     if mask.ndim == 4:  # square, for the longest sequence
         return jax.lax.dynamic_slice_in_dim(mask, offset, queries, 2)[..., :keys] > 0
     return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0

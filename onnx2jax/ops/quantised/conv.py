@@ -13,7 +13,6 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import tagged
-from onnx2jax.ops.axes import spread
 from onnx2jax.ops.forwarding import only
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
@@ -47,29 +46,18 @@ PackedKernel = Annotated[Matrix, PackedBy(pack_patch_matrix)]
 
 def _patches(window: Window, group: int, x: Array, fill: Any) -> Array:
     """[batch, *positions, group, taps * channels of a group]."""
-    spatial = range(1, x.ndim - 1)
-    if math.prod(window.kernel) == 1:
-        (tap,) = window.taps(x, spatial, fill)
-        return tap.reshape(*tap.shape[:-1], group, x.shape[-1] // group)
-    # One gather compiles much faster than a slice for each tap.
-    counts, x = window.output_sizes(x.shape[1:-1]), window.padded(x, spatial, fill)
-    index, rank = 0, len(counts)
-    for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True)):
-        starts = spread(jnp.arange(counts[axis]) * stride, axis, 2 * rank)
-        index = (
-            index * x.shape[1 + axis]
-            + starts
-            + spread(jnp.arange(window.kernel[axis]) * gap, rank + axis, 2 * rank)
-        )
-    rows = jnp.take(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]), index, 1, mode="clip")
     taps, channels = math.prod(window.kernel), x.shape[-1] // group
-    rows = rows.reshape(x.shape[0], *counts, taps, group, channels).swapaxes(-2, -3)
-    return rows.reshape(*rows.shape[:-2], taps * channels)
+    x = window.padded(x, range(1, x.ndim - 1), fill)
+    for axis in reversed(range(len(window.kernel))):  # an axis at a time takes fewer, longer copies
+        line = Window.of([window.kernel[axis]], [window.strides[axis]], [window.dilations[axis]])
+        x = jnp.concatenate(list(line.taps(x, [1 + axis])), -1)
+    by_group = x.reshape(*x.shape[:-1], taps, group, channels).swapaxes(-2, -3)
+    return by_group.reshape(*x.shape[:-1], group, taps * channels)
 
 
 def _grouped(patches: Array, rows: Array) -> Array:
     *positions, group, depth = patches.shape
-    columns = rows.reshape(depth, group, -1)
+    columns = rows.reshape(depth, group, rows.shape[1] // group)
     return jnp.einsum("...gk,kgm->...gm", patches, columns).reshape(*positions, rows.shape[1])
 
 

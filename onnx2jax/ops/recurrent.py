@@ -104,16 +104,23 @@ class Layer:
         results = []
         for index, reverse in enumerate(self.reversals):
             cell, bias = make_cell(index)
-            projected = products.matmul(ctx, x, w[index])
+            projected = _times(ctx, x, w[index])
             projected = projected if bias is None else projected + bias
             results.append(_sweep(cell, tuple(h[index] for h in starts), projected, lengths, reverse))
         y, *finals = (jnp.stack(parts, -3) for parts in zip(*results, strict=True))
         return [y.transpose(2, 0, 1, 3), *(h.swapaxes(0, 1) for h in finals)] if self.layout else [y, *finals]
 
 
+def _times(ctx: Context, x: Array, w: Any) -> Array:
+    """A quantised matrix is a function that multiplies by it."""
+    return w(x) if callable(w) else products.matmul(ctx, x, w)
+
+
 def _sweep(cell: Cell, state: State, frames: Array, lengths: Array | None, reverse: bool) -> list[Array]:
-    if lengths is None:
-        state, y = scan_cell(cell, state, frames, None, reverse=reverse)
+    """In place of `lengths`, a stream gives a mask `[frames, batch]` of the frames that count."""
+    if lengths is None or lengths.dtype == bool:
+        active = None if lengths is None else lengths[..., None]
+        state, y = scan_cell(cell, state, frames, active, reverse=reverse)
         return [y, *state]
     active = (jnp.arange(frames.shape[0])[:, None] < lengths)[..., None]
     state, y = scan_cell(cell, state, reversed_within(frames, lengths) if reverse else frames, active)
@@ -240,7 +247,7 @@ def lstm(
 
         def cell(state: State, frame: Array) -> State:
             h, c = state
-            i, o, forget, candidate = jnp.split(frame + products.matmul(ctx, h, r[index]), 4, 1)
+            i, o, forget, candidate = jnp.split(frame + _times(ctx, h, r[index]), 4, 1)
             i = gate(i, 0, c)
             c = (1 - i if input_forget else gate(forget, 2, c)) * c + i * g(layer.clipped(candidate))
             return gate(o, 1, c) * squash(c), c

@@ -1,0 +1,174 @@
+"""Runs an operator that treats each frame alone, given where it puts each axis of its inputs."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.propagation import propagate
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed, time_axes
+
+Labels = Sequence[Hashable | None]
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A label for each axis of the leading inputs and of the outputs, as in an einsum.
+
+    None, or a label that an output lacks, marks an axis that the operator works across. The last
+    of `outputs` stands for any further ones.
+    """
+
+    inputs: Sequence[Labels]
+    outputs: Sequence[Labels]
+
+    def of_input(self, index: int, axis: int) -> Hashable | None:
+        return (
+            self.inputs[index][axis] if index < len(self.inputs) and axis < len(self.inputs[index]) else None
+        )
+
+    def of_output(self, index: int) -> list[Hashable | None]:
+        return list(self.outputs[min(index, len(self.outputs) - 1)])
+
+    def keep_time(self, call: Call) -> bool:
+        labels = [self.of_input(index, axis) for index, x in enumerate(call.args) for axis in time_axes(x)]
+        return all(label is not None and all(label in own for own in self.outputs) for label in labels)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """One time axis, as all the operands of a node share it. With no signal on it, it has no delay."""
+
+    length: Length
+    outer: int = 1
+    delay: int | None = None
+    counted: bool = False
+
+    def joined(self, step: Step, other: "Meeting") -> "Meeting":
+        if other.counted and not self.counted:
+            return other.joined(step, self)
+        if self.outer * self.length.rate != other.outer * other.length.rate:
+            raise Uneven(self.outer * self.length.rate, other.outer * other.length.rate)
+        if other.counted and other.outer != self.outer:
+            raise NotStreamable("its inputs have time merged with other axes in different ways")
+        equal = self.outer * self.length.values == other.outer * other.length.values
+        step.timeline.require(equal, "its inputs differ in length along time")
+        delays = [delay for delay in (self.delay, other.delay) if delay is not None]
+        return replace(self, delay=max(delays, default=None))
+
+
+class Uneven(NotStreamable):
+    """Two tensors meet that have different rates."""
+
+    nodes_passed = 0
+
+    def __init__(self, *rates: int) -> None:
+        super().__init__("its inputs have {} and {} frames in a step".format(*rates))
+        self.rates = rates
+
+
+def meet(step: Step, args: Sequence[Any], axes: Axes, shape: Sequence[Any] = ()) -> dict[Hashable, Meeting]:
+    """The time axes among a node's inputs, by label."""
+    found = [(label, Meeting(size)) for label, size in enumerate(shape) if isinstance(size, Length)]
+    meetings: dict[Hashable, Meeting] = dict(found)  # type: ignore[arg-type]
+    for index, x in enumerate(args):
+        for axis, length in time_axes(x).items():
+            own = Meeting(length, getattr(x, "outer", 1), x.delays.get(axis), _varies(x, axis))
+            label = axes.of_input(index, axis)
+            meetings[label] = own.joined(step, meetings[label]) if label in meetings else own
+    for index, x in enumerate(args):
+        for axis, size in enumerate(getattr(x, "shape", ())):
+            if size != 1 and axis not in time_axes(x) and axes.of_input(index, axis) in meetings:
+                raise NotStreamable(
+                    f"it has the length {size} baked in. Export the model with a dynamic time axis"
+                )
+    return meetings
+
+
+def _varies(x: Timed, axis: int) -> bool:
+    return isinstance(x, Signal) or axis in x.counted
+
+
+def routes(args: Sequence[Any], axes: Axes, spans: dict[Any, Span]) -> list[Spans]:
+    """Each input's spans by axis, from spans by label."""
+    return [{axis: spans[axes.of_input(i, axis)] for axis in time_axes(x)} for i, x in enumerate(args)]
+
+
+def per_frame(step: Step, call: Call, axes: Axes, shape: Sequence[Any] | None = None) -> list[Any]:
+    """`shape` is for the operator's input of that name: sizes, and a `Length` for each time axis.
+
+    The output's labels are then the numbers of its axes.
+    """
+    signals = [x for x in call.args if isinstance(x, Signal)]
+    timed = [x for x in call.args if isinstance(x, Timed)]
+    lengths = [size for size in shape or () if isinstance(size, Length)]
+    # Filling in margins commutes with anything that is done to each frame alike.
+    alike = len(signals) == len(timed) and len({(x.margins, x.delay, x.length) for x in signals}) == 1
+    margins = signals[0].margins if alike and len(lengths) < 2 else None
+    args = [step.as_signal(x) if isinstance(x, Signal) and not margins else x for x in call.args]
+    meetings = meet(step, args, axes, shape or ())
+    if margins and len(meetings) > 1:
+        settled = [step.as_signal(x) if isinstance(x, Signal) else x for x in args]
+        return per_frame(step, replace(call, args=settled), axes, shape)
+    if len(meetings) > 1 or not signals:
+        return _deferred(replace(call, args=args), axes, meetings, shape)
+    ((label, meeting),) = meetings.items()
+    assert meeting.delay is not None
+    spans = {label: Span.step(meeting.length, meeting.delay, meeting.outer)}
+    frames = [step.read(x, own) for x, own in zip(args, routes(args, axes, spans), strict=True)]
+    facts = {"outer": meeting.outer, "margins": margins, "silent": margins.before if margins else 0}
+    return [
+        None
+        if y is None
+        else step.signal(y, axes.of_output(i).index(label), meeting.length, meeting.delay, **facts)
+        for i, y in enumerate(_run(call, frames, spans, shape))
+    ]
+
+
+def _run(call: Call, frames: Sequence[Any], spans: dict[Any, Span], shape: Sequence[Any] | None) -> list[Any]:
+    if shape is not None:
+        sizes = [spans[i].outer * spans[i].count if i in spans else size for i, size in enumerate(shape)]
+        call = replace(call, attributes={**call.attributes, "shape": sizes})
+    probing = any(span.at is not None for span in spans.values())
+    return propagate(replace(call, args=frames, must_fold=probing))
+
+
+def _deferred(call: Call, axes: Axes, meetings: dict[Any, Meeting], shape: Sequence[Any] | None) -> list[Any]:
+    if any(meeting.outer > 1 for meeting in meetings.values()):
+        raise NotStreamable("it has two time axes, and one is merged with another axis")
+
+    def dry_run() -> list[Any]:
+        frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else x for x in call.args]
+        spans = {label: Span.step(meeting.length, 0) for label, meeting in meetings.items()}
+        return [None if y is None else jnp.asarray(untagged(y)) for y in _run(call, frames, spans, shape)]
+
+    def compute(index: int, places: dict[Any, int], frames: Sequence[Any], spans: Spans) -> Any:
+        return _run(call, frames, {label: spans[axis] for label, axis in places.items()}, shape)[index]
+
+    def route(places: dict[Any, int], spans: Spans) -> list[Spans]:
+        return routes(call.args, axes, {label: spans[axis] for label, axis in places.items()})
+
+    def field(index: int, y: Any) -> Field:
+        places = {label: axes.of_output(index).index(label) for label in meetings}
+        own = {places[label]: meeting for label, meeting in meetings.items()}
+        return Field(
+            call.op.name,
+            y.shape,
+            y.dtype,
+            {axis: own[axis].length for axis in sorted(own)},
+            partial(compute, index, places),
+            call.args,
+            partial(route, places),
+            {axis: meeting.delay for axis, meeting in own.items() if meeting.delay is not None},
+            frozenset(axis for axis, meeting in own.items() if meeting.counted),
+        )
+
+    return [None if y is None else field(index, y) for index, y in enumerate(jax.eval_shape(dry_run))]

@@ -1,0 +1,254 @@
+"""A graph at one chunk size: its facts, and its step as a function of weights and state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, NotStreamable
+from onnx2jax.graph import Graph
+from onnx2jax.interpreter import Interpreter, onnx_semantics
+from onnx2jax.ops.context import Settings
+from onnx2jax.ops.dtypes import is_float, lowest
+from onnx2jax.ops.tagged import Padded, untagged
+from onnx2jax.ops.values import is_host_only, traced
+from onnx2jax.passes.static import find_static
+from onnx2jax.pulse import rules  # noqa: F401
+from onnx2jax.pulse.dispatch import run_graph
+from onnx2jax.pulse.ports import Fact, Port
+from onnx2jax.pulse.step import Clock, Step
+from onnx2jax.pulse.timeline import Length, Misfit, Timeline
+from onnx2jax.pulse.values import Running, Signal, Sizes, Timed
+
+State = dict[str, Any]
+
+_INT32_MAX = 2**31 - 1
+_BLOCK_ITEMS = 2**17  # `scan` takes chunks together while its widest tensor stays in the cache
+_BLOCK_CHUNKS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What is streamed. `content` gives a weight on the host, and `weights` has their types."""
+
+    graph: Graph
+    output_names: tuple[str, ...]
+    constants: Mapping[str, Any]
+    weights: Mapping[str, Any]
+    content: Callable[[str], np.ndarray | None]
+    settings: Settings
+    cuttable: Callable[[str], bool]
+    max_context: int | None
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return find_static(self.graph, self.constants).required
+
+
+class Plan:
+    """The static data of a `Stream`. Making one traces the step once, and refuses what cannot stream.
+
+    Lengths count the frames of the fastest input. A slower one has its share of them, rounded up or down.
+    """
+
+    def __init__(self, source: Source, ports: Mapping[str, Port], size: int, round_up: bool = True) -> None:
+        self.source, self.ports, self.first_size, self._round_up = source, ports, size, round_up
+        for name, port in ports.items():
+            if (share := size * port.ratio).denominator > 1:
+                raise Misfit(f"input {name!r} would have {share} frames in a step", share.denominator)
+        self.inputs = {name: port.fact(size) for name, port in ports.items()}
+        self.streamed = {name: fact for name, fact in self.inputs.items() if fact.axis is not None}
+        self.fixed = {name: fact for name, fact in self.inputs.items() if fact.axis is None}
+        self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
+        self.size = int(size * ports[self.fastest].ratio)
+        self._memo: dict[int, Any] = {}
+        jax.eval_shape(self._study, source.weights, self._zeros(self.inputs))
+        self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
+
+    def _study(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        step, results = self._trace(weights, None, inputs, Clock(jnp.int32(0), jnp.int32(0)))
+        self.timeline, self.priming_steps, self._widest = step.timeline, step.priming_steps, step.widest
+        self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
+        self.outputs = dict(zip(self.source.output_names, map(_fact, results), strict=True))
+        self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
+        self._delays = step.delays
+        state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
+        self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
+        # The counter stops short of overflow. Masks do not mind, as they only compare it with the end.
+        self._flush = 2 + max(
+            (abs(d) + int(np.abs(n.offsets).max())) // n.rate + 1 for n, d in step.delays.items()
+        )
+        self._horizon = _INT32_MAX // max(length.rate for length in step.delays) - 2 * self._flush
+        if self._horizon < 2 * self._flush:
+            raise InvalidInput(f"a chunk of {self.first_size} frames is too large to count in 32 bits")
+        for length in step.counted:
+            if self.source.max_context is not None:
+                self.timeline.limit(length, self.source.max_context, "max_context bounds its positions")
+            most = (self._horizon - self._flush - 1) * length.rate
+            self.timeline.limit(length, most, "its positions are counted in 32 bits")
+
+    def _length(self, timeline: Timeline, name: str) -> Length:
+        share = Fraction(self.ports[name].ratio, self.ports[self.fastest].ratio)
+        scaled = timeline.probes * share.numerator + (share.denominator - 1) * self._round_up
+        return timeline.length(scaled // share.denominator)
+
+    def _trace(
+        self, weights: Mapping[str, Any], buffers: Any, inputs: Mapping[str, Any], clock: Clock
+    ) -> tuple[Step, list[Any]]:
+        source, names = self.source, {id(x): name for name, x in weights.items() if isinstance(x, jax.Array)}
+        step = Step(
+            Timeline(self.size),
+            Interpreter(source.settings, source.required, jax.random.key(0)),
+            clock,
+            buffers,
+            source.max_context,
+            self._memo,
+            lambda x: source.content(names[id(x)]) if id(x) in names else None,
+        )
+        values = {**source.constants, **weights, **inputs}
+        with onnx_semantics(source.settings):
+            for name, fact in self.streamed.items():
+                assert fact.axis is not None
+                values[name] = step.masked(
+                    step.signal(inputs[name], fact.axis, self._length(step.timeline, name), 0)
+                )
+            results = run_graph(step, source.graph, values, source.cuttable)
+            return step, [_finished(step, *pair) for pair in zip(source.output_names, results, strict=True)]
+
+    def _init(self, weights: Mapping[str, Any], fixed: Mapping[str, Any]) -> State:
+        silence, endless = self._zeros(self.streamed), jnp.int32(self._horizon * self.size)
+        step, _ = self._trace(weights, None, {**fixed, **silence}, Clock(jnp.int32(0), endless))
+        buffers = {name: slot.initial for name, slot in step.slots.items()}
+
+        def prime(buffers: Any, index: Any) -> tuple[Any, None]:
+            step, _ = self._trace(weights, buffers, {**fixed, **silence}, Clock(index, endless, priming=True))
+            return _next_buffers(step), None
+
+        if self.priming_steps > 0:
+            buffers, _ = jax.lax.scan(prime, buffers, np.arange(-self.priming_steps, 0, dtype=np.int32))
+        return {"clock": jnp.stack([jnp.int32(0), endless]), "buffers": buffers, "fixed": dict(fixed)}
+
+    def _step(
+        self, weights: Mapping[str, Any], state: State, chunk: Mapping[str, Any], valid: Any
+    ) -> tuple[State, list[Any]]:
+        """`valid` is None for a whole chunk."""
+        endless, last_open = self._horizon * self.size, self._horizon - self._flush
+        is_open = state["clock"][1] >= endless
+        index = jnp.minimum(state["clock"][0], jnp.where(is_open, last_open, self._horizon))
+        total = jnp.minimum(state["clock"][1], endless)
+        if valid is not None:
+            valid = jnp.clip(valid, 0, self.size).astype(jnp.int32)
+            total = jnp.where(is_open & (valid < self.size), index * self.size + valid, total)
+        step, results = self._trace(
+            weights, state["buffers"], {**state["fixed"], **chunk}, Clock(index, total)
+        )
+        outputs = [untagged(step.masked(y).array) if isinstance(y, Signal) else y for y in results]
+        if (sound := self._is_sound(index, total)) is not None:
+            outputs = [jnp.where(sound, y, np.nan if is_float(y.dtype) else lowest(y.dtype)) for y in outputs]
+        clock = jnp.stack([index + 1, total])
+        return {"clock": clock, "buffers": _next_buffers(step), "fixed": state["fixed"]}, outputs
+
+    def _is_sound(self, index: Any, total: Any) -> Any:
+        """`require`, for a step that cannot raise; None if every length works."""
+        timeline, tests = self.timeline, []
+        if timeline.longest is not None:
+            tests.append(jnp.minimum(total, (index + 1) * self.size) <= min(timeline.longest, _INT32_MAX))
+        if timeline.shortest > 1:
+            tests.append((total >= timeline.shortest) | (total == 0))
+        if not timeline.fits.all():
+            tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self._horizon * self.size))
+        return jnp.stack(tests).all() if tests else None
+
+    def _scan(
+        self, weights: Mapping[str, Any], fixed: Mapping[str, Any], chunks: Mapping[str, Any], valid: Any
+    ) -> list[Any]:
+        """All steps' frames joined, or the last running value."""
+        _, outputs = jax.lax.scan(
+            lambda state, x: self._step(weights, state, *x), self._init(weights, fixed), (chunks, valid)
+        )
+        return [
+            y[-1] if fact.axis is None else jnp.moveaxis(y, 0, fact.axis).reshape(fact.shape_with(-1))
+            for y, fact in zip(outputs, self.outputs.values(), strict=True)
+        ]
+
+    @staticmethod
+    def _zeros(facts: Mapping[str, Fact]) -> dict[str, Any]:
+        return {name: jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in facts.items()}
+
+    @cached_property
+    def blocks(self) -> "Plan":
+        """The same stream with longer chunks, which are cheaper for each frame."""
+        count = min(max(_BLOCK_ITEMS // self._widest, 1), _BLOCK_CHUNKS)
+        if self.timeline.longest is not None:
+            count = max(min(count, self.timeline.longest // (4 * self.size)), 1)
+        return self if count == 1 else Plan(self.source, self.ports, self.first_size * count, self._round_up)
+
+    def require_at_most(self, total: int) -> None:
+        if self.timeline.longest is not None and total > self.timeline.longest:
+            raise InvalidInput(
+                f"this stream takes at most {self.timeline.longest} frames of {self.fastest!r}, "
+                f"as {self.timeline.why_longest}; it got {total}"
+            )
+
+    def require(self, totals: Mapping[str, int]) -> int:
+        """The length of the whole input, if the model takes inputs of these lengths."""
+        total, timeline = totals[self.fastest], self.timeline
+        self.require_at_most(total)
+        for name, length in self.input_lengths.items():
+            if totals[name] != (expected := int(length.at(np.int64(total)))):
+                raise InvalidInput(
+                    f"input {name!r} has {totals[name]} frames, but {total} of {self.fastest!r} go with {expected}"
+                )
+        if 0 < total < timeline.shortest:
+            raise InvalidInput(
+                f"the stream needs at least {timeline.shortest} frames, but ends after {total}"
+            )
+        if total and not timeline.fits[total % self.size]:
+            raise InvalidInput(
+                f"the model does not take {total} frames: what is left after whole chunks of {self.size} "
+                f"must be one of {np.flatnonzero(timeline.fits)[:12].tolist()}"
+            )
+        return total
+
+    def steps_for(self, total: int) -> int:
+        """How many steps give all results, the last input step included."""
+        ends = (-(-(int(n.at(np.int64(total))) + delay) // n.rate) for n, delay in self._delays.items())
+        return max(*ends, 1)
+
+    def output_lengths(self, total: int) -> Sequence[int]:
+        if total < self.timeline.shortest:
+            return [0] * len(self.lengths)
+        return [0 if n is None else max(int(n.at(np.int64(total))), 0) for n in self.lengths]
+
+
+def _finished(step: Step, name: str, y: Any) -> Any:
+    """An output as a signal that starts no earlier than the first step, or as a plain array."""
+    step.node = name
+    if isinstance(y, Timed):
+        if len(y.lengths) > 1 or getattr(y, "outer", 1) > 1:
+            raise NotStreamable(
+                f"output {name!r} has two time axes, or time merged with an axis before it, so it is no "
+                "run of frames. Choose another with compile(..., outputs=)."
+            )
+        return step.delayed(step.as_signal(y), 0)
+    y = y.value if isinstance(y, Running) else y
+    if isinstance(y, Sizes | Padded | tuple | None) or is_host_only(y):
+        raise NotStreamable(
+            f"output {name!r} is the total length, or no tensor of a fixed shape. "
+            "Choose another with compile(..., outputs=)."
+        )
+    return traced(untagged(y))
+
+
+def _fact(y: Any) -> Fact:
+    timing = (y.axis, y.length.rate, int(y.delay)) if isinstance(y, Signal) else (None, None, 0)
+    return Fact(*timing, tuple(y.shape), y.dtype)
+
+
+def _next_buffers(step: Step) -> dict[str, Any]:
+    return {name: slot.value.astype(slot.initial.dtype) for name, slot in step.slots.items()}

@@ -1,0 +1,182 @@
+"""A stream's inputs and outputs: which have a time axis, and the shape of one step's worth."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, NotStreamable, listed
+from onnx2jax.graph import Graph
+from onnx2jax.ops.values import TEXT
+from onnx2jax.signature import Spec, convert
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Along `axis`, step t holds `size` frames from `t * size - delay`. `shape` is that of one step.
+
+    With no time axis, `axis` and `size` are None.
+    """
+
+    axis: int | None
+    size: int | None
+    delay: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def shape_with(self, frames: Any) -> tuple[Any, ...]:
+        return tuple(frames if axis == self.axis else size for axis, size in enumerate(self.shape))
+
+    def frames(self, x: Any, start: int, stop: int | None) -> Any:
+        return x[(slice(None),) * (self.axis or 0) + (slice(start, stop),)]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input before the size of a chunk is chosen. `ratio` is its frames for each of the first's."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axis: int | None = None
+    ratio: Fraction = Fraction(1)
+
+    def fact(self, size: int) -> Fact:
+        if self.axis is None:
+            return Fact(None, None, 0, self.shape, self.dtype)
+        frames = int(size * self.ratio)
+        shape = (*self.shape[: self.axis], frames, *self.shape[self.axis + 1 :])
+        return Fact(self.axis, frames, 0, shape, self.dtype)
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 1
+
+
+def find_ports(
+    specs: Mapping[str, Spec], axis: str | Mapping[str, int], dims: Mapping[str, int]
+) -> dict[str, Port]:
+    """`specs` must have ranks; see `completed`."""
+    shapes = {name: spec.shape or () for name, spec in specs.items()}
+    symbols = sorted({size for shape in shapes.values() for size in shape if isinstance(size, str)})
+    if unknown := [name for name in dims if name not in symbols]:
+        raise InvalidInput(f"dims names {listed(unknown)}, but the symbolic dimensions are {listed(symbols)}")
+    if not all(map(is_count, dims.values())):
+        raise InvalidInput(f"dims must be positive integers, not {dict(dims)}")
+    axes = _named_axes(shapes, axis, symbols) if isinstance(axis, str) else _given_axes(shapes, axis)
+    lengths = {name: shapes[name][index] for name, index in axes.items()}
+    first = next(iter(lengths.values()))
+    ports = {}
+    for name, spec in specs.items():
+        assert spec.dtype is not None
+        if any(
+            isinstance(n, str) and n in lengths.values()
+            for i, n in enumerate(shapes[name])
+            if i != axes.get(name)
+        ):
+            raise NotStreamable(
+                f"input {name!r}, {spec}, has the stream's length on an axis that is not streamed. "
+                "Name every input that has a time axis in axis=; one with two cannot stream."
+            )
+        shape = tuple(n if isinstance(n, int) else int(dims.get(n or "", 1)) for n in shapes[name])
+        ports[name] = Port(shape, spec.dtype, axes.get(name), _ratio(lengths.get(name), first))
+    return ports
+
+
+def _multiple(size: Any) -> tuple[Any, Fraction]:
+    """A declared size such as 100, "T", "160*T" or "T//2", as a symbol and its factor."""
+    if isinstance(size, int):
+        return int, Fraction(size)
+    parts = re.fullmatch(r"\(?(?:([1-9]\d*)\*)?(\w+)(?://([1-9]\d*))?\)?", (size or "").replace(" ", ""))
+    return (parts[2], Fraction(int(parts[1] or 1), int(parts[3] or 1))) if parts else (size, Fraction(1))
+
+
+def _ratio(size: Any, first: Any) -> Fraction:
+    (symbol, factor), (base, unit) = _multiple(size), _multiple(first)
+    return factor / unit if symbol == base and factor and unit else Fraction(1)
+
+
+def _named_axes(shapes: Mapping[str, tuple[Any, ...]], axis: str, symbols: list[str]) -> dict[str, int]:
+    axes = {
+        name: index
+        for name, shape in shapes.items()
+        for index, size in enumerate(shape)
+        if axis in (size, _multiple(size)[0])
+    }
+    if not axes:
+        raise InvalidInput(
+            f"no input has a dimension {axis!r}; the symbolic dimensions are {listed(symbols)}. "
+            "To stream any other, give axis={input name: index}."
+        )
+    return axes
+
+
+def _given_axes(shapes: Mapping[str, tuple[Any, ...]], axis: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(axis, Mapping) or not axis:
+        raise InvalidInput("axis must be the name of a dimension, or a dict from input names to axes")
+    if unknown := [name for name in axis if name not in shapes]:
+        raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(shapes)}")
+    for name, index in axis.items():
+        if not isinstance(index, int | np.integer) or not -len(shapes[name]) <= index < len(shapes[name]):
+            raise InvalidInput(f"input {name!r} has rank {len(shapes[name])}, and no axis {index!r}")
+    return {name: int(axis[name]) % len(shapes[name]) for name in shapes if name in axis}
+
+
+def completed(name: str, spec: Spec, graph: Graph, tensors: Mapping[str, Any]) -> Spec:
+    """An input's type, with what the file leaves open filled in from the layer that reads it."""
+    if spec.containers or spec.dtype == TEXT:
+        raise NotStreamable(f"input {name!r} is a {spec}; a stream takes only tensors of numbers")
+    needed, dtype = _needed_shape(name, graph, tensors)
+    shape, dtype = needed if spec.shape is None else spec.shape, spec.dtype or dtype
+    if shape is None or dtype is None:
+        raise InvalidInput(f"the file does not say what type or rank input {name!r} has; declare it there")
+    if needed is not None and len(needed) == len(shape):
+        shape = tuple(a if isinstance(a, int) else b or a for a, b in zip(shape, needed, strict=True))
+    return Spec(dtype, shape)
+
+
+def _needed_shape(name: str, graph: Graph, tensors: Mapping[str, Any]) -> tuple[Any, Any]:
+    for node in filter(None, graph.readers.get(name, ())):
+        w = tensors.get((*node.inputs, "")[1]) if node.inputs[:1] == (name,) else None
+        if w is not None and node.kind in ("Conv", "ConvTranspose"):
+            channels = w.shape[1] * node.attributes.get("group", 1) if node.kind == "Conv" else w.shape[0]
+            return (None, channels, *[None] * (w.ndim - 2)), w.dtype
+        if w is not None and node.kind in ("RNN", "GRU", "LSTM"):
+            return (None, None, w.shape[2]), w.dtype
+        if node.op.elementwise and len(node.inputs) == 1 and not node.attributes.get("to"):
+            if (found := _needed_shape(node.outputs[0], graph, tensors))[0] is not None:
+                return found
+    return None, None
+
+
+def by_name(facts: Mapping[str, Fact], given: Any, what: str) -> Mapping[str, Any]:
+    """One array, a tuple in graph order or a dict, as a dict with exactly these names."""
+    if not isinstance(given, Mapping):
+        several = isinstance(given, tuple) or (isinstance(given, list) and len(facts) > 1)
+        items = () if given is None else given if several else (given,)
+        if len(items) != len(facts):
+            raise InvalidInput(f"{what} takes {listed(facts)}, but got {len(items)} inputs")
+        return dict(zip(facts, items, strict=True))
+    if given.keys() != facts.keys():
+        raise InvalidInput(f"{what} takes {listed(facts)}, but got {listed(given)}")
+    return given
+
+
+def checked(name: str, fact: Fact, value: Any, frames: int | None) -> Any:
+    """An input as an array with this many frames; None allows any number."""
+    x = convert(name, Spec(fact.dtype, None), value)
+    if fact.axis is not None and frames is None and x.ndim == len(fact.shape):
+        frames = x.shape[fact.axis]
+    if x.shape != fact.shape_with(frames):
+        wanted = Spec(fact.dtype, fact.shape_with(frames))
+        others = x.ndim == len(fact.shape) and fact.axis is not None
+        short = others and x.shape == fact.shape_with(x.shape[fact.axis])
+        advice = (
+            "Pad a short chunk and give valid=, or use open()."
+            if short
+            else "dims= sets symbolic dimensions."
+        )
+        raise InvalidInput(f"input {name!r} must be {wanted}, but has shape {list(x.shape)}. {advice}")
+    return x

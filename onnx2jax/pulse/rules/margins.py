@@ -1,0 +1,197 @@
+"""Pad, Slice and Concat: frames added at the ends of a sequence, or taken off them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.axes import normalise, normalise_all, spread
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.ops.values import is_static, traced
+from onnx2jax.pulse.dispatch import apply, op, rule, setting, unmerged
+from onnx2jax.pulse.framewise import Axes, per_frame
+from onnx2jax.pulse.rules.shapes import argument, as_sizes, counter, fixed, sizes_of, whole_shape
+from onnx2jax.pulse.rules.summaries import first_frames, last_frames
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.values import Field, Margins, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
+
+_ENDLESS = 2**24  # an end this far out stands for "to the end", and is no baked-in length
+
+
+def on_other_axes(step: Step, call: Call, *args: Any, **attributes: Any) -> Any:
+    """The operator with arguments that leave the time axes of its first input alone."""
+    x, call = args[0], replace(call, args=args, attributes={**call.attributes, **attributes})
+    return (
+        per_frame(step, call, Axes([range(x.ndim)], [range(x.ndim)])) if time_axes(x) else apply(step, call)
+    )[0]
+
+
+@rule("Pad")
+def pad(step: Step, call: Call) -> Any:
+    x, value = call.args[0], argument(call, "value")
+    if not isinstance(x, Timed) or isinstance(value, Timed | Sizes):
+        return None
+    axes = normalise_all(setting(call, "axes") or range(x.ndim), x.ndim)
+    widths = sizes_of(step, argument(call, "pads")).reshape(2, len(axes), -1)
+    others = [
+        [0 if axis in x.lengths else fixed(step, side[i], "its padding") for i, axis in enumerate(axes)]
+        for side in widths
+    ]
+    if np.any(others):
+        x = on_other_axes(step, call, x, None, *call.args[2:], pads=[*others[0], *others[1]])
+    for index, axis in enumerate(axes):
+        if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):
+            before = fixed(step, widths[0, index], "the padding before the first frame")
+            x = _pad_time(step, unmerged(step, x), before, widths[1, index], setting(call, "mode"), value)
+    return x
+
+
+def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, value: Any) -> Signal:
+    if before < 0 or not step.timeline.holds(after >= 0):  # negative pads crop first
+        kept = step.timeline.length(x.length.values + min(before, 0) + np.minimum(after, 0))
+        if step.timeline.holds(after <= 0) and before <= 0:
+            return step.signal(x.array, x.axis, kept, x.delay - before)
+        x = Signal(x.array, x.axis, kept, x.delay - min(before, 0))
+        x, before, after = step.delayed(x, kept.least_delay), max(before, 0), np.maximum(after, 0)
+    length = step.timeline.length(x.length.values + before + after)
+    if mode == "constant":
+        step.timeline.require_frames(x.length, 0)
+        value = (
+            np.array(0 if value is None else value) if isinstance(value, float | None) else untagged(value)
+        )
+        fill = value.reshape(()) if value.size else np.array(0)
+        frames = step.masked(x, fill, before=before > 0, after=not step.timeline.holds(after == 0)).array
+        silent = x.silent + before if is_static(fill) and fill == 0 else 0
+        return step.signal(frames, x.axis, length, x.delay - before, silent=silent)
+    if mode not in ("edge", "reflect"):
+        raise NotStreamable(f"in {mode} mode, its first frames come from the end of the sequence")
+    margins = Margins(mode == "reflect", before, x.length, int(after.max()))
+    step.timeline.require_frames(x.length, 1 + margins.reflect * max(before, int(after.min())))
+    return step.signal(x.array, x.axis, length, x.delay - before, silent=before, margins=margins)
+
+
+@rule("Concat")
+def concat(step: Step, call: Call) -> Any:
+    places = [index for index, x in enumerate(call.args) if isinstance(x, Timed)]
+    if not places or any(isinstance(x, Sizes) for x in call.args):
+        return None
+    if len(places) > 1:
+        raise NotStreamable("it puts one whole sequence after another")
+    x = unmerged(step, call.args[places[0]])
+    parts = [
+        [traced(untagged(y)) for y in side if 0 not in y.shape]
+        for side in (call.args[: places[0]], call.args[places[0] + 1 :])
+    ]
+    prefix, suffix = (sum(y.shape[x.axis] for y in side) for side in parts)
+    step.timeline.require_frames(x.length, 0)
+    frames, at = untagged(x.array), step.offsets(x.span)
+    for side, place, count in ((parts[0], at + prefix, prefix), (parts[1], at - step.end(x.length), suffix)):
+        if side:
+            added = jnp.take(jnp.concatenate(side, x.axis), place, x.axis, mode="clip")
+            frames = jnp.where(spread((place >= 0) & (place < count), x.axis, x.ndim), added, frames)
+    return step.signal(
+        frames, x.axis, step.timeline.length(x.length.values + prefix + suffix), x.delay - prefix
+    )
+
+
+@rule("Split")
+def split(step: Step, call: Call) -> Any:
+    x, given = call.args[0], argument(call, "split")
+    if isinstance(x, Sizes):
+        return None
+    if given is None:
+        raise NotStreamable("it cuts the sequence into a fixed number of parts")
+    axis, sizes = normalise(setting(call, "axis"), x.ndim), sizes_of(step, given)
+    step.timeline.require(sizes.sum(0) == whole_shape(step, x)[axis], "it has the length baked in")
+    edges = [as_sizes(step, edge[None]) for edge in np.cumsum([0 * sizes[0], *sizes], 0)]
+    return [
+        op(step, call, "Slice", x, start, end, axes=[axis]) if call.ctx.wants(index) else None
+        for index, (start, end) in enumerate(itertools.pairwise(edges))
+    ]
+
+
+@rule("Slice")
+def slice_(step: Step, call: Call) -> Any:
+    x = call.args[0]
+    if isinstance(x, Sizes):
+        return None
+    starts, ends = (sizes_of(step, argument(call, name)) for name in ("starts", "ends"))
+    axes = normalise_all(setting(call, "axes") or range(len(starts)), x.ndim)
+    cuts = list(zip(axes, starts, ends, setting(call, "steps") or [1] * len(axes), strict=True))
+    timed = []
+    for axis, start, end, stride in cuts:
+        first, last = step.timeline.constant(start), step.timeline.constant(end)
+        if axis in time_axes(x) or first is None or last is None:
+            timed.append((axis, start, end, stride))
+        else:
+            x = on_other_axes(step, call, x, first[None], last[None], np.array([axis]), np.array([stride]))
+    for axis, start, end, stride in timed:
+        if stride < 1:
+            raise NotStreamable("it runs backward along time")
+        cut = _slice_time if axis in time_axes(x) else _slice_table
+        x = cut(step, call, x, axis, start, end, stride)
+    return x
+
+
+def _slice_table(
+    step: Step, call: Call, x: Any, axis: int, start: np.ndarray, end: np.ndarray, stride: int
+) -> Any:
+    """The rows of a table, up to the length."""
+    size, first = x.shape[axis], fixed(step, start, "the first row that it takes")
+    first = max(first + size, 0) if first < 0 else first
+    if step.timeline.constant(np.minimum(end, size)) == size:
+        return op(step, call, "Slice", x, np.array([first]), np.array([size]), axes=[axis], steps=[stride])
+    length = step.timeline.length(-((first - end) // stride))
+    step.timeline.limit(length, -((first - size) // stride), f"the table of {call.ctx.label} has {size} rows")
+    return op(step, call, "Gather", x, counter(step, length, first, stride), axis=axis)
+
+
+def _slice_time(
+    step: Step, call: Call, x: Any, axis: int, start: np.ndarray, end: np.ndarray, stride: int
+) -> Any:
+    timeline, frames = step.timeline, whole_shape(step, x)[axis]
+    last = timeline.constant(end)
+    # What counts from the end does so at every length but the shortest, where nothing is left.
+    start, end = (at + frames if at[-1] < 0 else at for at in (start, end))
+    if last is not None and last >= _ENDLESS:
+        end = frames
+        if last < 2**31 - 1:
+            timeline.limit(x.lengths[axis], int(last), f"{call.ctx.label} ends at {last}")
+    first = 0 if timeline.holds(start <= 0) else timeline.constant(start)
+    if first is not None and last is not None and 0 <= last < _ENDLESS:
+        return first_frames(step, call, unmerged(step, x), range(first, last, stride))
+    end = np.minimum(end, frames)
+    if first is None:
+        back, short = timeline.constant(frames - start), timeline.constant(frames - end)
+        if back is None or short is None:
+            raise NotStreamable("the first frame that it takes depends on the total length")
+        return last_frames(step, call, unmerged(step, x), range(-back, -short, stride))
+    if not first and stride == 1 and timeline.holds(end == frames):
+        return x
+    if getattr(x, "outer", 1) > 1:
+        unmerged(step, x)
+    length = step.strided(x, axis, stride, -((first - end) // stride))
+    if is_positional(x):
+        return _moved(step, x, axis, length, int(first), stride)
+    x = unmerged(step, x)
+    if stride == 1:
+        return step.signal(x.array, axis, length, x.delay + int(first), silent=0 if first else x.silent)
+    taken, delay = step.slide(x, length, 1, stride, -int(first))
+    (y,) = call(untagged(taken), np.array([0]), np.array([taken.shape[axis]]), axes=[axis], steps=[stride])
+    return step.signal(y, axis, length, delay)
+
+
+def _moved(step: Step, x: Field, axis: int, length: Any, first: int, stride: int) -> Field:
+    def route(spans: Spans) -> Sequence[Spans]:
+        return [{**spans, axis: Span.over(x.lengths[axis], first + stride * step.positions(spans[axis]))}]
+
+    shape = (*x.shape[:axis], length.rate, *x.shape[axis + 1 :])
+    lengths = {**x.lengths, axis: length}
+    return Field(
+        "Slice", shape, x.dtype, lengths, lambda frames, _: frames[0], [x], route, counted=x.counted | {axis}
+    )

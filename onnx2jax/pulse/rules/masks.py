@@ -1,0 +1,204 @@
+"""Reads off which keys each query can see, by evaluating the attention weights on the host.
+
+Whatever follows from positions is worked out exactly, and data is taken to be of moderate size.
+So it does not matter how an exporter spelled the mask.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.errors import NotStreamable
+from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.values import Field, Span, Spans, shape_on
+
+WEIGHTS = "softmax over time"
+HIDDEN = -1000  # a score this low has no weight in float32 or float64
+
+_SPARSE_ROWS = np.array([0, 1, 509, 2053, 4099, 6007, 7919, 8191])
+_SPARSE_KEYS = 16384
+_DENSE_ROWS = 2048
+_MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Concat", "Split"}
+_UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
+
+Interval = tuple[np.ndarray, np.ndarray]
+
+
+def _product(a: Interval, b: Interval) -> Interval:
+    corners = np.broadcast_arrays(*(x * y for x in a for y in b))
+    return np.minimum.reduce(corners), np.maximum.reduce(corners)
+
+
+def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
+    surely, maybe = condition[0] > 0, condition[1] > 0
+    low = np.where(surely, a[0], np.where(maybe, np.minimum(a[0], b[0]), b[0]))
+    return low, np.where(surely, a[1], np.where(maybe, np.maximum(a[1], b[1]), b[1]))
+
+
+def _quotient(a: Interval, b: Interval) -> Interval:
+    signed = (b[0] > 0) | (b[1] < 0)
+    return _product(a, (np.where(signed, 1 / b[1], -1), np.where(signed, 1 / b[0], 1)))
+
+
+def _monotone(function: Callable[..., np.ndarray]) -> Callable[..., Interval]:
+    return lambda *terms: (function(*(x[0] for x in terms)), function(*(x[1] for x in terms)))
+
+
+_INTERVALS: dict[str, Callable[..., Interval]] = {
+    "Add": _monotone(np.add),
+    "Sum": _monotone(lambda *terms: sum(terms)),
+    "Sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "Neg": lambda a: (-a[1], -a[0]),
+    "Mul": _product,
+    "Div": _quotient,
+    "Where": _where,
+    "And": _monotone(np.minimum),
+    "Or": _monotone(np.maximum),
+    "Not": lambda a: (1 - a[1], 1 - a[0]),
+    "Min": _monotone(lambda *terms: np.minimum.reduce(np.broadcast_arrays(*terms))),
+    "Max": _monotone(lambda *terms: np.maximum.reduce(np.broadcast_arrays(*terms))),
+}
+
+
+@dataclass
+class _Probe:
+    """Bounds on a tensor of queries by keys, at some positions."""
+
+    step: Step
+    queries: Span
+    keys: Span
+    normalised: list[np.ndarray] = field(default_factory=list)  # what each softmax sums over
+    positional: list[np.ndarray] = field(default_factory=list)
+    _contents: dict[Any, Any] = field(default_factory=dict)
+    _bounds: dict[Any, Interval] = field(default_factory=dict)
+
+    def bounds(self, value: Any, spans: Spans) -> Interval:
+        if (key := (id(value), *spans.items())) not in self._bounds:
+            with np.errstate(all="ignore"):
+                self._bounds[key] = self._work_out(value, spans)
+        return self._bounds[key]
+
+    def _work_out(self, value: Any, spans: Spans) -> Interval:
+        if (content := self.step.content(value, spans, self._contents)) is not None:
+            self.positional.append(content)
+            return (content.astype(np.float32),) * 2
+        unknown = np.array(0 if value.dtype == bool else -1, np.float32), np.array(1, np.float32)
+        if not isinstance(value, Field):
+            return unknown
+        routes = [
+            (x, own) for x, own in zip(value.operands, value.route(spans), strict=True) if hasattr(x, "dtype")
+        ]
+        terms = [self.bounds(x, own) for x, own in routes]
+        if value.kind.startswith(WEIGHTS):
+            if spans[int(value.kind.removeprefix(WEIGHTS))] is not self.keys:
+                raise NotStreamable("its weights are normalised over the queries, not over the keys")
+            visible = ~(terms[0][1] <= HIDDEN)
+            self.normalised.append(self.table(visible, value, spans))
+            return np.array(0, np.float32), visible.astype(np.float32)
+        if value.kind in _INTERVALS:
+            return _INTERVALS[value.kind](*terms)
+        if value.kind in ("Cast", "CastLike", "Dropout") and value.dtype.kind not in "biu":
+            return terms[0]
+        if value.kind in _MOVES and value.kind != "Concat" and terms[0][1].ndim:
+            shape = shape_on(*routes[0])
+            low, high = (
+                value.compute([np.broadcast_to(x, shape), *value.operands[1:]], spans) for x in terms[0]
+            )
+            return low, high
+        return unknown
+
+    def table(self, truths: np.ndarray, value: Any, spans: Spans) -> np.ndarray:
+        """`[queries, keys]`: whether something holds for any head or item of the batch."""
+        truths = truths.reshape((1,) * (value.ndim - truths.ndim) + truths.shape)
+        axes = [next(a for a, own in spans.items() if own is span) for span in (self.queries, self.keys)]
+        truths = np.moveaxis(truths, axes, (0, 1))
+        return np.broadcast_to(
+            truths.any(tuple(range(2, truths.ndim))), (self.queries.count, self.keys.count)
+        )
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`weights` has a query axis and a key axis. `sees` tells from its bounds where a key counts."""
+
+    step: Step
+    weights: Field
+    query_axis: int
+    key_axis: int
+    delays: tuple[int, int]
+    sees: Callable[[Interval], np.ndarray]
+
+    @property
+    def queries(self) -> Length:
+        return self.weights.lengths[self.query_axis]
+
+    @property
+    def keys(self) -> Length:
+        return self.weights.lengths[self.key_axis]
+
+    def reach(self) -> tuple[Reach, bool, bool]:
+        """The band; whether it is the same in every step; and whether only `max_context` bounds it."""
+        rows, keys = (self.step.timeline.most_frames(length) for length in (self.queries, self.keys))
+        if rows is not None and keys is not None and max(rows, keys) <= _DENSE_ROWS:
+            return self._within(np.arange(max(rows, 1)), max(keys, 1)), False, False
+        keys = min(keys or _SPARSE_KEYS * 2**10, self._keys_for(_SPARSE_KEYS))
+        sparse = _SPARSE_ROWS[self._keys_for(_SPARSE_ROWS) <= keys // 2]
+        far_first, far_last, _ = self._ends(sparse, np.arange(keys))
+        if np.any(far_last == keys - 1):
+            raise NotStreamable(_UNMASKED)
+        own = self._keys_for(sparse)
+        ahead, back = max((far_last - own).max(), 0), (own - far_first)[far_first > 0].max(initial=0)
+        count = min(
+            max(8 * (ahead + back) * self.queries.rate // self.keys.rate, 256), max(_DENSE_ROWS, 4 * back)
+        )
+        dense = np.arange(min(count, (rows or 2 * count) // 2))
+        columns = np.arange(min(self._keys_for(len(dense)) + 2 * ahead + 64, keys - self.keys.rate))
+        *ends, positional = self._ends(dense, columns)
+        first, last = (Pattern.of(end, self.queries, self.keys) for end in ends)
+        if last is None or np.any(last.at(sparse) < far_last):
+            raise NotStreamable("how far its mask looks ahead follows no steady pattern")
+        if first is None or np.any(first.at(sparse) > far_first):
+            return self._from_the_start(last, rows), False, rows is None
+        every = covering_rows(self.queries, first, last)
+        reach = Reach.of(every, first.at(every), last.at(every), self.queries, self.keys, self.delays)
+        later = rows is None and self._ends(dense + self.queries.rate, columns + self.keys.rate)[2]
+        return reach, bool(later) and all(map(np.array_equal, positional, later or ())), False
+
+    def _keys_for(self, queries: Any) -> Any:
+        return queries * self.keys.rate // self.queries.rate
+
+    def _within(self, rows: np.ndarray, keys: int) -> Reach:
+        """For a stream that is short enough to look at all of the mask."""
+        first, last, _ = self._ends(rows, np.arange(keys))
+        if last[0] == keys - 1 > 0:
+            raise NotStreamable(_UNMASKED)
+        return Reach.of(rows, first, last, self.queries, self.keys, self.delays)
+
+    def _from_the_start(self, last: Pattern, most: int | None) -> Reach:
+        if most is None and self.step.max_context is None:
+            raise NotStreamable(
+                "its mask lets a query see back to the start, so its history would grow without end. "
+                "Bound it with pulsify(..., max_context=frames)"
+            )
+        rows = np.arange(most or -(-(self.step.max_context or 0) * self.queries.rate // self.keys.rate))
+        return Reach.of(rows, 0 * rows, last.at(rows), self.queries, self.keys, self.delays)
+
+    def _ends(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """The first and last key that counts for each query, and all that came from positions."""
+        probe = _Probe(self.step, Span.over(self.queries, rows), Span.over(self.keys, columns))
+        spans = {self.query_axis: probe.queries, self.key_axis: probe.keys}
+        seen = probe.table(self.sees(probe.bounds(self.weights, spans)), self.weights, spans)
+        own = np.minimum(self._keys_for(rows) - columns[0], len(columns) - 1)
+        for table in probe.normalised:
+            if np.any(~table.any(1) | (table.argmax(1) > own)):
+                raise NotStreamable(
+                    "its mask leaves a query no key, which then attends to the whole sequence"
+                )
+            seen = seen | table
+        blind = ~seen.any(1)
+        first, last = seen.argmax(1), len(columns) - 1 - seen[:, ::-1].argmax(1)
+        return np.where(blind, own, first), np.where(blind, own, last), probe.positional

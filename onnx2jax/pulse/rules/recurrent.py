@@ -1,0 +1,50 @@
+"""RNN, GRU and LSTM along time."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.ops.values import traced
+from onnx2jax.pulse.dispatch import mixing
+from onnx2jax.pulse.rules.shapes import argument
+from onnx2jax.pulse.step import Step, select
+from onnx2jax.pulse.values import Running, Signal, Sizes
+
+
+@mixing("RNN", "GRU", "LSTM")
+def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
+    layout = call.get("layout", 0)
+    if x.axis != layout:
+        return None
+    if call.get("direction", "forward") != "forward":
+        raise NotStreamable("it runs backward along time, so its first result needs the last frame")
+    step.prime(x)
+    batch, names = x.shape[1 - layout], ["initial_h", "initial_c"][: 1 + (call.op.name == "LSTM")]
+    hidden = call.get("hidden_size") or _hidden_size(argument(call, "r"))
+    zeros = jnp.zeros((batch, 1, hidden) if layout else (1, batch, hidden), x.dtype)
+    states = [step.slot(zeros if (given := argument(call, name)) is None else given) for name in names]
+    active, lengths = step.real(x.span)[:, None], argument(call, "sequence_lens")
+    if isinstance(lengths, Sizes):
+        if not step.timeline.holds(lengths.values == x.length.values):
+            raise NotStreamable("its sequence_lens depend on the total length, and differ from it")
+    elif lengths is not None:
+        step.counted.add(x.length)
+        active &= step.offsets(x.span)[:, None] < traced(untagged(lengths))
+    current = {name: state.value for name, state in zip(names, states, strict=True)}
+    y, *finals = replace(call, args=[x.array, *call.args[1:]])(sequence_lens=active, **current)
+    for state, final in zip(states, finals, strict=True):
+        state.value = final
+    if lengths is not None and not isinstance(lengths, Sizes):
+        y = jnp.where(active.T[..., None, None] if layout else active[:, None, :, None], y, 0)
+        finals = [select(traced(untagged(lengths)) > 0, 1 - layout, final, 0) for final in finals]
+    return [step.signal(y, layout, x.length, x.delay), *(Running(final, call.ctx.label) for final in finals)]
+
+
+def _hidden_size(r: Any) -> int:
+    """The recurrent weights may have been packed already."""
+    return r[0].shape[0] if isinstance(r, tuple) else np.shape(r)[2]

@@ -1,0 +1,249 @@
+"""Resize along time, and gathers and scatters at indices that follow from position."""
+
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.axes import normalise, normalise_all, spread
+from onnx2jax.ops.dtypes import is_float
+from onnx2jax.ops.resize import Sampling
+from onnx2jax.ops.tagged import as_stored, permuted, untagged
+from onnx2jax.ops.values import traced
+from onnx2jax.pulse.dispatch import op, rule, setting, unmerged
+from onnx2jax.pulse.rules.margins import on_other_axes
+from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
+from onnx2jax.pulse.rules.shapes import argument, as_sizes, fixed, sizes_of
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.values import Field, Signal, Span, Timed, is_positional
+
+_SAMPLE = 4096
+_FAR_ROWS = np.array([10_007, 65_537, 262_147])
+_STEADY_COORDINATES = (
+    "asymmetric",
+    "half_pixel",
+    "pytorch_half_pixel",
+    "half_pixel_symmetric",
+    "tf_half_pixel_for_nn",
+)
+_IRREGULAR = "the frames that it reads follow no steady pattern along time"
+
+
+@rule("Resize", "Upsample")
+def resize(step: Step, call: Call) -> Any:
+    x = call.args[0]
+    if not isinstance(x, Timed):
+        return None
+    if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise NotStreamable("its aspect ratio depends on the total length")
+    if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise NotStreamable("its region of interest is a share of the total length")
+    x = step.as_signal(x)
+    axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
+    if x.axis not in axes:
+        return on_other_axes(step, call, x, *call.args[1:])
+    index, sizes = axes.index(x.axis), argument(call, "sizes")
+    frames = x.outer * x.length.values
+    if sizes is not None and 0 not in sizes.shape:
+        wanted = sizes_of(step, sizes)
+        ratio = step.timeline.constant(wanted[index] / np.maximum(frames, 1))
+        if ratio is None:
+            raise NotStreamable("its scale depends on the total length, which may be baked into its sizes")
+        own = [
+            x.shape[a] if a == x.axis else fixed(step, n, "a size") for a, n in zip(axes, wanted, strict=True)
+        ]
+        x, scale, counts = (
+            on_other_axes(step, call, x, None, None, np.array(own)),
+            float(np.float32(ratio)),
+            wanted[index],
+        )
+    else:
+        scales = list(setting(call, "scales"))
+        scale, scales[index] = scales[index], 1.0
+        x = on_other_axes(step, call, x, scales=scales)
+        counts = (frames.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    return x if scale == 1 else _resize_time(step, call, unmerged(step, x), scale, counts)
+
+
+def _sampling(call: Call) -> Sampling:
+    if "nearest_mode" not in call.op.attributes:
+        return Sampling(setting(call, "mode"), nearest_mode="before_opset_11")
+    names = ("nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias")
+    coordinates = setting(call, "coordinate_transformation_mode")
+    return Sampling(setting(call, "mode"), coordinates, **{name: setting(call, name) for name in names})
+
+
+def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.ndarray) -> Signal:
+    sampling, ratio = _sampling(call), Fraction(scale).limit_denominator(1024)
+    ragged = sampling.coordinates == "half_pixel_symmetric" and ratio.denominator > 1
+    if sampling.coordinates not in _STEADY_COORDINATES or ragged:
+        raise NotStreamable(f"with {sampling.coordinates}, every position depends on the total length")
+    if sampling.mode != "nearest" and not is_float(x.dtype):
+        raise NotStreamable("there is no rule to interpolate integers along time")
+    length = step.strided(x, x.axis, ratio.denominator, counts)
+    if sampling.coordinates == "pytorch_half_pixel" and scale < 2:  # it treats a single result apart
+        step.timeline.require_frames(length, 2)
+    taps, weights = _taps(sampling, scale, ratio)
+    rows = np.arange(length.rate + ratio.numerator)
+
+    def taps_of(rows: np.ndarray) -> np.ndarray:
+        return taps[rows % ratio.numerator] + rows[:, None] // ratio.numerator * ratio.denominator
+
+    # Near the end a tap falls back on the last frame, which is no earlier than the result's own place.
+    first = np.minimum(taps_of(rows).min(1), rows * ratio.denominator // ratio.numerator)
+    reach = Reach.of(rows, first, taps_of(rows).max(1), length, x.length, (length.least_delay, x.delay))
+    rows = np.arange(length.rate) - reach.delay
+    at, weights = (
+        step.clock.index * x.length.rate + taps_of(rows).astype(np.int32),
+        weights[rows % ratio.numerator],
+    )
+    nearest = jnp.clip(at, 0, step.end(x.length) - 1)
+    if sampling.exclude_outside:
+        weights = jnp.where(at == nearest, weights, 0)
+        weights /= jnp.where((total := weights.sum(1, keepdims=True)) == 0, 1, total)
+    span = reach.span(x.length)
+    span = replace(span, count=x.length.rate - x.delay + span.delay)
+    terms = [as_stored(step.pick(x, span, column)) for column in nearest.T]
+    y, axes = terms[0]
+    if sampling.mode != "nearest":
+        y = sum(
+            term * spread(weight, axes[x.axis], x.ndim)
+            for (term, _), weight in zip(terms, weights.T, strict=True)
+        )
+    return step.signal(permuted(y.astype(x.dtype), axes), x.axis, length, reach.delay)
+
+
+def _taps(sampling: Sampling, scale: float, ratio: Fraction) -> tuple[np.ndarray, np.ndarray]:
+    """The frames and weights of one period of results, as if the sequence had no ends."""
+    period, shift, periods = ratio.numerator, ratio.denominator, max(_SAMPLE // ratio.numerator, 16)
+    positions = sampling.positions(periods * shift, periods * period, scale)
+    margin = 4 * shift + 4
+    if sampling.mode == "nearest":
+        taps = sampling.nearest(positions, scale).astype(int).reshape(periods, period)
+        if np.any(np.diff(taps, axis=0) != shift):
+            raise NotStreamable(f"with a scale of {scale}, rounding picks frames in no steady pattern")
+        return taps[0][:, None], np.ones((period, 1), np.float32)
+    taps, weights = sampling.taps(positions[:period].astype(float) + margin, 3 * margin, scale)
+    heaviest = np.take_along_axis(taps, np.abs(weights).argmax(1)[:, None], 1)
+    return np.where(np.abs(weights) > 1e-6, taps, heaviest) - margin, weights.astype(
+        np.float32
+    )  # no wait for 0
+
+
+def _indices(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
+    """`[rows, items]`."""
+    ((axis, length),) = indices.lengths.items()
+    content = step.content(indices, {axis: Span.over(length, rows)})
+    if content is None or content.min() < 0:
+        raise NotStreamable("its indices along time are computed from data, or count from the end")
+    return np.moveaxis(content, axis, 0).reshape(len(rows), -1)
+
+
+def _extremes(step: Step, indices: Field, frames: Length) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows of `indices` that stand for all of them, with the least and the greatest index in each."""
+    (length,) = indices.lengths.values()
+    items = np.prod(indices.shape) // length.rate
+    sample = _indices(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
+    far = _indices(step, indices, _FAR_ROWS)
+    first, last = (Pattern.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
+    if (
+        first is None
+        or last is None
+        or np.any((far.min(1) != first.at(_FAR_ROWS)) | (far.max(1) != last.at(_FAR_ROWS)))
+    ):
+        raise NotStreamable(_IRREGULAR)
+    rows = covering_rows(length, first, last)
+    return rows, first.at(rows), last.at(rows)
+
+
+def _repeats_each_step(step: Step, indices: Field, frames: Length) -> bool:
+    (length,) = indices.lengths.values()
+    rows = _FAR_ROWS[0] + np.arange(length.rate + 64)
+    return bool(
+        np.all(_indices(step, indices, rows + length.rate) - _indices(step, indices, rows) == frames.rate)
+    )
+
+
+@rule("Gather")
+def gather(step: Step, call: Call) -> Any:
+    x, indices = call.args
+    axis = normalise(setting(call, "axis"), len(x.shape))
+    if not isinstance(x, Timed) or axis not in x.lengths:
+        return None
+    if not isinstance(indices, Timed) and indices.ndim <= 1 and np.prod(indices.shape) == 1:
+        start = sizes_of(step, indices)
+        end = np.where(start == -1, 2**63 - 1, start + 1)
+        frame = op(step, call, "Slice", x, as_sizes(step, start), as_sizes(step, end), axes=[axis])
+        return frame if indices.ndim else op(step, call, "Squeeze", frame, axes=[axis])
+    if not is_positional(indices) or len(indices.lengths) > 1:
+        return None
+    x = unmerged(step, x)
+    ((own, length),) = indices.lengths.items()
+
+    def study() -> tuple[Reach, bool]:
+        reach = Reach.of(*_extremes(step, indices, x.length), length, x.length, (length.least_delay, x.delay))
+        return reach, _repeats_each_step(step, indices, x.length)
+
+    reach, relative = step.recall(study)
+    at = untagged(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
+    span = reach.span(x.length)
+    y = jnp.take(untagged(step.window(x, span)), at - step.start(span), axis, mode="clip")
+    return step.signal(y, axis + own, length, reach.delay)
+
+
+@rule("ScatterElements", "ScatterND")
+def overlap_add(step: Step, call: Call) -> Any:
+    """Adds each frame of the updates to the frames that its indices name."""
+    x, indices, updates = call.args
+    if not (isinstance(x, Timed) and isinstance(updates, Timed) and is_positional(indices)):
+        return None
+    by_element = call.op.name == "ScatterElements"
+    axis = normalise(call.get("axis", 0), x.ndim)
+    if (
+        call.get("reduction") != "add"
+        or list(x.lengths) != [axis]
+        or not (by_element or indices.shape[-1] == 1)
+    ):
+        return None
+    updates = unmerged(step, updates)
+    if list(indices.lengths) != [updates.axis] or (by_element and updates.axis != axis):
+        return None
+    x, frames = x if is_positional(x) else unmerged(step, x), updates.length
+    length = x.lengths[axis]
+    step.timeline.require(
+        indices.lengths[updates.axis].values == frames.values, "its inputs differ in length"
+    )
+
+    def study() -> tuple[Reach, bool]:
+        return _scattered_reach(step, indices, updates, length, x.delays.get(axis)), _repeats_each_step(
+            step, indices, length
+        )
+
+    reach, relative = step.recall(study)
+    span, results = reach.span(frames, relative=relative), Span.step(length, reach.delay)
+    at = traced(untagged(step.read(indices, {updates.axis: span}))) - step.start(results)
+    inside = (at >= 0) & (at < length.rate)
+    added = untagged(step.window(step.masked(updates), span))
+    added = jnp.where(
+        inside.reshape(*at.shape[: None if by_element else -1], *[1] * (0 if by_element else x.ndim - 1)),
+        added,
+        0,
+    )
+    (y,) = call(step.read(x, {axis: results}), jnp.where(inside, at, 0), added)
+    return step.signal(y, axis, length, reach.delay)
+
+
+def _scattered_reach(step: Step, indices: Field, updates: Signal, length: Length, delay: int | None) -> Reach:
+    rows, lowest, highest = _extremes(step, indices, length)
+    lowest, highest = np.minimum.accumulate(lowest[::-1])[::-1], np.maximum.accumulate(highest)
+    results = np.arange(max(lowest[len(rows) * 3 // 4], 1))
+    if len(results) < 2 * length.rate:
+        raise NotStreamable(_IRREGULAR)
+    first, last = np.searchsorted(highest, results), np.searchsorted(lowest, results, "right") - 1
+    delays = (length.least_delay if delay is None else delay, updates.delay)
+    return Reach.of(results, np.minimum(first, last), last, length, updates.length, delays)

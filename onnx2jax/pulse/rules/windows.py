@@ -1,0 +1,183 @@
+"""Windows that slide along time, and their transposes, which overlap and add."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.axes import spread
+from onnx2jax.ops.conv import transposed_window
+from onnx2jax.ops.dtypes import lowest
+from onnx2jax.ops.tagged import as_stored, permuted, untagged
+from onnx2jax.ops.windows import Window, split_padding
+from onnx2jax.propagation import propagate
+from onnx2jax.pulse.dispatch import mixing, setting
+from onnx2jax.pulse.rules.axes import CONVOLUTIONS, POOLS
+from onnx2jax.pulse.rules.shapes import argument, dimension, fixed, sizes_of
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.values import Signal, Span
+
+
+def _window(call: Call, kernel: Any) -> Window:
+    return Window.of(kernel, call.get("strides"), call.get("dilations"), call.get("pads"))
+
+
+def _spatial(x: Signal, first: int = 2) -> int:
+    if x.axis < first:
+        raise NotStreamable("time is its channel axis, whose length is baked into it")
+    return x.axis - first
+
+
+def _with_pads(window: Window, index: int, pads: tuple[int, int]) -> list[int]:
+    """ONNX's `pads`, with those of one axis replaced."""
+    pairs = [pads if axis == index else pair for axis, pair in enumerate(window.pads)]
+    return [int(pair[side]) for side in (0, 1) for pair in pairs]
+
+
+def _run(call: Call, frames: Any, **attributes: Any) -> Any:
+    return propagate(
+        replace(call, args=[frames, *call.args[1:]], attributes={**call.attributes, **attributes})
+    )[0]
+
+
+def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> tuple[int, Any]:
+    """The frames added before the sequence and, at each probe, after it."""
+    mode = setting(call, "auto_pad")
+    if not mode.startswith("SAME"):
+        return (0, 0) if mode == "VALID" else window.pads[index]
+    frames, stride = x.length.values, window.strides[index]
+    before, after = split_padding(np.maximum(-frames % stride + window.extents[index] - stride, 0), mode)
+    return fixed(
+        step, before, f"with auto_pad={mode} and a stride, the padding before the first frame"
+    ), after
+
+
+@mixing(*CONVOLUTIONS, *POOLS, margins=True)
+def slide(step: Step, call: Call, x: Signal) -> Signal:
+    if call.ctx.wants(1):
+        raise NotStreamable("its indices count the items of the whole sequence")
+    first = 1 if call.get("channels_last") else 2
+    kernel = call.get("kernel_shape") if call.op.name in POOLS else argument(call, "w").shape[2:]
+    index, window = _spatial(x, first), _window(call, kernel)
+    if index >= len(kernel):
+        raise NotStreamable("time is its channel axis, whose length is baked into it")
+    extent, stride = window.extents[index], window.strides[index]
+    before, after = _padding(step, call, x, window, index)
+    room = x.length.values + before + after - extent
+    last = room // stride
+    if call.get("ceil_mode"):
+        last = np.minimum(-(-room // stride), (x.length.values + before - 1) // stride)
+    length = step.strided(x, x.axis, stride, last + 1)
+    if np.any(before + after >= extent) or call.get("ceil_mode"):
+        step.timeline.require_frames(x.length, 0)
+    frames, delay = step.slide(x, length, extent, stride, before, _outside(call, x))
+    others = window.auto_padded(x.shape[first : first + len(kernel)], setting(call, "auto_pad"))
+    y = _run(call, frames, auto_pad="NOTSET", pads=_with_pads(others, index, (0, 0)))
+    if call.op.name == "AveragePool" and (before or np.any(after) or call.get("ceil_mode")):
+        starts = step.offsets(Span.step(length, delay)) * stride - before
+        y = _averaged_over_real_frames(step, call, x, y, window, starts, (before, after))
+    return step.signal(y, x.axis, length, delay)
+
+
+def _outside(call: Call, x: Signal) -> Any:
+    if call.op.name == "MaxPool":
+        return lowest(x.dtype)
+    zero = argument(call, "x_zero")
+    return None if zero is None else untagged(zero).reshape(())
+
+
+def _averaged_over_real_frames(
+    step: Step, call: Call, x: Signal, y: Any, window: Window, starts: Any, pads: tuple[int, Any]
+) -> Any:
+    """The operator has divided by all the frames of each window, as it saw no padding."""
+    first, end, index = 0, step.end(x.length), x.axis - 2
+    if call.get("count_include_pad"):
+        first, end = -pads[0], step.end(step.timeline.length(x.length.values + pads[1]))
+    at = starts[:, None] + np.arange(window.kernel[index], dtype=np.int32) * window.dilations[index]
+    count = ((at >= first) & (at < end)).sum(1).clip(1)
+    stored, axes = as_stored(y)
+    return permuted(stored * spread(window.kernel[index] / count, axes[x.axis], x.ndim).astype(y.dtype), axes)
+
+
+@mixing("STFT", margins=True)
+def stft(step: Step, call: Call, x: Signal) -> Signal | None:
+    window, hop = argument(call, "window"), setting(call, "frame_step")
+    extent = setting(call, "frame_length") or (None if window is None else window.shape[0])
+    if x.axis != 1 or extent is None:
+        return None
+    length = step.strided(x, 1, hop, (x.length.values - extent) // hop + 1)
+    frames, delay = step.slide(x, length, extent, hop)
+    return step.signal(_run(call, frames), 1, length, delay)
+
+
+def _overlap(
+    step: Step, x: Signal, length: Length, extent: int, stride: int, crop: int
+) -> tuple[Any, int, tuple[int, int]]:
+    """The frames that add up to one step's results, their delay, and what to crop from the full sum."""
+    step.timeline.require_frames(x.length, 0)
+    ready = x.delay * stride + crop
+    delay = max(ready, length.least_delay)
+    back = (delay - ready + extent - 1) // stride
+    count = back + x.length.rate
+    frames = step.window(step.masked(x), Span(x.length, x.delay + back, count))
+    before = back * stride - (delay - ready)
+    return frames, delay, (before, (count - 1) * stride + extent - before - length.rate)
+
+
+@mixing("ConvTranspose")
+def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
+    if call.get("output_shape"):
+        raise NotStreamable("its output_shape has the length baked in")
+    index, window = _spatial(x), _window(call, argument(call, "w").shape[2:])
+    window = transposed_window(
+        window, x.shape[2:], setting(call, "auto_pad"), call.get("output_padding"), None
+    )
+    extent, stride, crops = window.extents[index], window.strides[index], window.pads[index]
+    length = step.timeline.length((x.length.values - 1) * stride + extent - sum(crops))
+    frames, delay, crops = _overlap(step, x, length, extent, stride, crops[0])
+    y = _run(call, frames, auto_pad="NOTSET", output_padding=None, pads=_with_pads(window, index, crops))
+    return step.signal(y, x.axis, length, delay)
+
+
+@mixing("Col2Im")
+def fold(step: Step, call: Call, x: Signal) -> Signal | None:
+    sizes = [dimension(step, size) for size in sizes_of(step, call.args[1])]
+    timed = [index for index, size in enumerate(sizes) if isinstance(size, Length)]
+    if len(timed) != 1:
+        raise NotStreamable("its image_shape has the length baked in")
+    (index,), window = timed, _window(call, setting(call, "block_shape"))
+    length, extent, stride = sizes[index], window.extents[index], window.strides[index]
+    assert isinstance(length, Length)
+    one_block = [extent if axis == index else size for axis, size in enumerate(sizes)]
+    if x.axis != 2 or math.prod(np.delete(window.output_sizes(one_block), index)) != 1:
+        raise NotStreamable("its blocks move along other axes than time")
+    blocks = (length.values + sum(window.pads[index]) - extent) // stride + 1
+    step.timeline.require(blocks == x.length.values, "its image_shape does not fit the length of its input")
+    frames, delay, (before, after) = _overlap(step, x, length, extent, stride, window.pads[index][0])
+    full = [before + length.rate + after if axis == index else size for axis, size in enumerate(sizes)]
+    (y,) = call(frames, np.array(full), pads=_with_pads(window, index, (0, 0)))
+    crop = replace(window, pads=((-before, -after),)).padded(y, [2 + index])
+    return step.signal(crop, 2 + index, length, delay)
+
+
+@mixing("DepthToSpace")
+def depth_to_space(step: Step, call: Call, x: Signal) -> Signal:
+    _spatial(x)
+    block = call.get("blocksize")
+    return step.signal(
+        _run(call, x.array), x.axis, step.timeline.length(x.length.values * block), x.delay * block
+    )
+
+
+@mixing("SpaceToDepth")
+def space_to_depth(step: Step, call: Call, x: Signal) -> Signal:
+    _spatial(x)
+    block = call.get("blocksize")
+    length = step.strided(x, x.axis, block, x.length.values // block)
+    step.timeline.require(x.length.values % block == 0, "its blocks never divide the length of its input")
+    frames, delay = step.slide(x, length, block, block)
+    return step.signal(_run(call, frames), x.axis, length, delay)

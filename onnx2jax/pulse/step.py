@@ -1,0 +1,270 @@
+"""One step while it is traced: the clock, the state, and the few primitives that all rules share."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import NotStreamable
+from onnx2jax.interpreter import Interpreter
+from onnx2jax.ops.axes import spread
+from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.ops.values import is_static, traced
+from onnx2jax.pulse.timeline import Length, Misfit, Timeline
+from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed
+
+
+@dataclass
+class Slot:
+    """A piece of state. A rule reads `value`, and sets it for the next step."""
+
+    initial: Any
+    value: Any
+
+
+@dataclass(frozen=True)
+class Clock:
+    """`index` counts steps. `total` is the input's length, and lies far ahead until that is known.
+
+    While `priming`, steps before the first are run to get what padding puts before the input.
+    """
+
+    index: Any
+    total: Any
+    priming: bool = False
+
+
+class Step:
+    """With no `buffers`, every slot has its initial value.
+
+    `memo` lasts from one trace to the next, for what is slow to work out. `fetch` gives a weight's
+    content on the host, or None for any other value.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        interpreter: Interpreter,
+        clock: Clock,
+        buffers: Mapping[str, Any] | None,
+        max_context: int | None,
+        memo: dict[int, Any],
+        fetch: Callable[[Any], np.ndarray | None],
+    ) -> None:
+        self.timeline, self.interpreter, self.clock = timeline, interpreter, clock
+        self.max_context = max_context
+        self.node = ""
+        self.slots: dict[str, Slot] = {}
+        self.delays: dict[Length, int] = {}  # the largest at each length, which flushing must cover
+        self.counted: set[Length] = set()
+        self.priming_steps = 0
+        self.widest = 1
+        self._buffers, self._memo, self._fetch, self._recalled = buffers, memo, fetch, 0
+        self._histories: dict[tuple[Signal, int, Any], Any] = {}
+        self._origins: dict[int, tuple[Any, Call, int]] = {}
+
+    def signal(self, array: Any, axis: int, length: Length, delay: int, **facts: Any) -> Signal:
+        """A rule's result. It is delayed further if it would run ahead of what is known to exist."""
+        x = Signal(traced(array), axis, length, delay, **facts)
+        assert x.shape[axis] == x.outer * length.rate, (x.shape, axis, length.rate)
+        self.widest = max(self.widest, math.prod(x.shape))
+        self.delays[length] = max(delay, self.delays.get(length, delay))
+        return self.delayed(x, length.least_delay)
+
+    def as_signal(self, x: Timed) -> Signal:
+        """A tensor with one time axis, with its frames computed and its margins filled in."""
+        if isinstance(x, Signal):
+            if x.margins is None:
+                return x
+            frames, delay = self.slide(x, x.length)
+            return self.signal(frames, x.axis, x.length, delay, outer=x.outer)
+        if len(x.lengths) > 1:
+            raise NotStreamable("its input has two time axes, which only attention under a mask may have")
+        ((axis, length),) = x.lengths.items()
+        delay = length.least_delay
+        return self.signal(self.read(x, {axis: Span.step(length, delay)}), axis, length, delay)
+
+    def delayed(self, x: Signal, delay: int) -> Signal:
+        if delay <= x.delay:
+            return x
+        frames = self.window(x, Span.step(x.length, delay, x.outer))
+        return self.signal(frames, x.axis, x.length, delay, outer=x.outer)
+
+    def slot(self, initial: Any) -> Slot:
+        name = f"{len(self.slots):03} {self.node}"
+        initial = traced(untagged(initial))
+        self.slots[name] = Slot(initial, initial if self._buffers is None else self._buffers[name])
+        return self.slots[name]
+
+    def prime(self, x: Signal | Span) -> None:
+        """Says that state depends on all of `x`, even on frames that come before the first step."""
+        self.priming_steps = max(self.priming_steps, -(x.delay // x.length.rate))
+
+    def recall(self, work: Callable[[], Any]) -> Any:
+        """`work()`, done in the first trace alone."""
+        self._recalled += 1
+        if (key := self._recalled) not in self._memo:
+            self._memo[key] = work()
+        return self._memo[key]
+
+    def start(self, span: Span) -> Any:
+        return self.clock.index * span.length.rate - span.delay
+
+    def end(self, length: Length) -> Any:
+        return length.at(self.clock.total, jnp)
+
+    def offsets(self, span: Span) -> Any:
+        """The positions of a span's frames, for comparing: they stop moving after some 2**31 frames."""
+        return self.start(span) + np.tile(np.arange(span.count, dtype=np.int32), span.outer)
+
+    def positions(self, span: Span) -> Any:
+        """The positions of a span's frames, as data; the nearest real one for a frame outside."""
+        if span.at is not None:
+            return span.at
+        if not span.relative:
+            self.counted.add(span.length)
+        return jnp.maximum(jnp.minimum(self.offsets(span), self.end(span.length) - 1), 0)
+
+    def real(self, span: Span, *, before: bool = True, after: bool = True) -> Any:
+        """Which frames lie in the sequence, by the ends asked for; None if all surely do."""
+        at = self.offsets(span)
+        started = at >= 0 if before and (self.clock.priming or span.delay > 0) else None
+        if not after:
+            return started
+        return at < self.end(span.length) if started is None else started & (at < self.end(span.length))
+
+    def masked(self, x: Signal, fill: Any = 0, *, before: bool = True, after: bool = True) -> Signal:
+        """`x`, with `fill` in the frames before its start and after its end."""
+        span = x.span if x.margins is None else Span.step(x.margins.inner, x.delay + x.margins.before)
+        real = self.real(span, before=before, after=after)
+        return x if real is None else x.replace(array=select(real, x.axis, x.array, fill))
+
+    def window(self, x: Signal, span: Span, fill: Any = None) -> Any:
+        """The frames of `span`, from this step and a history that starts out as `fill`, or zeros."""
+        assert span.count - span.delay <= x.length.rate - x.delay, "these frames have not come yet"
+        if (span.delay, span.count) == (x.delay, x.length.rate):
+            return x.array
+        stored, axes = _stored(x.array)
+        axis, back = axes[x.axis], max(span.delay - x.delay, 0)
+        shape = list(stored.shape)
+        runs = stored.reshape(*shape[:axis], x.outer, -1, *shape[axis + 1 :]) if x.outer > 1 else stored
+        time = axis + (x.outer > 1)
+        if back:
+            key = x, back, id(fill)
+            if key not in self._histories:
+                self._histories[key] = self._after_history(x, runs, time, back, fill), fill
+            runs = self._histories[key][0]
+        first = back - (span.delay - x.delay)
+        shape[axis] = x.outer * span.count
+        return permuted(jax.lax.slice_in_dim(runs, first, first + span.count, axis=time).reshape(shape), axes)
+
+    def _after_history(self, x: Signal, frames: Any, axis: int, back: int, fill: Any) -> Any:
+        if -x.delay > x.silent or (x.delay < 0 and fill is not None):
+            self.prime(x)
+        shape = (*frames.shape[:axis], back, *frames.shape[axis + 1 :])
+        history = self.slot(jnp.full(shape, 0 if fill is None else fill, frames.dtype))
+        joined = jnp.concatenate([history.value, frames], axis)
+        history.value = jax.lax.slice_in_dim(joined, x.length.rate, None, axis=axis)
+        return joined
+
+    def slide(
+        self, x: Signal, length: Length, extent: int = 1, stride: int = 1, before: int = 0, fill: Any = None
+    ) -> tuple[Any, int]:
+        """What a sliding window needs for one step's results, and the least delay of those results.
+
+        Result i reads `extent` frames from `i * stride - before`. Outside `x` it meets `fill`, or zeros.
+        """
+        delay = max(-(-(x.delay + extent - stride - before) // stride), length.least_delay)
+        if x.margins and x.margins.before:
+            source = x.margins.before * (1 + x.margins.reflect)
+            delay = max(delay, (source + x.delay) // x.length.rate * length.rate)
+        span = Span(x.length, delay * stride + before, (length.rate - 1) * stride + extent, x.outer)
+        overruns = not self.timeline.holds((length.values - 1) * stride + extent - before <= x.length.values)
+        blank = 0 if fill is None else fill
+        if x.margins is None:
+            return self.window(self.masked(x, blank, before=before > 0, after=overruns), span, fill), delay
+        return select(self.real(span), x.axis, self._with_margins(x, span), blank), delay
+
+    def _with_margins(self, x: Signal, span: Span) -> Any:
+        assert x.margins is not None
+        first, at = x.margins.before, self.offsets(span)
+        last = first + self.end(x.margins.inner) - 1
+        nearest = jnp.clip(at, first, last)
+        back = span.delay + x.margins.after * (1 + x.margins.reflect)
+        known = Span(x.length, back, x.length.rate - x.delay + back)
+        return self.pick(x, known, nearest + (nearest - at) if x.margins.reflect else nearest)
+
+    def pick(self, x: Signal, span: Span, positions: Any) -> Any:
+        """The frames at `positions`, which lie within `span` wherever they matter."""
+        stored, axes = _stored(self.window(x, span))
+        return permuted(jnp.take(stored, positions - self.start(span), axes[x.axis], mode="clip"), axes)
+
+    def read(self, value: Any, spans: Spans, done: dict[Any, Any] | None = None) -> Any:
+        """The frames of any value, along each of its time axes."""
+        if isinstance(value, Signal):
+            return self.window(value, spans[value.axis])
+        if not isinstance(value, Field):
+            return value
+        done, key = {} if done is None else done, (value, *spans.items())
+        if key not in done:
+            routes = zip(value.operands, value.route(spans), strict=True)
+            done[key] = value.compute([self.read(x, own, done) for x, own in routes], spans)
+        return done[key]
+
+    def remember(self, call: Call, outputs: list[Any]) -> None:
+        """Notes how values with no time axis came about, in case `content` is asked for one."""
+        self._origins |= {id(y): (y, call, index) for index, y in enumerate(outputs)}
+
+    def content(self, value: Any, spans: Spans, done: dict[Any, Any] | None = None) -> np.ndarray | None:
+        """`read` on the host, for a value that follows from positions, constants and weights; else None."""
+        if is_static(value) or isinstance(value, Signal):
+            return value if is_static(value) else None
+        done, key = {} if done is None else done, (id(value), *spans.items())
+        if key not in done:
+            done[key] = self._compute_content(value, spans, done)
+        return done[key]
+
+    def _compute_content(self, value: Any, spans: Spans, done: dict[Any, Any]) -> np.ndarray | None:
+        if isinstance(value, Field):
+            if value.delays:
+                return None
+            operands, routes = value.operands, value.route(spans)
+        elif id(value) in self._origins:
+            _, call, index = self._origins[id(value)]
+            operands, routes = call.args, [{}] * len(call.args)
+        else:
+            return self._fetch(value)
+        args = [
+            x if x is None else self.content(x, own, done) for x, own in zip(operands, routes, strict=True)
+        ]
+        if any(x is None and operand is not None for x, operand in zip(args, operands, strict=True)):
+            return None
+        if isinstance(value, Field):
+            result = value.compute(args, spans)
+        else:
+            result = replace(call, args=args, must_fold=True)()[index]
+        return result if is_static(result) else None
+
+    def strided(self, x: Timed, axis: int, stride: int, counts: np.ndarray) -> Length:
+        """The length of a result that takes one frame in `stride`, and has `counts` frames in all."""
+        rate = x.lengths[axis].rate
+        if rate % stride:
+            reason = f"its stride of {stride} does not divide the {rate} frames that reach it in a step"
+            raise Misfit(reason, stride // math.gcd(rate, stride))
+        return self.timeline.length(counts)
+
+
+def select(keep: Any, axis: int, frames: Any, fill: Any) -> Any:
+    """`frames` where `keep` is true along an axis, else `fill`; in the layout that they have."""
+    stored, axes = _stored(frames)
+    kept = jnp.where(spread(keep, axes[axis], stored.ndim), stored, jnp.asarray(fill, stored.dtype))
+    return permuted(kept, axes)
+
+
+def _stored(frames: Any) -> tuple[Any, tuple[int, ...]]:
+    return as_stored(frames if isinstance(frames, Permuted) else traced(untagged(frames)))

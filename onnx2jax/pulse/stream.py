@@ -1,0 +1,212 @@
+"""`pulsify`, and the `Stream` that it returns."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, listed, plain
+from onnx2jax.model import Model
+from onnx2jax.ops.values import is_static
+from onnx2jax.outputs import one_or_many
+from onnx2jax.pulse.live import Live
+from onnx2jax.pulse.plan import Plan, Source, State
+from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
+from onnx2jax.pulse.sizing import make_plan
+from onnx2jax.signature import Spec
+
+
+def pulsify(
+    model: Model,
+    *,
+    axis: str | Mapping[str, int],
+    size: int | Mapping[str, int],
+    dims: Mapping[str, int] | None = None,
+    max_context: int | None = None,
+) -> "Stream":
+    """Turns a model of whole sequences into one that takes them chunk by chunk, with the same results.
+
+    Args:
+        model: From `compile`. Its params may be tracers, so gradients reach them through the stream.
+        axis: The name of the time dimension, or each streamed input's time axis by input name.
+        size: The frames that a step takes of the first streamed input; those of the others follow
+            from the graph. Or the frames of each, by input name.
+        dims: Sizes for the other symbolic dimensions, which are 1 by default.
+        max_context: The most frames that a stream may have if it attends back to its start, or uses
+            positions as data. Past it, `push` and `scan` raise and `step` gives NaN.
+
+    Raises:
+        NotStreamable: Some node needs the whole sequence, or the strides do not divide `size`.
+    """
+    if not isinstance(model, Model):
+        raise InvalidInput(f"pulsify takes what onnx2jax.compile returns, not {type(model).__name__}")
+    if max_context is not None and not is_count(max_context):
+        raise InvalidInput(f"max_context must be a positive integer, not {max_context!r}")
+    program = model._program
+    specs = {
+        name: completed(name, spec, program.graph, program.loaded.tensors)
+        for name, spec in model.inputs.items()
+    }
+    ports = find_ports(specs, axis, dims or {})
+    streamed = [name for name, port in ports.items() if port.axis is not None]
+    sizes = size if isinstance(size, Mapping) else dict.fromkeys(streamed, size)
+    if sizes.keys() != set(streamed) or not all(map(is_count, sizes.values())):
+        raise InvalidInput(
+            f"size must be a positive integer, or one for each of {listed(streamed)}; not {size!r}"
+        )
+    first = int(sizes[streamed[0]])
+    if isinstance(size, Mapping):
+        ports |= {name: replace(ports[name], ratio=Fraction(int(sizes[name]), first)) for name in streamed}
+    lowered = program.lowered()
+    weights = model._weights(lowered)
+    source = Source(
+        lowered.stages.graph,
+        program.graph.outputs,
+        program.stored.constants,
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights),
+        _reader(weights, lambda: lowered.pack(program.stored.params)),
+        program.settings,
+        program.graph.producers.__contains__,
+        max_context and int(max_context),
+    )
+    return Stream(make_plan(source, ports, first, rates_given=isinstance(size, Mapping)), weights)
+
+
+def _reader(weights: Mapping[str, Any], as_in_the_file: Callable[[], Any]) -> Callable[[str], np.ndarray]:
+    """Gives a weight on the host, for masks that are stored as tables. It keeps no tracer."""
+    known = {
+        name: x
+        for name, x in weights.items()
+        if not isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array)
+    }
+    stored = functools.cache(as_in_the_file)
+
+    def content(name: str) -> np.ndarray:
+        with jax.core.eval_context():
+            return np.asarray(known[name] if name in known else stored()[name])
+
+    return content
+
+
+@jax.tree_util.register_pytree_node_class
+class Stream:
+    """A model that takes its input chunk by chunk, and a pytree whose leaves are its packed weights.
+
+    Made by `pulsify`. It holds no state and never changes. Streamed inputs are one array, a tuple in
+    graph order or a dict by name; outputs come as from the model.
+    """
+
+    def __init__(self, plan: Plan, weights: Mapping[str, Any]) -> None:
+        self._plan, self._weights = plan, weights
+
+    @property
+    def inputs(self) -> dict[str, Fact]:
+        """The time `axis` of each input and its `size`, the frames in a step; None if it has none."""
+        return dict(self._plan.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Fact]:
+        """The `axis`, `size` and `delay` of each output: step t holds frames from `t * size - delay`.
+
+        An output whose `axis` is None gives its running value, which is exact once the stream is flushed.
+        """
+        return dict(self._plan.outputs)
+
+    def init(self, fixed: Any = None) -> State:
+        """The state before the first chunk, a pytree of arrays. `fixed` has the inputs with no time axis."""
+        facts = self._plan.fixed
+        given = by_name(facts, fixed, "init, for the inputs with no time axis,")
+        return self._plan.init(
+            self._weights, {name: checked(name, facts[name], x, None) for name, x in given.items()}
+        )
+
+    def step(self, state: State, chunk: Any, valid: Any = None) -> tuple[State, Any]:
+        """The next state and one step's outputs. It is pure and jitted, and a `lax.scan` body as it stands.
+
+        A `valid` below the chunk's size ends the stream after that many frames of the first streamed
+        input; a dict gives them by input. Steps after that flush the delay, and ignore their chunk.
+        Output frames outside the sequence are zero.
+        """
+        plan = self._plan
+        if not isinstance(state, Mapping) or state.keys() != {"clock", "buffers", "fixed"}:
+            raise InvalidInput("step takes the state that init or the last step returned, and then a chunk")
+        given = by_name(plan.streamed, chunk, "step")
+        chunk = {name: checked(name, fact, given[name], fact.size) for name, fact in plan.streamed.items()}
+        state, outputs = plan.step(self._weights, state, chunk, None if valid is None else self._valid(valid))
+        return state, one_or_many(plan.source.output_names, outputs)
+
+    def _valid(self, valid: Any) -> Any:
+        """In frames of the fastest input."""
+        plan = self._plan
+        each = isinstance(valid, Mapping | tuple)
+        count = by_name(plan.streamed, valid, "valid")[plan.fastest] if each else valid
+        most = plan.size if each else plan.first_size
+        count = count if isinstance(count, jax.Array) else np.asarray(count)
+        if count.shape or count.dtype.kind not in "iu" or (is_static(count) and not 0 <= count <= most):
+            raise InvalidInput(f"valid must be an integer from 0 to {most}, not {valid!r}")
+        count = count.astype(np.int32)
+        return (
+            count
+            if most == plan.size
+            else count * Fraction(plan.size, most).numerator // Fraction(plan.size, most).denominator
+        )
+
+    def scan(self, inputs: Any) -> Any:
+        """A whole signal through `lax.scan`, many chunks at a time. It takes and gives what the model does."""
+        given = by_name(self._plan.inputs, inputs, "scan")
+        given = {name: checked(name, fact, given[name], None) for name, fact in self._plan.inputs.items()}
+        total = self._plan.require(
+            {name: given[name].shape[x.axis] for name, x in self._plan.streamed.items()}
+        )
+        plan = self._plan.blocks
+        steps = plan.steps_for(total)
+        chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
+        valid = np.clip(total - plan.size * np.arange(steps), 0, plan.size).astype(np.int32)
+        outputs = plan.scan(self._weights, {name: given[name] for name in plan.fixed}, chunks, valid)
+        results = [
+            y
+            if fact.axis is None
+            else jax.lax.slice_in_dim(y, fact.delay, fact.delay + n, axis=fact.axis)
+            if n
+            else fact.frames(y, 0, 0)
+            for y, fact, n in zip(outputs, plan.outputs.values(), plan.output_lengths(total), strict=True)
+        ]
+        return one_or_many(plan.source.output_names, results)
+
+    def open(self, fixed: Any = None) -> Live:
+        """A stream with state of its own, which takes pieces of any length through `push` and `close`."""
+        return Live(self._plan, self._weights, self.init(fixed))
+
+    def __repr__(self) -> str:
+        lines = [f"Stream with {self._plan.state_bytes:,} bytes of state"]
+        for title, facts, timeless in (
+            ("inputs", self.inputs, "fixed"),
+            ("outputs", self.outputs, "running value"),
+        ):
+            lines.append(f"  {title}:")
+            for name, x in facts.items():
+                timing = (
+                    timeless if x.axis is None else f"axis {x.axis}, {x.size} frames a step, delay {x.delay}"
+                )
+                lines.append(f"    {plain(name)}: {Spec(x.dtype, x.shape)}, {timing}")
+        return "\n".join(lines)
+
+    def tree_flatten(self) -> tuple[tuple[Any], Plan]:
+        return (self._weights,), self._plan
+
+    @classmethod
+    def tree_unflatten(cls, plan: Plan, children: Iterable[Any]) -> "Stream":
+        return cls(plan, *children)
+
+
+def _in_chunks(x: Any, fact: Fact, steps: int) -> Any:
+    """`[steps, *chunk]`, filled up with zeros."""
+    assert fact.axis is not None and fact.size is not None
+    xp, axis = np if is_static(x) else jnp, fact.axis
+    x = xp.pad(x, [(0, steps * fact.size - x.shape[axis] if own == axis else 0) for own in range(x.ndim)])
+    return xp.moveaxis(x.reshape(*x.shape[:axis], steps, *fact.shape[axis:]), axis, 0)

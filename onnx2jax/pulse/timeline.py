@@ -1,0 +1,113 @@
+"""How long each tensor is, as a function of the input's length, and which input lengths work.
+
+A length is worked out at many input lengths at once, the *probes*: every short one, and a long run
+far out. So the rules compute lengths with the operators' ordinary formulas, on vectors.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.errors import NotStreamable
+
+_FAR = 2**20  # float32 shape arithmetic is still exact here
+_LONGEST_PERIOD = 1024
+
+
+class Misfit(NotStreamable):
+    """The graph would stream with chunks `factor` times as long."""
+
+    def __init__(self, reason: str, factor: int = 1) -> None:
+        super().__init__(reason)
+        self.factor = factor
+
+
+@dataclass(frozen=True, eq=False)
+class Length:
+    """An input of `k * size + r` frames gives `k * rate + offsets[r]`. `values` has that at each probe."""
+
+    rate: int
+    offsets: np.ndarray
+    values: np.ndarray
+
+    def at(self, total: Any, xp: Any = np) -> Any:
+        size = len(self.offsets)
+        if not self.rate % size and np.all(np.diff(self.offsets) == self.rate // size):
+            return total * (self.rate // size) + int(self.offsets[0])
+        return total // size * self.rate + xp.asarray(self.offsets.astype(np.int32))[total % size]
+
+    @property
+    def least_delay(self) -> int:
+        """With less, a step would give frames that do not exist if the input ends right after it."""
+        return -int(self.offsets.min())
+
+
+class Timeline:
+    """The probes, and what the graph has asked of the input's length so far."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._near = np.arange(1, 2 * size + 128)
+        ladder = np.geomspace(self._near[-1] + 1, _FAR, 64).astype(np.int64)
+        self._far = -(-_FAR // size) * size + np.arange(max(3 * size, 2 * _LONGEST_PERIOD) + 1)
+        self.probes = np.concatenate([self._near, ladder, self._far])
+        self.fits = np.ones(size, bool)  # by the frames left over after the last whole chunk
+        self.shortest = 0
+        self.longest: int | None = None
+        self.why_longest = ""
+        self._lengths: dict[tuple[int, bytes], Length] = {}
+
+    def length(self, values: Any) -> Length:
+        """The length that has these values at the probes."""
+        values = np.broadcast_to(values, self.probes.shape).astype(np.int64)
+        far, size = values[-len(self._far) :], self.size
+        rate = int(far[size] - far[0])
+        for factor in range(1, len(far) // (2 * size) + 1):
+            growth = far[factor * size :] - far[: -factor * size]
+            if growth[0] > 0 and np.all(growth == growth[0]):
+                if factor > 1:
+                    raise Misfit("its result does not grow by the same count in every step", factor)
+                offsets = far[:size] - self._far[0] // size * rate
+                steady = self.probes // size * rate + offsets[self.probes % size]
+                if self.holds(np.maximum(steady, 0) == np.maximum(values, 0)):
+                    return self._lengths.setdefault((rate, offsets.tobytes()), Length(rate, offsets, steady))
+                break
+        raise NotStreamable("a size here depends on the total length, and does not grow steadily with it")
+
+    def holds(self, truths: Any) -> bool:
+        """Whether something is true at every input length that works."""
+        return bool(np.all(truths | ~self._usable))
+
+    def constant(self, values: np.ndarray) -> Any:
+        """The value that all lengths give, or None. The probes are the last axis."""
+        last = values[..., np.flatnonzero(self._usable)[-1]]
+        return last if self.holds(values == last[..., None]) else None
+
+    def require(self, truths: np.ndarray, reason: str) -> None:
+        """Rules out the input lengths at which the whole model would fail."""
+        far = truths[-len(self._far) :]
+        self.fits = self.fits & far[: self.size]
+        if not self.fits.any() or not self.holds(truths | (self.probes < self._far[0])):
+            raise NotStreamable(reason)
+        if (failing := self.probes[~truths & self._usable]).size:
+            self.shortest = int(failing[-1]) + 1
+
+    def require_frames(self, length: Length, count: int) -> None:
+        self.shortest = max(self.shortest, self._most_input(length, count - 1) + 1)
+
+    def limit(self, length: Length, most: int, why: str) -> None:
+        """Ends the stream where a tensor would get more than `most` frames."""
+        longest = self._most_input(length, most)
+        if self.longest is None or longest < self.longest:
+            self.longest, self.why_longest = longest, why
+
+    def most_frames(self, length: Length) -> int | None:
+        return None if self.longest is None else int(length.at(np.int64(self.longest)))
+
+    def _most_input(self, length: Length, most: int) -> int:
+        return int(((most - length.offsets) // length.rate * self.size + np.arange(self.size)).max())
+
+    @property
+    def _usable(self) -> np.ndarray:
+        return self.fits[self.probes % self.size] & (self.probes >= self.shortest)

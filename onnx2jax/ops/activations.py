@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.axes import normalise
+from onnx2jax.ops.reductions import log_sum_exp_from_peak
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array
 
@@ -92,7 +93,8 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate not in ("none", "tanh"):
         raise InvalidModel(f"approximate must be none or tanh, not {approximate!r}")
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # 1 + tanh(u) would cancel for negative x; it is twice sigmoid(2 u).
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))  # jax.nn's erfc is slower
 
 
@@ -115,10 +117,7 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     axis = normalise(axis, x.ndim)
     shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
-    # The sum, less the 1 that the peak adds: log1p then keeps the small loss of a confident score.
-    peaks = (shifted == 0).astype(x.dtype)
-    rest = (jnp.exp(shifted) - peaks).sum(axis, keepdims=True) + (peaks.sum(axis, keepdims=True) - 1)
-    return shifted - jnp.log1p(rest)
+    return shifted - log_sum_exp_from_peak(jnp, shifted, (axis,))
 
 
 @op("Hardmax", since=13)

@@ -167,6 +167,9 @@ def clip(xp: Namespace, x: Array, min: Array | None = None, max: Array | None = 
     if object in (x.dtype, getattr(min, "dtype", None), getattr(max, "dtype", None)):
         x = x if min is None else maximum(xp, x, min)
         return x if max is None else minimum(xp, x, max)
+    if is_float(x.dtype):  # an omitted bound is the type's finite limit, so an infinity is clipped
+        largest = xp.asarray(jnp.finfo(x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     # Selecting keeps NaN, and gives a value on the bound its whole gradient.
     if min is not None:
         x = xp.where(x < min.reshape(()).astype(x.dtype), min.reshape(()).astype(x.dtype), x)

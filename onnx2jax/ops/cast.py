@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import InvalidModel
+from onnx2jax.errors import InvalidModel, Unsupported
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import available, from_onnx, is_float, is_integer
 from onnx2jax.ops.registry import op
@@ -39,6 +39,8 @@ def cast_like(
 @op("BitCast", elementwise=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     dtype = available(jnp, to)
+    if dtype != from_onnx(to):
+        raise Unsupported("a 64-bit pattern needs jax.config.update('jax_enable_x64', True)")
     if dtype.itemsize != x.dtype.itemsize:
         raise InvalidModel(f"{x.dtype} and {dtype} differ in width")
     return x.view(dtype)
@@ -71,6 +73,10 @@ def convert(xp: Namespace, x: Array, dtype: Any, saturate: int = 1, round_mode: 
         x = x if x.dtype == np.float64 else x.astype(np.float32)
         largest = float(jnp.finfo(dtype).max)
         return (xp.clip(x, -largest, largest) if saturate else x).astype(dtype)
+    if is_float(x.dtype) and is_integer(dtype) and jnp.iinfo(dtype).bits < 8:
+        # ONNX Runtime rounds to these types. Out of range is undefined, and 0 in the standard's tests.
+        whole, span = xp.trunc(x + xp.copysign(xp.full_like(x, 0.5), x)), jnp.iinfo(dtype)
+        x = xp.where((whole >= span.min) & (whole <= span.max), whole, xp.zeros_like(x))
     if is_float(x.dtype) and is_integer(dtype) and dtype.itemsize < 4:
         x = x.astype(np.int32)  # out of range, ONNX Runtime wraps where XLA saturates
     return x.astype(dtype)
@@ -78,6 +84,8 @@ def convert(xp: Namespace, x: Array, dtype: Any, saturate: int = 1, round_mode: 
 
 def _power_of_two(xp: Namespace, x: Array, saturate: int, round_mode: str) -> Array:
     """float8e8m0 holds an exponent alone."""
+    if round_mode not in ("up", "nearest", "down"):
+        raise InvalidModel(f"there is no round_mode {round_mode!r}")
     bits = x.view(np.uint32)
     exponent, fraction = (bits >> 23) & 0xFF, bits & 0x7FFFFF
     threshold = {"up": 1, "nearest": 0x400000, "down": 0x800000}[round_mode]

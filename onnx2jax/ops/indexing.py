@@ -9,11 +9,17 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import along, normalise, spread
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import int64, is_integer
+from onnx2jax.ops.dtypes import int64, is_float, is_integer, require_same_type
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, is_symbolic, to_namespace
 
-_SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min", "sub": "subtract"}
+# Each reduction as a method of JAX's `.at[]`, and as a NumPy function.
+_SCATTERS = {
+    "add": ("add", np.add),
+    "mul": ("multiply", np.multiply),
+    "max": ("max", np.maximum),
+    "min": ("min", np.minimum),
+}
 
 
 def checked(xp: Namespace, ctx: Context, indices: Any, size: Any) -> Array:
@@ -58,9 +64,8 @@ def _gathered(x: Array, indices: Array, axis: int) -> tuple[int, ...]:
 
 def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
     axis = normalise(axis, x.ndim)
-    if indices.ndim != x.ndim or any(
-        a > b for i, (a, b) in enumerate(zip(indices.shape, x.shape, strict=True)) if i != axis
-    ):
+    sizes = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
+    if indices.ndim != x.ndim or any(not is_symbolic(a, b) and a > b for a, b in sizes):
         raise InvalidInput("indices must have the data's rank, and be no larger along the other axes")
     chosen = checked(xp, ctx, indices, x.shape[axis])
     grids = (spread(xp.arange(size, dtype=chosen.dtype), i, x.ndim) for i, size in enumerate(indices.shape))
@@ -78,6 +83,8 @@ def _tuple_index(
     depth = indices.shape[-1]
     if batch_dims + depth > x.ndim or batch_dims >= indices.ndim:
         raise InvalidInput(f"indices of depth {depth} do not fit the data's rank")
+    if indices.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise InvalidInput(f"the data and the indices must agree in their first {batch_dims} axes")
     batch = [spread(xp.arange(x.shape[axis]), axis, indices.ndim - 1) for axis in range(batch_dims)]
     return (*batch, *(checked(xp, ctx, indices[..., i], x.shape[batch_dims + i]) for i in range(depth)))
 
@@ -89,14 +96,42 @@ def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, batch_dim
     return _take(xp, x, index)
 
 
-def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    if reduction not in _SCATTERS:
+def _scatter(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    if reduction not in ("none", "mean", *_SCATTERS):
         raise InvalidModel(f"there is no reduction {reduction!r}")
+    require_same_type(x, updates)
     if not updates.size:
         return x
-    if reduction == "mul" and jnp.issubdtype(x.dtype, jnp.floating):
+    if reduction == "mean":
+        return _scatter_mean(xp, x, index, updates)
+    if xp is np:
+        return _scatter_on_host(x, index, updates, reduction)
+    if reduction == "none":
+        return x.at[index].set(updates, mode="drop")
+    if x.dtype == np.bool_:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    if reduction == "mul" and is_float(x.dtype):
         return x * _products(x, index, updates)
-    return getattr(x.at[index], _SCATTERS[reduction])(updates, mode="drop")
+    return getattr(x.at[index], _SCATTERS[reduction][0])(updates, mode="drop")
+
+
+def _scatter_on_host(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    if any(part.dtype == object for part in index):
+        raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
+    y = x.astype(np.result_type(x, updates))
+    if reduction == "none":
+        y[index] = updates
+    else:
+        _SCATTERS[reduction][1].at(y, index, updates)
+    return y
+
+
+def _scatter_mean(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """The item in place counts as one of the terms. Integers round down."""
+    wide = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float(x.dtype) else np.int32
+    total = _scatter(xp, x.astype(wide), index, updates.astype(wide), "add")
+    count = _scatter(xp, xp.ones(x.shape, wide), index, xp.ones(updates.shape, wide), "add")
+    return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
 
 
 def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
@@ -121,21 +156,30 @@ def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
 @op("Scatter")
 @op("ScatterElements")
 def scatter_elements(
-    ctx: Context, x: Array, indices: AsIs, updates: Array, *, axis: int = 0, reduction: str = "none"
+    xp: Namespace,
+    ctx: Context,
+    x: Array,
+    indices: AsIs,
+    updates: Array,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> Array:
     if indices.shape != updates.shape:
         raise InvalidInput("indices and updates must have one shape")
-    return _scatter(x, _element_index(jnp, ctx, x, indices, axis), updates, reduction)
+    return _scatter(xp, x, _element_index(xp, ctx, x, indices, axis), updates, reduction)
 
 
 @op("ScatterND")
-def scatter_nd(ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none") -> Array:
+def scatter_nd(
+    xp: Namespace, ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none"
+) -> Array:
     if updates.shape != (expected := (*indices.shape[:-1], *x.shape[indices.shape[-1] :])):
         raise InvalidInput(f"updates must have the shape {list(expected)}")
     if not indices.shape[-1]:
-        whole = (jnp.zeros(indices.shape[:-1], int),)
-        return _scatter(x[None], whole, updates, reduction)[0]
-    return _scatter(x, _tuple_index(jnp, ctx, x, indices), updates, reduction)
+        whole = (xp.zeros(indices.shape[:-1], int),)
+        return _scatter(xp, x[None], whole, updates, reduction)[0]
+    return _scatter(xp, x, _tuple_index(xp, ctx, x, indices), updates, reduction)
 
 
 @op("TensorScatter")
@@ -149,6 +193,8 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> Array:
     axis = normalise(axis, cache.ndim)
+    if mode not in ("linear", "circular") or not axis:
+        raise InvalidModel("mode must be linear or circular, and axis cannot be the batch's")
     batch, length = cache.shape[0], cache.shape[axis]
     starts = jnp.zeros(batch, int64()) if write_indices is None else write_indices
     positions = starts[:, None] + jnp.arange(update.shape[axis], dtype=starts.dtype)
@@ -157,13 +203,18 @@ def tensor_scatter(
     return jnp.moveaxis(rows.set(jnp.moveaxis(update, axis, 1), mode="drop"), 1, axis)
 
 
-def reversed_within(x: Array, lengths: Array) -> Array:
+def reversed_within(x: Array, lengths: Array, xp: Namespace = jnp) -> Array:
     """`x[time, batch, ...]`, with the first `lengths[batch]` frames of each sequence reversed."""
-    time = jnp.arange(x.shape[0])[:, None]
-    return x[jnp.where(time < lengths, lengths - 1 - time, time), jnp.arange(x.shape[1])]
+    time = xp.arange(x.shape[0])[:, None]
+    return x[xp.where(time < lengths, lengths - 1 - time, time), xp.arange(x.shape[1])]
 
 
 @op("ReverseSequence")
-def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+def reverse_sequence(
+    xp: Namespace, ctx: Context, x: Array, lengths: AsIs, *, batch_axis: int = 1, time_axis: int = 0
+) -> Array:
     axes = (time_axis, batch_axis)
-    return jnp.moveaxis(reversed_within(jnp.moveaxis(x, axes, (0, 1)), lengths), (0, 1), axes)
+    if lengths.shape != (x.shape[batch_axis],):
+        raise InvalidInput("there must be one length for each sequence of the batch")
+    lengths = checked(xp, ctx, lengths, x.shape[time_axis] + 1)
+    return xp.moveaxis(reversed_within(xp.moveaxis(x, axes, (0, 1)), lengths, xp), (0, 1), axes)

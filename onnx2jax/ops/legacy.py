@@ -10,8 +10,9 @@ from onnx2jax.ops.axes import spread
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.shape import identity
 from onnx2jax.ops.slicing import slice_
-from onnx2jax.ops.values import Array, Namespace, PreferStatic, Static
+from onnx2jax.ops.values import Array
 
+op("DynamicSlice")(slice_)
 op("MemcpyFromHost")(identity)
 op("MemcpyToHost")(identity)
 
@@ -49,10 +50,3 @@ def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] | None = None)
     if min(*border, rows, columns) < 0 or top + rows > height or left + columns > width:
         raise InvalidInput("the crop does not fit the image")
     return x[:, :, top : top + rows, left : left + columns]
-
-
-@op("DynamicSlice")
-def dynamic_slice(
-    xp: Namespace, x: Array, starts: PreferStatic, ends: PreferStatic, axes: Static[list[int]] | None = None
-) -> Array:
-    return slice_(xp, x, starts, ends, axes)

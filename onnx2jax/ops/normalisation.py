@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.axes import normalise, normalise_all, spread
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.dtypes import from_onnx
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.ops.values import Array
@@ -18,6 +20,14 @@ from onnx2jax.ops.values import Array
 def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     mean = x.mean(tuple(axes), keepdims=True)
     return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _stashed(stash_type: int) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(from_onnx(stash_type))
 
 
 def _trailing(x: Array, axis: int) -> tuple[int, ...]:
@@ -38,16 +48,16 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Array]:
-    if not training_mode and any(ctx.outputs[1:]):
-        raise Unsupported("its statistics are outputs only with training_mode=1, from opset 14 on")
     stored, axes = as_stored(x if spatial else untagged(x))
     channel, running = axes[1] if x.ndim > 1 else 0, []
-    if training_mode:
-        batch = [m.ravel() for m in moments(stored, [axis for axis in axes if axis != channel])]
+    if training_mode or len(ctx.outputs) > 1:  # before opset 14, the extra outputs ask for training
+        over = [axis for axis in axes if axis != channel] if spatial else [0]
+        batch = [m.reshape(mean.shape) for m in moments(stored, over)]
         running = [
             old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch, strict=True)
         ]
         mean, variance = batch
+        running += [mean, jax.lax.rsqrt(variance + epsilon)]
     terms = [untagged(term).astype(x.dtype) for term in (scale, bias, mean, variance)]
     scale, bias, mean, variance = (spread(term, channel, x.ndim) if spatial else term for term in terms)
     return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
@@ -61,7 +71,7 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
     return permuted((stored - mean) * gain + spread(bias, axes[1], x.ndim), axes)
 
 
-@op("LayerNormalization", upcast=True)
+@op("LayerNormalization")
 def layer_normalization(
     x: Array,
     scale: Array,
@@ -71,20 +81,23 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Array]:
-    """Statistics are in float32 or wider, whatever `stash_type` allows."""
-    mean, variance = moments(x, _trailing(x, axis))
+    """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
+    wide = _widened(x)
+    mean, variance = moments(wide, _trailing(x, axis))
     inverse = jax.lax.rsqrt(variance + epsilon)
-    y = (x - mean) * inverse * scale
-    return [y if bias is None else y + bias, mean, inverse]
+    y = (wide - mean) * inverse * scale
+    y = y if bias is None else y + bias
+    return [y.astype(x.dtype), *(term.astype(_stashed(stash_type)) for term in (mean, inverse))]
 
 
-@op("SimplifiedLayerNormalization", upcast=True)
-@op("RMSNormalization", upcast=True)
+@op("SimplifiedLayerNormalization")
+@op("RMSNormalization")
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Array]:
-    inverse = jax.lax.rsqrt(jnp.square(x).mean(_trailing(x, axis), keepdims=True) + epsilon)
-    return [(x * inverse).astype(scale.dtype) * scale, inverse]
+    wide = _widened(x)
+    inverse = jax.lax.rsqrt(jnp.square(wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
 
 
 @op("GroupNormalization", upcast=True)
@@ -101,10 +114,16 @@ def group_normalization(
     return ((groups - mean) * jax.lax.rsqrt(variance + epsilon)).reshape(x.shape) * scale + bias
 
 
-@op("MeanVarianceNormalization", upcast=True)
+@op("MeanVarianceNormalization", since=9, upcast=True)
 def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
-    mean, variance = moments(x, normalise_all(axes, x.ndim))
+    mean, variance = moments(x, normalise_all(axes or range(x.ndim), x.ndim))
     return (x - mean) / (root(variance) + epsilon)
+
+
+@op("MeanVarianceNormalization", upcast=True)
+def mean_variance_before_opset_9(x: Array, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
+    axes = [axis for axis in range(x.ndim) if axis != 1 or across_channels]
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - moments(x, axes)[0]
 
 
 @op("LpNormalization", upcast=True)

@@ -13,7 +13,7 @@ from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.axes import along, normalise
 from onnx2jax.ops.dtypes import highest, int64, is_float, is_integer, lowest
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Namespace, Static, to_namespace
+from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, to_namespace
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Namespace, Array, Axes], Array]
@@ -99,7 +99,15 @@ def _log_sum_exp(xp: Namespace, x: Array, axes: Axes) -> Array:
     peak = _max(xp, x, axes)
     peak = xp.where(xp.isfinite(peak), peak, 0)
     peak = peak if xp is np else jax.lax.stop_gradient(peak)
-    return _log_sum(xp, xp.exp(x - peak), axes) + peak
+    return log_sum_exp_from_peak(xp, x - peak, axes) + peak
+
+
+def log_sum_exp_from_peak(xp: Namespace, x: Array, axes: Axes) -> Array:
+    """For `x` whose largest item is 0. Leaving out that item's 1 keeps the tiny loss of a confident score."""
+    powers = xp.exp(x)
+    total, rest = _sum(xp, powers, axes), _sum(xp, xp.where(x > -1, powers - 1, powers), axes)
+    confident = xp.abs(total - 1) < 0.25  # then only the peak is above -1
+    return xp.where(confident, xp.log1p(xp.where(confident, rest, 0)), xp.log(total))
 
 
 def _arg_extreme(name: str) -> None:
@@ -142,7 +150,7 @@ def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
 def top_k(x: Array, k: Static[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Array]:
     """The result is always sorted, which also satisfies `sorted=0`."""
     axis = normalise(axis, x.ndim)
-    if not 0 <= k <= x.shape[axis]:
+    if not is_symbolic(k, x.shape[axis]) and not 0 <= k <= x.shape[axis]:
         raise InvalidInput(f"k is {k}, but the axis has {x.shape[axis]} items")
     keys = jax.lax.stop_gradient(jnp.moveaxis(x, axis, -1))
     keys = keys if largest else -keys if is_float(x.dtype) else ~keys

@@ -13,6 +13,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.axes import normalise_all, spread
 from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.sampling import cubic_weight
 from onnx2jax.ops.values import Array, Static, is_symbolic
 
 _F = np.float32  # ONNX Runtime finds positions in float32, and ties fall as its rounding has them
@@ -79,11 +80,10 @@ class Sampling:
         squeeze = min(scale, 1) if self.antialias else 1
         reach = math.ceil((2 if self.mode == "cubic" else 1) / squeeze)
         indices = np.floor(positions).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
-        gap, a = np.abs(indices - positions[:, None].astype(float)) * squeeze, self.cubic_coeff_a
-        weights = np.maximum(1 - gap, 0)
-        if self.mode == "cubic":
-            far = np.where(gap < 2, ((a * gap - 5 * a) * gap + 8 * a) * gap - 4 * a, 0)
-            weights = np.where(gap <= 1, ((a + 2) * gap - (a + 3)) * gap * gap + 1, far)
+        gap = np.abs(indices - positions[:, None].astype(float)) * squeeze
+        weights = (
+            cubic_weight(np, gap, self.cubic_coeff_a) if self.mode == "cubic" else np.maximum(1 - gap, 0)
+        )
         if self.exclude_outside:
             weights = np.where((indices < 0) | (indices >= length), 0, weights)
         total = weights.sum(1, keepdims=True)
@@ -139,7 +139,9 @@ def _targets(
     ]
     if policy == "stretch":
         return list(zip(sizes or (), ratios, strict=True))
-    ratio = {"not_larger": min, "not_smaller": max}[policy](ratios)
+    if policy not in ("not_larger", "not_smaller"):
+        raise InvalidModel(f"there is no keep_aspect_ratio_policy {policy!r}")
+    ratio = min(ratios) if policy == "not_larger" else max(ratios)
     return [(math.floor(_F(ratio) * _F(n) + 0.5), ratio) for n in lengths]
 
 
@@ -157,22 +159,26 @@ def _resample(
         else [(0.0, 1.0)] * len(axes)
     )
     y = x if is_float(x.dtype) or sampling.mode == "nearest" else x.astype(_F)
+    same_shape = all(size == x.shape[axis] for axis, (size, _) in zip(axes, targets, strict=True))
     outside: Any = False
     for axis, (size, scale), region in zip(axes, targets, regions, strict=True):
-        if scale != 1 or size != x.shape[axis] or region != (0, 1):
+        # Where a scale is too near 1 to change the size, ONNX Runtime mostly copies.
+        copied = size == x.shape[axis] and (scale == 1 or same_shape or sampling.antialias)
+        if not copied or region != (0, 1):
             y = sampling.along(y, axis, size, scale, region)
             if cropping:
                 outside = outside | spread(sampling.outside(x.shape[axis], size, scale, region), axis, x.ndim)
     if cropping:
         y = jnp.where(outside, np.array(sampling.extrapolation_value).astype(y.dtype), y)
-    if y.dtype != x.dtype:
-        span = jnp.iinfo(x.dtype)
-        y = jnp.clip(
-            jnp.round(y) if sampling.antialias or sampling.mode == "cubic" else y,
-            float(span.min),
-            float(span.max),
-        )
-    return y.astype(x.dtype)
+    return y if y.dtype == x.dtype else _as_integers(y, x.dtype, sampling)
+
+
+def _as_integers(y: Array, dtype: np.dtype, sampling: Sampling) -> Array:
+    """Plain linear blends truncate, but rounding error must not turn a flat 255 into 254."""
+    nearest, span = jnp.round(y), jnp.iinfo(dtype)
+    if not sampling.antialias and sampling.mode != "cubic":
+        nearest = jnp.where(jnp.abs(y - nearest) < 1e-4, nearest, y)
+    return jnp.clip(nearest, float(span.min), float(span.max)).astype(dtype)
 
 
 @op("Resize", since=11, upcast=True)

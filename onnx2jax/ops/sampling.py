@@ -98,7 +98,7 @@ def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0
     grid = columns[..., rank]
     for axis, count in enumerate(size[2:]):
         at = jnp.arange(count, dtype=theta.dtype)
-        unit = 2 * at / jnp.maximum(count - 1, 1) - 1 if align_corners else (2 * at + 1) / count - 1
+        unit = 1 - 2 * at[::-1] / jnp.maximum(count - 1, 1) if align_corners else (2 * at + 1) / count - 1
         grid = grid + spread(unit, axis + 1, rank + 2) * columns[..., rank - 1 - axis]
     return grid
 

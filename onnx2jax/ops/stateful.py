@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops import products
+from onnx2jax.ops import flow, products
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array
@@ -70,7 +70,7 @@ def linear_attention(
         state = state + k[..., None] * v[..., None, :]
         return state, (products.matmul(ctx, q, state), state.astype(initial.dtype) if ctx.wants(2) else None)
 
-    final, (y, states) = jax.lax.scan(step, initial.astype(working), (q, k, v, gates, rates))
+    final, (y, states) = flow.scan(step, initial.astype(working), (q, k, v, gates, rates))
     y = y.swapaxes(0, 1).reshape(batch, length, heads * y.shape[3] * y.shape[4])
     return [
         y.astype(query.dtype),

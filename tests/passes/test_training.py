@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.support import assert_close, graph, normal
+
+GRADIENT = "ai.onnx.preview.training.Gradient"
+
+
+def test_gradient_is_taken_at_the_values_that_the_node_is_given():
+    body = f"""p = Mul(a, w) c = Mul(p, b) y = {GRADIENT}<xs=["a"], zs=["b"], y="c">(a, other)"""
+    w, a, b, other = normal(4, 3)
+    model = onnx2jax.compile(graph(body, "y, c", a="float[3]", b="float[3]", other="float[3]", w=w))
+    assert_close(list(model(a, b, other)), [w * other, a * w * b])
+
+
+def test_gradient_starts_at_inner_tensors_and_nests():
+    body = f"""h = Add(x, x) c = Sin(h)
+        first = {GRADIENT}<xs=["h"], y="c">(h) second = {GRADIENT}<xs=["x"], y="first">(x)"""
+    x = normal(3)
+    model = onnx2jax.compile(graph(body, "first, second", x="float[3]"))
+    assert_close(list(model(x)), [np.cos(2 * x), -2 * np.sin(2 * x)])
+
+
+def test_gradient_of_an_unknown_tensor_is_refused():
+    with pytest.raises(onnx2jax.InvalidModel, match="no tensor 'missing'"):
+        onnx2jax.compile(graph(f'y = {GRADIENT}<xs=["x"], y="missing">(x)', x="float[3]"))
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, mask"])
+def test_a_dropout_at_inference_leaves_no_randomness_in_the_program(outputs):
+    stored = {"ratio": np.float32(0.5), "training": False}
+    model = onnx2jax.compile(graph("y, mask = Dropout(x, ratio, training)", outputs, x="float[3]", **stored))
+    assert "random" not in str(jax.make_jaxpr(model)(normal(3)))

@@ -1,0 +1,94 @@
+"""The standard's node suite through `onnx2jax.backend`, with every case that fails listed beside why."""
+
+import functools
+import warnings
+
+import jax
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import onnx2jax
+from onnx2jax import backend
+from tests.support import assert_close, graph, normal
+
+_DRAWS = "compares random draws with NumPy's"
+_NOISE = "expects NumPy's rounding error, 2e-7, where the exact answer and ours is 0"
+FAILING = {
+    "test_attention_4d_causal_fp16_expanded": "expects the rounding of a softmax worked out in float16",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts the overhang of ceil_mode as padding; ONNX Runtime does not, and nor do we"
+    ),
+    "test_bernoulli": _DRAWS,
+    "test_bernoulli_double": _DRAWS,
+    "test_bernoulli_double_expanded": _DRAWS,
+    "test_bernoulli_expanded": _DRAWS,
+    "test_bernoulli_seed": _DRAWS,
+    "test_bernoulli_seed_expanded": _DRAWS,
+    "test_dft_inverse": _NOISE,
+    "test_dft_inverse_opset19": _NOISE,
+    "test_loop16_seq_none": "the runner cannot compare a sequence that holds a scalar",
+    "test_training_dropout": _DRAWS,
+    "test_training_dropout_default": _DRAWS,
+    "test_training_dropout_default_mask": _DRAWS,
+    "test_training_dropout_mask": _DRAWS,
+}
+SHARDS = 24
+
+
+@functools.cache
+def node_cases():
+    """Building them takes seconds, so it waits until a test runs rather than slow every collection."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def failure(case):
+    """Why a case fails, or None."""
+    try:
+        prepared = backend.prepare(case.model)
+        for inputs, outputs in case.data_sets:
+            got = prepared.run(list(map(as_array, inputs)))
+            Runner.assert_similar_outputs(list(map(as_array, outputs)), got, case.rtol, case.atol)
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_node_cases_pass_but_for_those_listed(shard):
+    cases = np.array_split(np.array(node_cases(), object), SHARDS)[shard]
+    with jax.enable_x64(True):
+        failures = {case.name: reason for case in cases if (reason := failure(case))}
+    jax.clear_caches()
+
+    assert {name: reason for name, reason in failures.items() if name not in FAILING} == {}
+    assert [case.name for case in cases if case.name in FAILING] == list(failures)
+
+
+def test_every_listed_case_exists():
+    assert FAILING.keys() <= {case.name for case in node_cases()}
+
+
+def test_inputs_come_by_position_or_name_and_outputs_are_numpy():
+    model, x = graph("y = Neg(x)", x="float[2]"), normal(2)
+    for inputs in (x, [x], {"x": x}):
+        outputs = backend.run_model(model, inputs)
+        assert isinstance(outputs["y"], np.ndarray)
+        assert_close(outputs, [-x])
+
+
+@pytest.mark.parametrize("device", ["CPU:99", "CPU:first", "ABACUS"])
+def test_a_missing_device_is_refused(device):
+    assert backend.supports_device("CPU") and not backend.supports_device(device)
+    with pytest.raises(onnx2jax.InvalidInput, match="no device"):
+        backend.prepare(graph("y = Neg(x)", x="float[2]"), device)

@@ -61,7 +61,9 @@ def test_one_export_serves_every_size(name, shape, part):
 def test_a_symbolic_size_can_be_a_value():
     body = "s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) f = Cast<to=1>(r) y = Add(x, f)"
     model = onnx2jax.compile(graph(body, x="float[n]", zero=ints(0)[0], one=ints(1)[0]))
-    assert_close(jax.export.export(jax.jit(model))(abstract("n")).call(normal(3)), normal(3) + np.float32([0, 1, 2]))
+    assert_close(
+        jax.export.export(jax.jit(model))(abstract("n")).call(normal(3)), normal(3) + np.float32([0, 1, 2])
+    )
 
 
 def test_an_export_runs_without_this_package(tmp_path):

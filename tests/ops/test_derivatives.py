@@ -1,0 +1,128 @@
+"""Holds every registered operator's derivatives against finite differences."""
+
+import contextlib
+import functools
+import importlib
+import warnings
+import zlib
+
+import jax
+import numpy as np
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+import onnx2jax
+from onnx2jax.ops.registry import INTERNAL, OPERATORS
+from onnx2jax.ops.values import Role
+from tests.ops.derivative_cases import NOT_DIFFERENTIABLE, WRITTEN
+from tests.support import normal
+
+importlib.import_module("onnx2jax.model")  # registers every operator
+
+EXCUSED = {name for names in NOT_DIFFERENTIABLE.values() for name in names.split()}
+STEP = 2e-3
+QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+def qualified(domain, name):
+    return f"{domain}.{name}" if domain else name
+
+
+REGISTERED = sorted(qualified(*key) for key in OPERATORS if key[0] != INTERNAL)
+
+
+def is_float32(value):
+    return getattr(value, "dtype", None) == np.float32
+
+
+@functools.cache
+def suite():
+    """The node suite's cases from floats to floats by operator; first the smallest with the most inputs."""
+    with warnings.catch_warnings(action="ignore"):
+        loaded = load_model_tests(kind="node")
+    cases = {}
+    for case in sorted(loaded, key=lambda case: case.name):
+        (inputs, outputs), (node, *others) = case.data_sets[0], case.model.graph.node
+        floats = [x for x in inputs if is_float32(x)]
+        tame = all(x.size and np.all(np.abs(x) < 1e5) for x in floats)
+        if floats and tame and any(map(is_float32, outputs)) and not others:
+            feeds = dict(zip((value.name for value in case.model.graph.input), inputs, strict=False))
+            size = sum(x.size for x in floats)
+            rank = (size > 2000, -len(floats), size < 6, size)
+            cases.setdefault(qualified(node.domain, node.op_type), []).append((rank, case.model, feeds))
+    return {name: [case[1:] for case in sorted(found, key=lambda c: c[0])] for name, found in cases.items()}
+
+
+def cases_of(name):
+    """Written cases whose last node it is, then the suite's, then written ones that use it on the way."""
+    kinds = [[qualified(node.domain, node.op_type) for node in proto.graph.node] for proto, _ in WRITTEN]
+    ending, using = (
+        [case for case, used in zip(WRITTEN, kinds, strict=True) if name in used[start:]] for start in (-1, 0)
+    )
+    return ending + suite().get(name, []) + using
+
+
+def as_function(proto, feeds):
+    """The float outputs as a function of the float inputs that set no shape, and a point off any tie."""
+    model = onnx2jax.compile(proto)
+    nodes = model._program.graph.nodes
+    fixed = {
+        n for node in nodes for i, n in enumerate(node.inputs) if node.op.parameter(i).role is Role.STATIC
+    }
+    point = {
+        name: x * (1 - 0.05 * np.abs(normal(*x.shape, seed=name))) + np.float32(0.02)
+        for name, x in feeds.items()
+        if is_float32(x) and name not in fixed
+    }
+    return lambda xs: [y for y in model.run(feeds | xs).values() if is_float32(y)], point
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
+
+
+def assert_slope(got, up, down, what):
+    want = (flat(up) - flat(down)) / (2 * STEP)
+    noise = 4 * np.finfo(np.float32).eps * np.linalg.norm(flat(up)) / STEP
+    assert np.linalg.norm(flat(got) - want) <= 0.02 * np.linalg.norm(want) + noise + 1e-6, what
+
+
+def check_derivatives(function, point, *, second_order):
+    def mixed(xs):
+        return sum((y * normal(*y.shape)).sum() for y in function(xs))
+
+    def everything(xs, direction):
+        value, forward = jax.jvp(function, (xs,), (direction,))
+        if second_order:
+            return value, forward, *jax.jvp(jax.grad(mixed), (xs,), (direction,))
+        return value, forward, jax.grad(mixed)(xs), None
+
+    zeros = jax.tree.map(np.zeros_like, point)
+    with contextlib.suppress(onnx2jax.NotStatic):  # a result whose size depends on values runs in stages
+        everything = jax.jit(everything).lower(point, point).compile(QUICKLY)
+
+    for name, x in point.items():
+        direction = zeros | {name: np.sign(normal(*x.shape, seed=1)) * np.clip(np.abs(x), 0.1, 1)}
+        up, down = (everything(point | {name: x + h * direction[name]}, zeros) for h in (STEP, -STEP))
+        value, forward, gradient, curvature = everything(point, direction)
+
+        assert_slope(forward, up[0], down[0], f"forward mode, to {name}")
+        terms = flat(forward) * flat([normal(*y.shape) for y in value])
+        error = flat(gradient) @ flat(direction) - terms.sum()
+        assert abs(error) <= 1e-3 * np.abs(terms).sum() + 1e-5, f"reverse mode, to {name}"
+        if second_order:
+            assert_slope(curvature, up[2], down[2], f"second order, to {name}")
+
+    value, _, gradient, _ = everything(zeros, zeros)
+    assert np.isfinite(flat(gradient)).all() or not np.isfinite(flat(value)).all(), "at zero"
+
+
+def test_every_excuse_names_an_operator():
+    assert not EXCUSED.difference(REGISTERED)
+
+
+@pytest.mark.parametrize("name", [name for name in REGISTERED if name not in EXCUSED])
+def test_derivatives_match_finite_differences(name):
+    cases = cases_of(name)
+    assert cases, "add a case to WRITTEN, or a reason to NOT_DIFFERENTIABLE, in derivative_cases.py"
+    check_derivatives(*as_function(*cases[0]), second_order=zlib.crc32(name.encode()) % 3 == 0)

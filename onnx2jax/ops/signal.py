@@ -10,10 +10,11 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops import chirp
 from onnx2jax.ops.axes import along, normalise
 from onnx2jax.ops.dtypes import from_onnx
 from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, to_namespace
+from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, surely_at_most, to_namespace
 
 
 def _numbers(x: Array) -> Array:
@@ -102,7 +103,12 @@ def stft(
     if window is not None and window.shape != (frame_length,):
         raise InvalidInput(f"the window must have frame_length = {frame_length} items")
     frames = _frames(signal, frame_length, frame_step)
-    return _spectrum(frames if window is None else frames * window, frame_length, 2, onesided)
+    frames = frames if window is None else frames * window
+    short = frames.dtype == np.float32 and surely_at_most(frame_length, chirp.LONGEST)
+    if short and frame_length.bit_count() > 1:  # not a power of two
+        matrix = chirp.dft_matrix(frame_length)[:, : frame_length // 2 + 1 if onesided else None]
+        return jnp.tensordot(frames, matrix, 1, precision="highest")
+    return _spectrum(frames, frame_length, 2, onesided)
 
 
 def _cosine_sum(xp: Namespace, size: int, terms: Sequence[float], periodic: int, datatype: int) -> Array:
@@ -163,7 +169,8 @@ def mel_weight_matrix(
     limits.enforce(count * num_mel_bins, limits.FOLDED_ELEMENTS, "the items of a mel matrix")
     if not all(0 <= (dft_length + 1) * edge // sample_rate < count for edge in hertz):
         raise InvalidInput("the edges must lie between 0 and half of the sample rate")
-    mels = np.linspace(*np.log10(1 + hertz / 700), num_mel_bins + 2, endpoint=False)
+    low, high = np.log10(1 + hertz / 700)
+    mels = np.linspace(low, high, num_mel_bins + 2, endpoint=False)
     corners = np.floor((dft_length + 1) * 700 * (10**mels - 1) / sample_rate)
     left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(count)[:, None]
     rising, falling = (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)

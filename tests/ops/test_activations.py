@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import pytest
 
 import onnx2jax
 from tests.ops.drawn import FLOATS, seeded
@@ -54,6 +56,12 @@ def test_exponentials_stay_finite_for_huge_scores():
 def test_log_softmax_keeps_the_loss_of_a_confident_score():
     y = onnx2jax.compile(graph("y = LogSoftmax(x)", x="float[2]"))([25.0, 0.0])
     assert_close(y, np.float32([-np.exp(-25), -25]), atol=0)
+
+
+@pytest.mark.parametrize("x", [[9.0, 0.0, -1.0], [2.0, 2.0, 1.5]], ids=["confident", "tied"])
+def test_log_softmax_has_the_gradient_of_jaxs(x):
+    model, x = onnx2jax.compile(graph("y = LogSoftmax(x)", x="float[3]")), np.float32(x)
+    assert_close(jax.jit(jax.jacrev(model))(x), jax.jit(jax.jacrev(jax.nn.log_softmax))(x))
 
 
 def test_tanh_gelu_is_accurate_in_its_tail():

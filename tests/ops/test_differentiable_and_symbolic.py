@@ -74,7 +74,7 @@ def compiled(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_finite_at_zero_and_for_large_inputs(family):
     model = compiled(family)
-    gradient = jax.jit(jax.grad(lambda x: sum(np.float32(1e-3) * jax.numpy.nansum(y) for y in model(x))))
+    gradient = jax.jit(jax.grad(lambda x: sum(jax.numpy.nansum(y) for y in model(x))))
     x = normal(2, 4, 6, 6)
     x[0] = 0
 

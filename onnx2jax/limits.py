@@ -8,6 +8,7 @@ EXPANDED_NODES = 500_000
 UNROLLED_TRIPS = 1024
 FOLDED_ELEMENTS = 2**26
 TENSOR_ELEMENTS = 2**36
+GENERATED_ELEMENTS = 2**28
 
 
 def enforce(amount: int, limit: int, what: str) -> None:

@@ -1,4 +1,7 @@
-"""Turns a model's proto into our graph: names made unique, functions inlined, stored tensors set aside."""
+"""Turns a model's proto into our graph: names made unique, functions inlined, stored tensors set aside.
+
+It reads the proto itself, because onnx-ir cannot read the map types that ZipMap exports declare.
+"""
 
 from collections import ChainMap
 from collections.abc import Mapping

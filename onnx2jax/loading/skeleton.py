@@ -108,7 +108,7 @@ def _normalise(graph: onnx.GraphProto | onnx.FunctionProto, external: ExternalDa
     for attribute in (a for node in graph.node if node.op_type == "Constant" for a in node.attribute):
         if attribute.HasField("sparse_tensor"):
             array = densify(attribute.sparse_tensor, external)
-        elif len(attribute.floats) > 1:
+        elif attribute.floats:
             array = np.array(attribute.floats, np.float32)
         else:
             continue

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops import flow
 from onnx2jax.ops.ml.tables import as_rows, fixed
 from onnx2jax.ops.values import Array, is_symbolic
 
@@ -128,7 +129,7 @@ def _evaluate_row(forest: Forest, combine: str, row: Array) -> tuple[Array, Arra
         outcome = (value >= threshold).astype(np.int32) + (value > threshold)
         return _at(forest.children.ravel(), 4 * nodes + jnp.where(jnp.isnan(value), MISSING, outcome))
 
-    leaves = _at(forest.leaves, jax.lax.fori_loop(0, forest.depth, descend, forest.roots))
+    leaves = _at(forest.leaves, flow.fori_loop(0, forest.depth, descend, forest.roots))
     targets, weights = _at(forest.targets, leaves), _at(forest.weights, leaves)
     weights = weights.astype(jnp.result_type(weights, row, np.float32))
     start = jnp.full(forest.target_count, {"add": 0, "min": np.inf, "max": -np.inf}[combine], weights.dtype)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidModel
+from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.ml.linear import columns, features
 from onnx2jax.ops.ml.scores import TRANSFORMS, both_classes, labelled, transformed
@@ -197,11 +198,11 @@ def _coupled(pairwise: Array) -> Array:
 
     def sweep(_: Array, p: Array) -> Array:
         unsettled = abs(slopes(p)).max(1, keepdims=True) >= 0.005 / classes
-        return jax.lax.cond(
+        return flow.cond(
             unsettled.any(),
-            lambda: jnp.where(unsettled, jax.lax.fori_loop(0, classes, update, p), p),
+            lambda: jnp.where(unsettled, flow.fori_loop(0, classes, update, p), p),
             lambda: p,
         )
 
     # A fixed count, so that reverse mode works; a sweep costs little once every row has settled.
-    return jax.lax.fori_loop(0, 100, sweep, jnp.full(pairwise.shape[:2], 1 / classes, pairwise.dtype))
+    return flow.fori_loop(0, 100, sweep, jnp.full(pairwise.shape[:2], 1 / classes, pairwise.dtype))

@@ -1,0 +1,244 @@
+"""The commands and their options. Nothing here may import JAX or onnx, so that `--help` is quick."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from onnx2jax.cli import options
+from onnx2jax.cli.terminal import Report, deliver
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_INPUT_HELP = "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz or WAV; a value is JSON, such as [1,2]."
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
+Inputs = Annotated[list[str] | None, Argument(metavar="[INPUT]...", help=_INPUT_HELP)]
+MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="The same as INPUT.")]
+Tensors = Annotated[
+    list[str] | None, Option("--tensor", metavar="NAME", help="A tensor to give in place of the outputs.")
+]
+Dims = Annotated[
+    list[str] | None, Option("--dim", metavar="NAME=N", help="The size of a symbolic dimension.")
+]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="INPUT=N,N,...", help="The shape of a generated input.")
+]
+Axis = Annotated[
+    list[str] | None,
+    Option(
+        "--axis", metavar="AXIS", help="The time axis: a dimension's name, or INPUT=INDEX for each input."
+    ),
+]
+Size = Annotated[
+    int | None, Option(min=1, help="Input frames per step. By default, a size that fits the model.")
+]
+MaxContext = Annotated[int | None, Option(min=1, help="The most frames that attention may look back.")]
+Precision = Annotated[Literal["float32", "tf32", "bfloat16"], Option(help="How matrices are multiplied.")]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="For random operators and generated inputs.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"onnx2jax {version('onnx2jax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def onnx2jax(
+    _: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run ONNX models with JAX.
+
+    \b
+    Examples:
+      onnx2jax inspect model.onnx
+      onnx2jax run model.onnx x.npy -o y.npz
+      onnx2jax verify model.onnx
+
+    Exit codes: 0 fine, 1 a mismatch or a refused model, 2 a mistake in the command or its inputs.
+    """
+
+
+@app.command()
+def inspect(
+    model: Model,
+    axis: Axis = None,
+    size: Size = None,
+    dim: Dims = None,
+    max_context: MaxContext = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a model, and say if it can run.
+
+    Lists its inputs, outputs, weights and operators, what is unsupported and what must be static.
+    With --axis, also whether it streams and at what delay.
+
+    \b
+    Examples:
+      onnx2jax inspect model.onnx
+      onnx2jax inspect model.onnx --axis T --size 160
+    """
+
+    def work() -> Report:
+        from onnx2jax.cli.describe import describe_model
+        from onnx2jax.cli.pulsing import Pulsing
+
+        return describe_model(model, Pulsing(axis or [], size, options.size("--dim", dim), max_context))
+
+    deliver(work, as_json)
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="An .npz file for the outputs, or .npy for the only one.")
+    ] = None,
+    tensor: Tensors = None,
+    precision: Precision = "float32",
+    check: Annotated[
+        bool, Option("--check", help="Stop at an index out of range or a division by 0.")
+    ] = False,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Run a model on inputs from files.
+
+    \b
+    Examples:
+      onnx2jax run model.onnx x.npy -o y.npz
+      onnx2jax run model.onnx inputs.npz -o outputs.npz
+      onnx2jax run vad.onnx input=frame.npy state=state.npy sr=16000
+    """
+
+    def work() -> Report:
+        from onnx2jax.cli.run import run_model
+
+        entries = [*(inputs or []), *(more or [])]
+        return run_model(
+            model, entries, output, seed, outputs=tensor or None, precision=precision, check=check
+        )
+
+    deliver(work, as_json)
+
+
+@app.command()
+def verify(
+    model: Model,
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    tolerance: Annotated[
+        float, Option(min=0, help="The error allowed, as a share of each output's peak.")
+    ] = 1e-3,
+    dim: Dims = None,
+    shape: Shapes = None,
+    precision: Precision = "float32",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare the outputs with ONNX Runtime's.
+
+    Inputs that are not given are generated. On a mismatch it names the first node that differs.
+
+    \b
+    Examples:
+      onnx2jax verify model.onnx
+      onnx2jax verify model.onnx --dim batch=4 --tolerance 1e-4
+      onnx2jax verify model.onnx inputs.npz
+    """
+
+    def work() -> Report:
+        from onnx2jax.cli.samples import Sampling
+        from onnx2jax.cli.verify import verify_model
+
+        sampling = Sampling.parse([*(inputs or []), *(more or [])], dim, shape, seed)
+        return verify_model(model, sampling, tolerance, precision)
+
+    deliver(work, as_json)
+
+
+@app.command()
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    runs: Annotated[
+        int | None, Option(min=1, help="Timed runs. By default, about two seconds' worth.")
+    ] = None,
+    dim: Dims = None,
+    shape: Shapes = None,
+    precision: Precision = "float32",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Time compiling and running a model.
+
+    ONNX Runtime is timed beside it, if it is installed. Inputs that are not given are generated.
+
+    \b
+    Examples:
+      onnx2jax bench model.onnx
+      onnx2jax bench model.onnx --dim batch=16 --precision bfloat16
+    """
+
+    def work() -> Report:
+        from onnx2jax.cli.bench import bench_model
+        from onnx2jax.cli.samples import Sampling
+
+        sampling = Sampling.parse([*(inputs or []), *(more or [])], dim, shape, seed)
+        return bench_model(model, sampling, runs, precision)
+
+    deliver(work, as_json)
+
+
+@app.command()
+def stream(
+    model: Model,
+    output: Annotated[
+        Path, Option("--output", "-o", help="An .npz file for the outputs, or .npy or .wav for the only one.")
+    ],
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    axis: Axis = None,
+    size: Size = None,
+    dim: Dims = None,
+    max_context: MaxContext = None,
+    tensor: Tensors = None,
+    rate: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, help="The sample rate of a .wav output.")
+    ] = None,
+    precision: Precision = "float32",
+    as_json: Json = False,
+) -> None:
+    """Run a model over a long file, chunk by chunk.
+
+    Memory does not grow with the file, and the result is that of running the model on all of it.
+
+    \b
+    Examples:
+      onnx2jax stream denoiser.onnx noisy.wav -o clean.wav
+      onnx2jax stream encoder.onnx mel.npy --axis T --size 8 -o features.npy
+    """
+
+    def work() -> Report:
+        from onnx2jax.cli.pulsing import Pulsing
+        from onnx2jax.cli.stream import stream_model
+
+        pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
+        entries = [*(inputs or []), *(more or [])]
+        return stream_model(
+            model, entries, output, pulsing, rate, outputs=tensor or None, precision=precision
+        )
+
+    deliver(work, as_json)

@@ -1,0 +1,60 @@
+"""Sound files as a model's input."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from onnx2jax.cli.terminal import note
+from onnx2jax.errors import InvalidInput
+from onnx2jax.signature import Spec
+
+
+class Recording:
+    def __init__(self, path: Path) -> None:
+        self.path, self._name = path, repr(str(path))
+        try:
+            info = soundfile.info(path)
+        except (soundfile.SoundFileError, TypeError) as error:
+            reason = getattr(error, "error_string", error)
+            raise InvalidInput(f"{self._name} is not a .npy, .npz or readable WAV file: {reason}") from None
+        self.frames, self.channels, self.rate = int(info.frames), int(info.channels), int(info.samplerate)
+        if not self.frames:
+            raise InvalidInput(f"{self._name} holds no samples, or its recorder never finished its header")
+
+    def whole(self, spec: Spec) -> np.ndarray:
+        """Time goes along the last symbolic axis or, with none, the longest."""
+        shape = spec.shape or (None,)
+        symbolic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        longest = max(range(len(shape)), key=lambda axis: size if isinstance(size := shape[axis], int) else 0)
+        axis = (
+            symbolic[-1] if symbolic and (symbolic != [0] or shape[longest] in (1, 2, shape[0])) else longest
+        )
+        return np.concatenate(list(self.blocks(spec, axis, self.frames)), axis)
+
+    def blocks(self, spec: Spec, axis: int, frames: int) -> Iterator[np.ndarray]:
+        """In the shape of an input whose time axis is `axis`; floats run from -1 to 1."""
+        others = [size if isinstance(size, int) else 1 for size in spec.shape or (None,)]
+        del others[axis]
+        channels = int(np.prod(others))
+        if channels not in (1, self.channels):
+            raise InvalidInput(f"{self._name} has {self.channels} channel(s), which do not fit {spec}")
+        if channels != self.channels:
+            note(f"note: the model takes one channel, so the {self.channels} of {self._name} are averaged")
+        try:
+            for block in soundfile.blocks(self.path, frames, dtype="float32", always_2d=True):
+                samples = block if channels == self.channels else block.mean(1)
+                if spec.dtype == np.int16:
+                    samples = np.clip(np.rint(samples * 2**15), -(2**15), 2**15 - 1).astype(np.int16)
+                yield np.moveaxis(samples.reshape(len(block), *others), 0, axis)
+        except soundfile.SoundFileError as error:
+            raise InvalidInput(f"{self._name} is damaged: {error}") from None
+
+    def require_rate(self, metadata: dict[str, str]) -> None:
+        """Some exporters record the rate that the model was trained at."""
+        wanted = metadata.get("sample_rate", "")
+        if wanted.isdecimal() and int(wanted) != self.rate:
+            raise InvalidInput(
+                f"{self._name} is at {self.rate} Hz, but the model takes {wanted} Hz; resample it"
+            )

@@ -1,0 +1,144 @@
+"""`onnx2jax inspect`. It describes a model that cannot run, too."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
+from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.errors import Error, listed
+from onnx2jax.graph import Graph, Node
+from onnx2jax.loading import Loaded, load
+from onnx2jax.loading.opsets import read_opsets
+from onnx2jax.model import compile
+from onnx2jax.ops.context import Settings
+from onnx2jax.ops.values import TEXT, Role
+from onnx2jax.passes.masking import rewrite_masking
+from onnx2jax.passes.prune import prune
+from onnx2jax.passes.static import Origin, content_inputs, find_static
+from onnx2jax.passes.validate import missing_operators
+from onnx2jax.passes.weights import Stored
+from onnx2jax.program import Program
+from onnx2jax.signature import Spec
+
+
+def describe_model(path: Path, pulsing: Pulsing) -> Report:
+    with progress("Loading"):
+        loaded = load(path)
+    proto = loaded.skeleton.proto
+    data: dict[str, Any] = {
+        "file": str(path),
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "opsets": {domain or "ai.onnx": n for domain, n in read_opsets(proto.opset_import).items()},
+        "metadata": loaded.metadata,
+        "inputs": {name: _spec(loaded.spec(name)) for name in loaded.graph.inputs},
+        "optional_inputs": loaded.optional_inputs,
+        "outputs": {name: _spec(loaded.spec(name)) for name in loaded.graph.outputs},
+        "weights": _weights(loaded),
+        "operators": dict(Counter(node.kind for node in loaded.graph.walk()).most_common()),
+        "unsupported": dict(missing_operators(prune(loaded.graph))),
+        "parameters": None,
+        "static": None,
+        "refusal": None,
+    }
+    try:
+        program = Program(loaded, Settings(), None, None, {})
+        data["parameters"] = sum(x.size for x in program.stored.params.values())
+        data["static"] = _static(program.graph, program.stored, loaded)
+    except Error as error:
+        data["refusal"] = str(error)
+    lines = _lines(data)
+    if data["refusal"] is None and pulsing.axis:
+        data["stream"] = describe_stream(compile(path), pulsing)
+        lines += ["", *stream_lines(data["stream"])]
+    return Report(data, lines)
+
+
+def _spec(spec: Spec) -> dict[str, Any]:
+    dtype = None if spec.dtype is None else "string" if spec.dtype == TEXT else spec.dtype.name
+    return {"type": str(spec), "dtype": dtype, "shape": spec.shape}
+
+
+def _weights(loaded: Loaded) -> dict[str, dict[str, int]]:
+    """Every stored tensor, summed by type."""
+    totals: dict[str, Counter[str]] = {}
+    for x in sorted(loaded.tensors.values(), key=lambda x: -x.nbytes):
+        dtype = "string" if x.dtype == TEXT else x.dtype.name
+        totals.setdefault(dtype, Counter()).update(tensors=1, items=x.size, bytes=x.nbytes)
+    return {dtype: dict(total) for dtype, total in totals.items()}
+
+
+def _static(graph: Graph, stored: Stored, loaded: Loaded) -> dict[str, list[str]]:
+    graph = rewrite_masking(graph, stored.constants)
+    facts = find_static(graph, stored.constants)
+    readers = [node for node in facts.prelude.nodes if not set(content_inputs(node)).isdisjoint(graph.inputs)]
+    by_value = {*facts.hosted, *(name for node in readers for name in content_inputs(node))}
+    text = {name for name in graph.inputs if loaded.spec(name).dtype == TEXT}
+    shaped, hosted = [], []
+    for node in graph.walk():
+        computed = [Origin.DATA in facts.origins.get(name, Origin(0)) for name in node.inputs]
+        needed = any(c and node.op.parameter(i).role is Role.STATIC for i, c in enumerate(computed))
+        varies = any(facts.origins.get(n, Origin(0)) & (Origin.DATA | Origin.INPUT) for n in node.inputs)
+        if (
+            needed
+            or (node.op.bounded and varies and not node.subgraphs)
+            or _has_computed_size(node, computed)
+        ):
+            shaped.append(node.label)
+        labels = node.outputs[0] and node.attributes.keys() & {"classlabels_strings", "values_strings"}
+        if node.op.host or labels or not text.isdisjoint(node.inputs):
+            hosted.append(node.label)
+    inputs = [name for name in graph.inputs if name in by_value]
+    return {"inputs": inputs, "value_dependent_shapes": shaped, "host_nodes": hosted}
+
+
+def _has_computed_size(node: Node, computed: list[bool]) -> bool:
+    """A loop that stacks its outputs, for a number of trips that only the run decides."""
+    if node.kind != "Loop":
+        return False
+    body = node.subgraphs["body"]
+    return len(body.outputs) >= len(body.inputs) and any(computed[:2])
+
+
+def _lines(data: Mapping[str, Any]) -> list[str]:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in data["opsets"].items())
+    lines = [f"{data['file']}: {data['producer'] or 'unknown producer'}; opsets {opsets}"]
+    for title in ("inputs", "outputs"):
+        lines += ["", title.title(), *table([(name, spec["type"]) for name, spec in data[title].items()])]
+        if title == "inputs" and data["optional_inputs"]:
+            lines.append(f"  optional, with stored defaults: {listed(data['optional_inputs'], 4)}")
+    lines += ["", "Weights" + ("" if data["parameters"] is None else f": {data['parameters']:,} parameters")]
+    lines += table(
+        [
+            (dtype, f"{n['tensors']:,} tensors", f"{n['items']:,} items", f"{n['bytes'] / 1e6:,.2f} MB")
+            for dtype, n in data["weights"].items()
+        ]
+    )
+    lines += ["", f"Operators: {sum(data['operators'].values()):,} nodes", *_counts(data["operators"])]
+    lines += ["", "Unsupported" + ("" if data["unsupported"] else ": none"), *_counts(data["unsupported"])]
+    if data["refusal"]:
+        return [*lines, "", f"It cannot run: {data['refusal']}"]
+    static = data["static"]
+    rows = [
+        ("inputs whose values set a shape or choose a branch:", [repr(name) for name in static["inputs"]]),
+        ("shapes that depend on computed values:", static["value_dependent_shapes"]),
+        ("on the host (text, maps, images):", static["host_nodes"]),
+    ]
+    found = [f"  {title} {_some(items)}" for title, items in rows if items]
+    return [
+        *lines,
+        "",
+        "Must be static under jax.jit" + ("" if found else ": only the inputs' shapes"),
+        *found,
+    ]
+
+
+def _counts(counts: Mapping[str, int]) -> list[str]:
+    text = ", ".join(f"{kind}\0{count}" for kind, count in counts.items())
+    return [f"  {line}".replace("\0", " ") for line in textwrap.wrap(text, 96, break_long_words=False)]
+
+
+def _some(items: list[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

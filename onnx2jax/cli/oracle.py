@@ -1,0 +1,72 @@
+"""ONNX Runtime, which `verify` and `bench` compare with. It never computes a result for the user."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnx2jax.errors import Error
+from onnx2jax.ops.values import TEXT
+
+INSTALL = "ONNX Runtime is not installed: pip install 'onnx2jax[verify]'"
+
+
+class OracleFailed(Error):
+    """ONNX Runtime refuses the model or its inputs."""
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+class Oracle:
+    """The model on the CPU. `exposed` names inner tensors that become outputs too."""
+
+    def __init__(self, path: Path, *, optimise: bool, exposed: Sequence[str] = ()) -> None:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        if not optimise:  # its rewrites can change results, those of quantised models above all
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        source: str | bytes = str(path)
+        if exposed:
+            proto = onnx.ModelProto.FromString(path.read_bytes())
+            present = {value.name for value in proto.graph.output}
+            proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in exposed if n not in present)
+            source = proto.SerializeToString()
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+            )
+        try:
+            self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise OracleFailed(f"ONNX Runtime cannot load the model: {_reason(error)}") from None
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+        """`feeds` are in the form that `for_oracle` gives."""
+        try:
+            return dict(zip(outputs, self._session.run(outputs, feeds), strict=True))
+        except Exception as error:
+            raise OracleFailed(
+                f"ONNX Runtime cannot run the model on these inputs: {_reason(error)}"
+            ) from None
+
+
+def for_oracle(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _native(value) for name, value in feeds.items()}
+
+
+def _native(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: item.item() for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_native, value))
+    return value if value is None else np.asarray(value, object if value.dtype == TEXT else None)
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") + "."

@@ -1,0 +1,38 @@
+"""`onnx2jax run`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.cli import results
+from onnx2jax.cli.sources import read_inputs
+from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.model import compile
+
+_SHOWN = 4
+
+
+def run_model(path: Path, entries: Sequence[str], target: Path | None, seed: int, **options: Any) -> Report:
+    with progress("Loading"):
+        model = compile(path, **options)
+    results.require_target(target, list(model.outputs), ".npy")
+    feeds = read_inputs(model, entries)
+    arrays: dict[str, np.ndarray] = {}
+    with progress("Compiling and running"):
+        for name, value in model.run(feeds, rng=jax.random.key(seed)).items():
+            arrays |= results.as_arrays(name, value, model.outputs[name])
+    if target is not None:
+        results.save(target, arrays)
+    types = {name: "string" if x.dtype.kind == "U" else x.dtype.name for name, x in arrays.items()}
+    outputs = {name: {"dtype": types[name], "shape": list(x.shape)} for name, x in arrays.items()}
+    lines = table([(name, f"{types[name]}{list(x.shape)}", _start(x)) for name, x in arrays.items()])
+    ending = f"Wrote {target}" if target else "To save the outputs, add -o FILE.npz"
+    return Report({"outputs": outputs, "file": target and str(target)}, ["Outputs", *lines, ending])
+
+
+def _start(array: np.ndarray) -> str:
+    items = [f"{x:.6g}" if isinstance(x, float) else repr(x) for x in array.flat[:_SHOWN].tolist()]
+    return ", ".join(items + ["..."] * (array.size > _SHOWN))

@@ -1,0 +1,177 @@
+"""Makes up the inputs that the user does not give, by what their names suggest."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2jax import limits
+from onnx2jax.cli import options
+from onnx2jax.cli.oracle import OracleFailed
+from onnx2jax.cli.sources import read_inputs
+from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.model import Model
+from onnx2jax.ops.dtypes import is_float
+from onnx2jax.ops.values import TEXT, describe
+from onnx2jax.program import Program
+from onnx2jax.signature import Spec, convert
+
+_ADVICE = "Give the inputs that need particular values, or set sizes with --dim NAME=N or --shape INPUT=N,N."
+_LENGTH = 64  # a multiple of the strides of most image models
+_SAMPLES = 16000  # a second of speech, and its rate
+_IDS = 100
+
+
+@dataclass(frozen=True)
+class Sampling:
+    entries: Sequence[str]
+    dims: Mapping[str, int]
+    shapes: Mapping[str, tuple[int, ...]]
+    seed: int
+
+    @classmethod
+    def parse(
+        cls, entries: Sequence[str], dims: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
+    ) -> "Sampling":
+        return cls(entries, options.size("--dim", dims), options.sizes("--shape", shapes), seed)
+
+    def feeds(self, model: Model) -> tuple[dict[str, Any], list[str]]:
+        """Every input, in its declared type, and the names of those that were made up."""
+        program, specs = model._program, model.inputs
+        symbols = {
+            size: None for spec in specs.values() for size in spec.shape or () if isinstance(size, str)
+        }
+        for option, names, known in (("--dim", self.dims, symbols), ("--shape", self.shapes, specs)):
+            if unknown := [name for name in names if name not in known]:
+                raise InvalidInput(f"{option} names {listed(unknown)}, but the model has {listed(known)}")
+        known_specs = program.optional_inputs | specs
+        feeds = read_inputs(model, self.entries)
+        if unknown := [name for name in feeds if name not in known_specs]:
+            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(specs)}")
+        feeds = {name: convert(name, known_specs[name], x) for name, x in feeds.items()}
+        wanted = [name for name in specs if name not in feeds and specs[name].containers[:1] != ("optional",)]
+        given = {name: x.shape for name, x in feeds.items() if name in specs and hasattr(x, "shape")}
+        shapes = _shapes(
+            {name: specs[name] for name in (*given, *wanted)}, {**self.shapes, **given}, self.dims
+        )
+        rng, length = np.random.default_rng(self.seed), _time_length(specs, shapes)
+        for name in wanted:
+            values = _values(rng, name, specs[name], shapes[name], length, _table_size(program, name))
+            feeds[name] = convert(name, specs[name], values)
+        return feeds, wanted
+
+
+def listing(feeds: Mapping[str, Any], generated: Sequence[str]) -> dict[str, dict[str, Any]]:
+    return {name: {"type": describe(x), "generated": name in generated} for name, x in feeds.items()}
+
+
+def summary(feeds: Mapping[str, Any], generated: Sequence[str]) -> str:
+    parts = [f"{name} {describe(x)}{' (generated)' * (name in generated)}" for name, x in feeds.items()]
+    return ", ".join(parts) or "none"
+
+
+@contextlib.contextmanager
+def advising(feeds: Mapping[str, Any], generated: Sequence[str]) -> Iterator[None]:
+    """A failure on made-up inputs is most likely their fault."""
+    try:
+        yield
+    except (InvalidInput, OracleFailed) as error:
+        if not generated:
+            raise
+        raise InvalidInput(f"{error} The inputs were: {summary(feeds, generated)}. {_ADVICE}") from None
+
+
+def _shapes(
+    specs: Mapping[str, Spec], given: Mapping[str, tuple[int, ...]], dims: Mapping[str, int]
+) -> dict[str, tuple[int, ...]]:
+    sizes = dict(dims)
+    for name, shape in given.items():
+        pairs = zip(specs[name].shape or (), shape, strict=False) if name in specs else ()
+        sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
+    free = {name: spec for name, spec in specs.items() if name not in given}
+    for name, spec in free.items():
+        if spec.shape is None or spec.dtype is None or spec.containers:
+            raise InvalidInput(f"cannot make up the input {name!r}, which is {spec}. {_ADVICE}")
+        for axis, dim in enumerate(spec.shape):
+            if isinstance(dim, str) and not re.search(r"total|\+", dim):
+                sizes.setdefault(dim, _default_size(name, spec, axis))
+
+    def size(name: str, axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, str):
+            return sizes[dim] if dim in sizes else _sum_of_sizes(dim, sizes)
+        return _default_size(name, free[name], axis) if dim is None else dim
+
+    made = {
+        name: tuple(size(name, *pair) for pair in enumerate(spec.shape or ())) for name, spec in free.items()
+    }
+    return {**given, **made}
+
+
+def _default_size(name: str, spec: Spec, axis: int) -> int:
+    shape = spec.shape or ()
+    dim = str(shape[axis] or "").lower()
+    if "batch" in dim or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time|frame|^t$", dim)):
+        return 1
+    if not dim and re.search("state|len|^[hc]0?$", name.lower()):
+        return 1  # the batch axis of a recurrent state, or of a list of lengths
+    is_signal = spec.dtype is not None and is_float(spec.dtype) and len(shape) == 2 and axis == 1
+    return _SAMPLES if is_signal and not re.search("seq|feat|dim", dim) else _LENGTH
+
+
+def _sum_of_sizes(dim: str, sizes: Mapping[str, int]) -> int:
+    """A decoder's mask covers the past and the new tokens: `past + 1`, `past + seq` or `total`."""
+    past = next((size for name, size in sizes.items() if "past" in name), 0)
+    new = next((size for name, size in sizes.items() if "seq" in name and "past" not in name), _LENGTH)
+    if "+" not in dim or "past" in dim:
+        return past + new
+    return sum(int(t) if t.isdecimal() else sizes.get(t, _LENGTH) for t in map(str.strip, dim.split("+")))
+
+
+def _time_length(specs: Mapping[str, Spec], shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """What an input of lengths refers to: the first symbolic axis after a batch."""
+    pairs = (
+        zip((specs[name].shape or ())[1:], shapes[name][1:], strict=False) for name in specs if name in shapes
+    )
+    return next((size for axes in pairs for dim, size in axes if not isinstance(dim, int)), 1)
+
+
+def _table_size(program: Program, name: str) -> int:
+    """The number of valid ids, where the input picks rows of a stored table."""
+    graph, tensors = program.graph, program.loaded.tensors
+    sizes, pending = [], [name]
+    while pending:
+        value = pending.pop()
+        for node in filter(None, graph.readers.get(value, ())):
+            if node.kind in ("Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"):
+                pending += filter(None, node.outputs)
+            elif node.kind == "Gather" and node.inputs[0] in tensors and not node.attributes.get("axis"):
+                sizes += tensors[node.inputs[0]].shape[:1]
+    return max(min(sizes, default=_IDS), 1)
+
+
+def _values(
+    rng: np.random.Generator, name: str, spec: Spec, shape: tuple[int, ...], length: int, ids: int
+) -> np.ndarray:
+    limits.enforce(math.prod(shape), limits.GENERATED_ELEMENTS, "the items of a generated input")
+    dtype, words = np.dtype(spec.dtype), set(re.split("[^a-z]+", name.lower()))
+    if dtype == TEXT:
+        return np.asarray(rng.choice(["the cat sat", "a dog", "yes", "no"], shape), TEXT)
+    if words & {"mask", "speed", "scale", "scales", "temperature"}:
+        return np.ones(shape, dtype)
+    if words & {"sr", "rate"} and math.prod(shape) == 1:
+        return np.full(shape, _SAMPLES).astype(dtype)
+    if dtype.kind not in "iu":
+        return np.asarray(
+            rng.standard_normal(shape) > 0 if dtype.kind == "b" else rng.standard_normal(shape), dtype
+        )
+    if words & {"len", "lens", "length", "lengths"}:
+        return np.full(shape, length).astype(dtype)
+    if words & {"position", "positions"} and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape).astype(dtype)
+    if words & {"type", "segment", "offset"}:
+        return np.zeros(shape, dtype)
+    return rng.integers(ids, size=shape).astype(dtype) if shape else np.array(min(1, ids - 1), dtype)

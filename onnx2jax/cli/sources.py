@@ -1,0 +1,126 @@
+"""The files and values that a command line gives as a model's inputs."""
+
+import contextlib
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.cli.audio import Recording
+from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.loading.files import HEAD, failed_download
+from onnx2jax.model import Model
+from onnx2jax.signature import Spec
+
+
+def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
+    """By input: a value, the `Path` of an .npy file, or a `Recording`. Unnamed files fill the gaps in order."""
+    specs = model.inputs
+    found: dict[str, Any] = {}
+    unnamed = []
+    for entry in entries:
+        name, text = _split(entry, specs)
+        content = _open(Path(text)) if name is None or _is_path(text) else _literal(text)
+        if isinstance(content, _Archive) and name is not None:
+            content = content.only(name)
+        elif isinstance(content, _Archive) and content.is_positional:
+            unnamed += content.values()
+            continue
+        if name is None and not isinstance(content, _Archive):
+            unnamed.append(content)
+            continue
+        named = content if name is None else {name: content}
+        if twice := found.keys() & named.keys():
+            raise InvalidInput(f"the input {listed(twice)} is given twice")
+        found |= named
+    free = [name for name in specs if name not in found]
+    if len(unnamed) > len(free):
+        raise InvalidInput(f"too many inputs are given; the model takes {listed(specs)}")
+    found |= dict(zip(free, unnamed, strict=False))
+    for source in found.values():
+        if isinstance(source, Recording):
+            source.require_rate(model.metadata)
+    return found
+
+
+def whole(source: Any, spec: Spec | None) -> Any:
+    """All of what `find_inputs` found, in memory."""
+    if isinstance(source, Recording):
+        return source.whole(spec or Spec(None, None))
+    return np.array(mapped(source)) if isinstance(source, Path) else source
+
+
+def read_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: whole(source, model.inputs.get(name)) for name, source in find_inputs(model, entries).items()
+    }
+
+
+def mapped(path: Path) -> np.ndarray:
+    with _reading(path):
+        return np.load(path, mmap_mode="r")
+
+
+class _Archive(dict[str, np.ndarray]):
+    @property
+    def is_positional(self) -> bool:
+        """As `np.savez(file, a, b)` names its arrays."""
+        return list(self) == [f"arr_{index}" for index in range(len(self))]
+
+    def only(self, name: str) -> np.ndarray:
+        if name not in self and len(self) != 1:
+            raise InvalidInput(f"the file given for {name!r} has no such array; it holds {listed(self)}")
+        return self[name] if name in self else next(iter(self.values()))
+
+
+def _split(entry: str, names: Mapping[str, Spec]) -> tuple[str | None, str]:
+    """Both names and paths may hold '='."""
+    name = max((name for name in names if entry.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in entry and not _is_path(entry, by_suffix=False):
+        name = entry.partition("=")[0]
+    return (None, entry) if name is None else (name, entry[len(name) + 1 :])
+
+
+def _is_path(text: str, *, by_suffix: bool = True) -> bool:
+    with contextlib.suppress(OSError):  # a long value is no file name
+        if text and Path(text).expanduser().exists():
+            return True
+    return by_suffix and text.lower().endswith((".npy", ".npz", ".wav"))
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise InvalidInput(f'{text!r} is neither a file nor a JSON value such as 3, [1,2] or ["a"]') from None
+
+
+def _open(path: Path) -> Path | _Archive | Recording:
+    """By content, since a file's name can mislead."""
+    path = path.expanduser()
+    with _reading(path):
+        with path.open("rb") as file:
+            head = file.read(HEAD)
+        if problem := failed_download(head) if head else "is empty":
+            raise InvalidInput(f"{str(path)!r} {problem}")
+        if head.startswith(b"PK"):
+            with np.load(path) as archive:
+                return _Archive(archive)
+        return path if head.startswith(b"\x93NUMPY") else Recording(path)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidInput(f"cannot read {str(path)!r}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "is truncated or damaged"
+        if "object" in str(error).lower():
+            cause = "holds pickled Python objects, which are not read; save text with dtype=str"
+        raise InvalidInput(f"{str(path)!r} {cause} ({error})") from None

@@ -1,0 +1,110 @@
+"""`onnx2jax verify`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.cli import oracle, samples
+from onnx2jax.cli.results import as_arrays
+from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.errors import Error, InvalidInput
+from onnx2jax.graph import Graph
+from onnx2jax.model import Model, compile
+
+_SMALLEST_PEAK = 1e-3  # an output that is all but zero holds only rounding
+
+
+def verify_model(path: Path, sampling: samples.Sampling, tolerance: float, precision: str) -> Report:
+    if not oracle.is_installed():
+        raise InvalidInput(oracle.INSTALL)
+    with progress("Loading"):
+        model = compile(path, precision=precision)
+        reference = oracle.Oracle(path, optimise=False)
+    feeds, generated = sampling.feeds(model)
+    rng = jax.random.key(sampling.seed)
+    with progress("Running both"), samples.advising(feeds, generated):
+        want = reference.run(oracle.for_oracle(feeds), list(model.outputs))
+        got = model.run(feeds, rng=rng)
+    outputs = {name: compare(got[name], want[name], tolerance) for name in got}
+    wrong = [name for name, outcome in outputs.items() if not outcome["ok"]]
+    data = {"ok": not wrong, "tolerance": tolerance, "inputs": samples.listing(feeds, generated)}
+    rows = [(name, "ok" if o["ok"] else "MISMATCH", o["detail"]) for name, o in outputs.items()]
+    lines = [f"Inputs: {samples.summary(feeds, generated)}", *table(rows)]
+    if not wrong:
+        verdict = f"All outputs match ONNX Runtime within {tolerance:g} of their peak."
+        return Report(data | {"outputs": outputs}, [*lines, verdict])
+    try:
+        with progress("Finding the first node that differs"):
+            node = _first_difference(path, model, wrong, feeds, rng, tolerance)
+        lines += _verdict(node)
+    except Error as error:
+        node = None
+        lines.append(f"The first node that differs could not be found: {error}")
+    return Report(data | {"outputs": outputs, "first_difference": node}, lines, ok=False)
+
+
+def compare(got: Any, want: Any, tolerance: float) -> dict[str, Any]:
+    """`error` is the largest difference over the peak; None where that has no meaning."""
+    ours, theirs = as_arrays("", got), as_arrays("", want)
+    if ours.keys() != theirs.keys():
+        return {"ok": False, "error": None, "detail": f"{len(ours)} items, expected {len(theirs)}"}
+    differences = (_difference(ours[key], theirs[key]) for key in ours)
+    error, detail = max(differences, key=lambda pair: pair[0], default=(0.0, "equal"))
+    return {"ok": error <= tolerance, "error": error if math.isfinite(error) else None, "detail": detail}
+
+
+def _difference(got: np.ndarray, want: np.ndarray) -> tuple[float, str]:
+    if got.shape != want.shape:
+        return math.inf, f"shape {list(got.shape)}, expected {list(want.shape)}"
+    if got.dtype.kind != want.dtype.kind:
+        return math.inf, f"type {got.dtype}, expected {want.dtype}"
+    if want.dtype.kind not in "fc":
+        count = np.count_nonzero(got != want)
+        return (math.inf, f"{count:,} of {want.size:,} items differ") if count else (0.0, "equal")
+    finite = np.isfinite(got) & np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf, "NaN or infinity in other places"
+    if want.size and not finite.any():
+        return 0.0, "equal, but all NaN or infinite: try other inputs"
+    got, want = (x[finite].astype(np.promote_types(x.dtype, np.float64)) for x in (got, want))
+    error = float(abs(got - want).max(initial=0) / abs(want).max(initial=_SMALLEST_PEAK))
+    return error, f"off by {error:.1e} of its peak" if error else "equal"
+
+
+def _first_difference(
+    path: Path, model: Model, wrong: Sequence[str], feeds: Mapping[str, Any], rng: Any, tolerance: float
+) -> dict[str, Any] | None:
+    """Runs both again, with every tensor of the main graph that leads to a wrong output as an output."""
+    loaded = model._program.loaded
+    kinds = {name: node.op_type for node in loaded.skeleton.proto.graph.node for name in node.output if name}
+    needed = loaded.graph.ancestors(wrong)
+    nodes = [node for node in loaded.graph.nodes if node in needed]
+    read = {*wrong, *(name for node in nodes for name in node.reads)}
+    names = [name for node in nodes for name in node.outputs if name in kinds and name in read]
+    probe = compile(path, outputs=names, precision=model._program.settings.precision)
+    usable = probe._program.inputs | probe._program.optional_inputs
+    got = probe.run({name: x for name, x in feeds.items() if name in usable}, rng=rng)
+    want = oracle.Oracle(path, optimise=False, exposed=names).run(oracle.for_oracle(feeds), names)
+    random = False  # since the last tensor that both have: an inlined function has more nodes than the file
+    for node in probe._program.graph.nodes:
+        random |= any(inner.op.random for inner in Graph((), (node,), ()).walk())
+        shared = [name for name in node.outputs if name in want]
+        for name in shared:
+            if not (outcome := compare(got[name], want[name], tolerance))["ok"]:
+                found = {"node": node.name, "operator": kinds[name], "tensor": name, "random": random}
+                return found | {"error": outcome["error"], "detail": outcome["detail"]}
+        random &= not shared
+    return None
+
+
+def _verdict(node: dict[str, Any] | None) -> list[str]:
+    if node is None:
+        return ["Node by node nothing differs: the mismatch comes from rounding in fused operators."]
+    lines = [f"The first node that differs is {node['node']!r} ({node['operator']}): {node['detail']}."]
+    if node["random"]:
+        lines.append("That node is random, and the two runtimes draw different numbers, so this is expected.")
+    return lines

@@ -43,6 +43,7 @@ class Interpreter:
     required: frozenset[str] = frozenset()
     rng: Any = None
     drive: Callable[[Graph, dict[str, Any], Any], list[Any]] | None = None
+    live: Any = None
 
     def evaluate(self, graph: Graph, values: Mapping[str, Any]) -> list[Any]:
         """The graph's outputs, given its inputs and everything that it captures."""
@@ -68,7 +69,8 @@ class Interpreter:
         if node.subgraphs:
             closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
             attributes = {**attributes, **closures}
-        ctx = Context(self.settings, node.label, node.outputs, node.bound, self.rng, self.drive is not None)
+        on_host = self.drive is not None
+        ctx = Context(self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live)
         return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
 
 
@@ -94,7 +96,7 @@ class _Closure:
     def output_count(self) -> int:
         return len(self.graph.outputs)
 
-    def __call__(self, *inputs: Any, step: Any = None) -> list[Any]:
+    def __call__(self, *inputs: Any, step: Any = None, live: Any = None) -> list[Any]:
         if len(inputs) != self.input_count:
             raise InvalidModel(f"its subgraph has {self.input_count} inputs, but needs {len(inputs)}")
         values = {name: self.outer[name] for name in self.graph.captures}
@@ -104,7 +106,9 @@ class _Closure:
             rng = jax.random.fold_in(rng, step)
         if self.interpreter.drive is not None:
             return self.interpreter.drive(self.graph, values, rng)
-        return dataclasses.replace(self.interpreter, rng=rng).evaluate(self.graph, values)
+        outer = self.interpreter.live
+        live = outer if live is None else live if outer is None else live & outer
+        return dataclasses.replace(self.interpreter, rng=rng, live=live).evaluate(self.graph, values)
 
 
 @contextlib.contextmanager

@@ -38,8 +38,11 @@ class Subgraph(Protocol):
     @property
     def output_count(self) -> int: ...
 
-    def __call__(self, *inputs: Any, step: Any = None) -> list[Any]:
-        """`step` is the iteration, which gives random operators a key of their own."""
+    def __call__(self, *inputs: Any, step: Any = None, live: Any = None) -> list[Any]:
+        """`step` is the iteration, which gives random operators a key of their own.
+
+        `live` says whether the results count: `vmap` also runs dead branches and finished loops.
+        """
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Context:
     bound: int | None = None
     rng: Any = None
     on_host: bool = False
+    live: Any = None
 
     def wants(self, index: int) -> bool:
         """Whether anything reads this output. For one that nothing reads, return None or leave it out."""
@@ -75,7 +79,8 @@ class Context:
     def guarded(self, value: Any, ok: Array, message: str) -> Any:
         """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
         raise_unless = partial(_raise_unless, f"{self.label}: {message}")
-        ok, flag = jnp.all(ok), jax.ShapeDtypeStruct((), bool)
+        ok = jnp.all(ok) if self.live is None else jnp.all(ok) | ~self.live
+        flag = jax.ShapeDtypeStruct((), bool)
         passed = flow.cond(
             ok, lambda: ok, lambda: jax.pure_callback(raise_unless, flag, ok, vmap_method="expand_dims")
         )

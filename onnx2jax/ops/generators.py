@@ -82,7 +82,8 @@ def range_(
         )
     (count,) = _range_length(*map(static, known))
     if is_symbolic(count) or not all(is_static(x) and x.dtype != object for x in (start, delta)):
-        return _traced_range(*(traced(untagged(x)).reshape(()) for x in (start, delta)), count, summed)
+        first, step = (traced(untagged(x)).reshape(()) for x in (start, delta))
+        return _traced_range(first, step, count, summed)
     if is_integer(start.dtype):
         # Converting the last item too warns if it needs 64 bits.
         ends = [start.item(), delta.item() * (count > 1), start.item() + max(count - 1, 0) * delta.item()]

@@ -16,6 +16,7 @@ from onnx2jax.ops.tagged import Padded, Swept, untagged
 from onnx2jax.ops.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, static, traced
 
 _ENDLESS = 2**31 - 1
+_FAR = 10**9  # "to the end" in files from tf2onnx, which a symbolic length would otherwise have to be cut at
 
 
 def window(start: Any, end: Any, step: int, length: Any) -> slice:
@@ -27,7 +28,8 @@ def window(start: Any, end: Any, step: int, length: Any) -> slice:
             start = 0
         start = min(max(start, -_ENDLESS), _ENDLESS) if is_symbolic(length) else start
     if not is_symbolic(end):
-        if end in (_ENDLESS, 2**63 - 1) or (end >= _ENDLESS if step > 0 else end <= -_ENDLESS):
+        far = _FAR if is_symbolic(length) else _ENDLESS
+        if end in (_ENDLESS, 2**63 - 1) or (end >= far if step > 0 else end <= -far):
             return slice(start, None, step)
         end = min(max(end, -_ENDLESS), _ENDLESS)
     return slice(start, end, step)
@@ -77,7 +79,8 @@ def slice_(
     for axis, (start, end, step) in zip(chosen, limits, strict=True):
         index[axis] = window(start, end, step, x.shape[axis])
     if xp is np or is_symbolic(*x.shape, *(n for part in index for n in (part.start, part.stop))):
-        return x[tuple(index)]
+        is_fixed = not is_symbolic(*(n for part in index for n in (part.start, part.stop)))
+        return (x if is_fixed else traced(x))[tuple(index)]
     return _strided(x, [range(*part.indices(size)) for part, size in zip(index, x.shape, strict=True)])
 
 

@@ -1,6 +1,6 @@
 """Hands each of the user's `bounds=` to the nodes that it limits."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from numbers import Integral
 
 from onnx2jax.errors import InvalidInput, listed
@@ -30,6 +30,8 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
         counted = [node for node in graph.walk() if name in _counts(node)]
         if named := [node for node in (*meant, *counted) if node.op.bounded]:
             direct |= {node.outputs: int(bound) for node in named}
+            if counted:  # the count may size other tensors too
+                sizes |= dict.fromkeys(_size_tensors(graph, name, [], origins, counted), int(bound))
         elif upstream := _nearest(graph, meant, varying):
             inherited |= {node.outputs: max(int(bound), inherited.get(node.outputs, 0)) for node in upstream}
         elif held := _size_tensors(graph, name, meant, origins):
@@ -63,10 +65,16 @@ def _nearest(graph: Graph, nodes: list[Node], varying: set[Node]) -> set[Node]:
     return graph.ancestors(results, lambda node: node not in varying) & varying
 
 
-def _size_tensors(graph: Graph, name: str, meant: list[Node], origins: Mapping[str, Origin]) -> list[str]:
+def _size_tensors(
+    graph: Graph, name: str, meant: list[Node], origins: Mapping[str, Origin], besides: Container[Node] = ()
+) -> list[str]:
     """The computed sizes that a name stands for: itself, or the input that sizes the node of that name."""
     held = [node.inputs[_SIZED_BY[node.kind]] for node in meant if _takes_size(node)]
-    shapes = [node.inputs[_SIZED_BY[node.kind]] for node in graph.walk() if _takes_size(node)]
+    shapes = [
+        node.inputs[_SIZED_BY[node.kind]]
+        for node in graph.walk()
+        if _takes_size(node) and node not in besides
+    ]
     on_the_way = graph.ancestors(shapes, _moves_sizes)
     if name in shapes or any(name in node.inputs for node in on_the_way if _moves_sizes(node)):
         held = [name]

@@ -9,7 +9,7 @@ import onnx
 from onnx2jax.errors import InvalidModel
 from onnx2jax.graph import Graph, Node
 from onnx2jax.ops.values import Role, fits_32_bits, is_wide
-from onnx2jax.passes.static import Origin
+from onnx2jax.passes.static import Origin, find_static
 
 # Operators whose integer result can be larger than their inputs.
 _ARITHMETIC = frozenset(
@@ -71,6 +71,8 @@ def mark_wide(
     huge = {name for name in graph.captures if name in integers and not fits_32_bits(tensors[name])}
     matters |= not huge.isdisjoint(graph.outputs)
 
+    for_shapes = find_static(graph, graph.captures).required - set(graph.outputs)
+
     def visit(node: Node) -> Node:
         nonlocal matters
         if node.kind == "Range":
@@ -85,7 +87,8 @@ def mark_wide(
         scatters = node.attributes.get("reduction") in ("add", "mul")
         grows = node.kind in _ARITHMETIC or node.kind in ("Cast", "CastLike") or scatters
         if meets_huge or (grows and not integers.isdisjoint(node.outputs)):
-            matters |= is_computed or not node.op.foldable  # the rest folds, unless it is large
+            multiplies = meets_huge or node.kind not in ("Add", "Sub", "Neg", "Abs", "Cast", "CastLike")
+            matters |= is_computed or (multiplies and not for_shapes.issuperset(filter(None, node.outputs)))
             return node.replace(op=replace(node.op, widens=True))
         return node
 

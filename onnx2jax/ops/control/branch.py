@@ -26,15 +26,17 @@ def if_(ctx: Context, condition: PreferStatic, *, then_branch: Subgraph, else_br
 
     layouts = []
 
-    def traced_branch(branch: Subgraph) -> list[Any]:
-        results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(branch())]
+    def traced_branch(branch: Subgraph, live: Any) -> list[Any]:
+        results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(branch(live=live))]
         layouts.append(layout_of(results))
         if layouts[0] != layouts[-1]:
             raise Irregular
         return results
 
     try:
-        return flow.cond(chosen, lambda: traced_branch(then_branch), lambda: traced_branch(else_branch))
+        return flow.cond(
+            chosen, lambda: traced_branch(then_branch, chosen), lambda: traced_branch(else_branch, ~chosen)
+        )
     except Irregular:
         raise NeedsValue(condition, "its branches give different shapes") from None
     except (NeedsHost, NeedsValue) as need:

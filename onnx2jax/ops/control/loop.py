@@ -123,7 +123,9 @@ class _Loop:
         count, state = self.most_trips, carriable(self.state)
         step, always_true, rows = self._trace_body(state)
         if always_true and count is not None and is_static(self.condition):
-            state, rows = flow.scan(lambda old, i: step(i, old)[1:], state, jnp.arange(count, dtype=int64()))
+            state, rows = flow.scan(
+                lambda old, i: step(i, _TRUE, old)[1:], state, jnp.arange(count, dtype=int64())
+            )
             return [*state, *rows]
         capacity, width = self.capacity, sum(row.size for row in jax.tree.leaves(rows))
         if jax.tree.leaves(rows) and self.ctx.bound is None:
@@ -149,10 +151,10 @@ class _Loop:
         """The body as one jaxpr, whether its condition is provably true, and its scan outputs' types."""
         always_true = False
 
-        def step(index: Array, old: list[Any]) -> tuple[Array, list[Any], list[Any]]:
+        def step(index: Array, live: Array, old: list[Any]) -> tuple[Array, list[Any], list[Any]]:
             nonlocal always_true
             more, *results = self.body(
-                self._counter(index), _TRUE.reshape(self.condition.shape), *old, step=index
+                self._counter(index), _TRUE.reshape(self.condition.shape), *old, step=index, live=live
             )
             more = single_boolean(more)
             always_true = is_static(more) and bool(more)
@@ -163,7 +165,7 @@ class _Loop:
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
             return traced(more), new, rows
 
-        step_function, (_, _, rows) = Step.of(step, jnp.zeros((), int64()), state)
+        step_function, (_, _, rows) = Step.of(step, jnp.zeros((), int64()), _TRUE, state)
         return step_function, always_true, rows
 
     def _counter(self, index: Array) -> Any:

@@ -16,7 +16,7 @@ from onnx2jax.ops.values import Array
 
 @dataclass(frozen=True)
 class Step:
-    """A traced body, `(index, state) -> (more, state, rows)`, with the values that it captures apart."""
+    """A traced body, `(index, live, state) -> (more, state, rows)`, with its captured values apart."""
 
     jaxpr: Any
     captured: list[Any]
@@ -47,8 +47,8 @@ def while_loop(
 
     def by_while(captured: list[Any], state: Any, go: Array, limit: Array) -> tuple[Any, ...]:
         def trip(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            done, _, old, buffers = carry
-            more, new, row = replace(step, captured=captured)(done, old)
+            done, more, old, buffers = carry
+            more, new, row = replace(step, captured=captured)(done, is_live(done, more, limit), old)
             return done + 1, more, new, jax.tree.map(lambda buffer, y: buffer.at[done].set(y), buffers, row)
 
         buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape), y.dtype), rows)
@@ -63,7 +63,7 @@ def while_loop(
             live = is_live(done, more, limit)
             blank = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), rows)
             body = replace(step, captured=captured)
-            more, new, row = flow.cond(live, lambda: body(done, old), lambda: (more, old, blank))
+            more, new, row = flow.cond(live, lambda: body(done, live, old), lambda: (more, old, blank))
             return (done + live, more, new), row
 
         carry, buffers = flow.scan(trip, (jnp.zeros((), limit.dtype), go, state), length=capacity)

@@ -1,0 +1,43 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.support import assert_close, assert_matches, graph, ints, normal, reference
+
+
+def assignment(compute):
+    """`y = x.clone(); y[x > 0] = compute(x[x > 0])`, as PyTorch exports it."""
+    body = f"""
+        mask = Greater(x, f0) n = NonZero(mask) at = Transpose(n) g = GatherND(x, at) {compute}
+        shape = Shape(x) same = Expand(mask, shape) n2 = NonZero(same) at2 = Transpose(n2)
+        flat = Reshape(v, rest) s = Shape(at2) count = Gather(s, zero) updates = Slice(flat, zero, count)
+        y = ScatterND(x, at2, updates)
+    """
+    return graph(body, x="float[B,4]", f0=np.float32(0), zero=ints(0), rest=ints(-1))
+
+
+@pytest.mark.parametrize("compute", ["v = Log(g)", "m = ReduceMean(g) d = Sub(g, m) v = Softmax(d)"])
+def test_masked_assignment_is_one_program_with_no_bound_and_no_callback(compute):
+    proto = assignment(compute)
+    jitted = jax.jit(onnx2jax.compile(proto))
+    for x in (normal(3, 4), np.abs(normal(3, 4))):
+        assert_close([jitted(x)], reference(proto, {"x": x}))
+    assert_close(jitted(-x), -x)
+    assert "callback" not in str(jax.make_jaxpr(jitted)(x))
+
+
+def test_items_outside_the_mask_put_no_nan_in_a_gradient():
+    model, x = onnx2jax.compile(assignment("v = Log(g)")), np.float32([[0, 2, -1, 4]])
+    assert_close(jax.jit(jax.grad(lambda x: model(x).sum()))(x), np.float32([[1, 0.5, 1, 0.25]]))
+
+
+def test_masked_assignment_exports_with_a_symbolic_batch():
+    proto = assignment("v = Sqrt(g)")
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), np.float32)
+    exported = jax.export.export(jax.jit(onnx2jax.compile(proto)))(spec)
+    assert_close([exported.call(normal(3, 4))], reference(proto, {"x": normal(3, 4)}))
+
+
+def test_an_operator_that_needs_the_true_size_still_gets_it():
+    assert_matches(assignment("u = Unique(g) v = Exp(u)"), {"x": normal(3, 4)})

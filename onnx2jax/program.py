@@ -16,6 +16,7 @@ from onnx2jax.passes.gradients import guard_unselected
 from onnx2jax.passes.masking import rewrite_masking
 from onnx2jax.passes.packing import split_packing
 from onnx2jax.passes.prune import cut, prune, remove_identities
+from onnx2jax.passes.qdq import fuse_dequantisers
 from onnx2jax.passes.quantisation import carry_codes
 from onnx2jax.passes.static import find_static
 from onnx2jax.passes.training import attach_gradient_bodies, settle_dropouts
@@ -82,6 +83,7 @@ class Program:
 
 def lower(graph: Graph, stored: Stored, dtypes: Mapping[str, np.dtype | None], settings: Settings) -> Lowered:
     weights = stored.params | stored.buffers
+    graph = fuse_dequantisers(graph, weights | stored.constants)
     graph = carry_codes(graph, weights | stored.constants)
     graph = guard_unselected(rewrite_masking(graph, stored.constants), stored.constants)
     origins = find_static(graph, stored.constants).origins

@@ -7,11 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from onnx2jax.ops import products
+from onnx2jax.ops import products, winograd
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.values import Array, Namespace
+from onnx2jax.ops.values import Array, Namespace, is_symbolic
 from onnx2jax.ops.windows import Window
+
+_MOST_TAPS = 32  # each tap of an unrolled form is a kernel for XLA to compile
+_MOST_DEPTHWISE_TAPS = 128
+_SMALL_MAP = 64  # output positions
+_LARGE_MAP = 2048
+_WIDE = 64  # channels
+_DEEP = 256
 
 
 @jax.tree_util.register_dataclass
@@ -29,19 +37,38 @@ class Kernel:
 
 
 def pack(xp: Namespace, ctx: Context, w: Array, window: Window, group: int) -> Kernel:
+    taps = math.prod(window.kernel)
     spatial_first = xp.transpose(w, (*range(2, w.ndim), 1, 0))
-    if w.shape[1] == 1 and group > 1 and math.prod(window.kernel) <= 128:
+    if w.shape[1] == 1 and taps <= (_MOST_DEPTHWISE_TAPS if group > 1 else _MOST_TAPS // 2):
         return Kernel(spatial_first, w.shape, "depthwise")
-    return Kernel(products.factor(xp, ctx, spatial_first), w.shape, "dense")
+    # An image network is this wide only where its maps have become small.
+    deep = w.ndim > 3 and taps <= _MOST_TAPS and min(w.shape[:2]) >= _DEEP
+    if group == 1 and (taps == 1 or deep):
+        rows = xp.moveaxis(w, 1, -1).reshape(w.shape[0], taps * w.shape[1])
+        return Kernel(products.pack_matrix(xp, ctx, rows.T), w.shape, "matrix")
+    return Kernel(products.factor(xp, ctx, spatial_first), w.shape, "direct")
 
 
 def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
     if w.form == "depthwise":
         return _depthwise(x, w.array, window, group)
-    if group == 1 and math.prod(window.kernel) == 1:
-        (tap,) = window.taps(x, range(1, x.ndim - 1))
-        return products.matmul(ctx, tap, w.array.reshape(w.array.shape[-2:]))
+    if w.form == "matrix":
+        return _unfolded(ctx, x, w.array, window)
+    rows = x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
+    if group == 1 and math.prod(window.kernel) <= _MOST_TAPS and not is_symbolic(rows):
+        outputs, inputs = w.shape[:2]
+        if rows <= _SMALL_MAP:
+            return _unfolded(ctx, x, w.array.reshape(-1, outputs), window)
+        exact = x.dtype == w.dtype == np.float32
+        if winograd.fits(window) and exact and rows >= _LARGE_MAP and min(inputs, outputs) >= _WIDE:
+            return winograd.convolve(ctx, x, w.array, window)
     return _direct(ctx, x, w.array, window, group)
+
+
+def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
+    """One matrix product over copied patches."""
+    patches = jnp.concatenate(list(window.taps(x, range(1, x.ndim - 1))), -1)
+    return products.matmul(ctx, patches, w)
 
 
 def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
@@ -63,7 +90,7 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Arr
 def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:
     """A sum of shifted products: XLA's grouped convolution is some fifty times slower."""
     rows = w.reshape(-1, w.shape[-1])
-    x = jnp.repeat(x, w.shape[-1] // group, -1) if w.shape[-1] != group else x
+    x = jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
     terms = [tap * rows[index] for index, tap in enumerate(window.taps(x, range(1, x.ndim - 1)))]
     return sum(terms[1:], terms[0])
 

@@ -12,17 +12,17 @@ from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Namespace, PackedBy
 
 
-@op("MatMul")
-def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.factor)]) -> Array:
+@op("MatMul", accepts=(products.ByColumns,))
+def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.pack_matrix)]) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
     return products.matmul(ctx, a, b)
 
 
 def gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Array:
-    return products.factor(xp, ctx, b.T if transB else b)
+    return products.pack_matrix(xp, ctx, b.T if transB else b)
 
 
-@op("Gemm")
+@op("Gemm", accepts=(products.ByColumns,))
 def gemm(
     ctx: Context,
     a: Array,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,7 +11,23 @@ import numpy as np
 
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import is_half
-from onnx2jax.ops.values import Array, Namespace
+from onnx2jax.ops.tagged import Permuted, untagged
+from onnx2jax.ops.values import Array, Namespace, surely_at_most
+
+_LARGE_MATRIX = 2**17  # items; a smaller one stays in the cache, where its layout hardly matters
+_FEW_ROWS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ByColumns(Permuted):
+    """A weight matrix that is stored transposed.
+
+    XLA's CPU kernels rearrange their right-hand matrix on every call. From this layout that is
+    quicker, and for an input of few rows the weights can be the left-hand matrix, read in place.
+    """
+
+    axes: tuple[int, ...] = field(default=(1, 0), metadata={"static": True})
 
 
 def factor(xp: Namespace, ctx: Context, x: Array) -> Array:
@@ -20,6 +37,13 @@ def factor(xp: Namespace, ctx: Context, x: Array) -> Array:
     if ctx.settings.platform == "cpu" and x.dtype == np.float16:
         return x.astype(np.float32)  # the CPU has no fast float16 product
     return x
+
+
+def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Array:
+    """The packer for the right-hand side of `matmul`. It transposes only what is packed ahead of time."""
+    w = factor(xp, ctx, w)
+    large = xp is np and w.ndim == 2 and w.size >= _LARGE_MATRIX and w.dtype == np.float32
+    return ByColumns(w.T) if large and ctx.settings.platform == "cpu" else w
 
 
 def contract(ctx: Context, function: Callable[..., Array], first: Array, *others: Array) -> Array:
@@ -35,10 +59,15 @@ def is_on_mesh(x: Array) -> bool:
 
 def matmul(ctx: Context, a: Array, b: Array) -> Array:
     # The CPU's kernels are fastest at rank 2; but on a mesh, merging axes would gather a split one.
-    if a.ndim > 2 and b.ndim == 2 and ctx.settings.platform == "cpu" and not is_on_mesh(a):
-        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return contract(ctx, jnp.matmul, rows, b).reshape(*a.shape[:-1], b.shape[1])
-    return contract(ctx, jnp.matmul, a, b)
+    if ctx.settings.platform != "cpu" or a.ndim < 2 or b.ndim != 2 or is_on_mesh(a):
+        return contract(ctx, jnp.matmul, a, untagged(b))
+    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    if isinstance(b, ByColumns) and surely_at_most(rows.shape[0], _FEW_ROWS):
+        # The barrier keeps XLA from swapping the operands back.
+        y = jax.lax.optimization_barrier(b.array @ rows.astype(b.dtype).T).T.astype(a.dtype)
+    else:
+        y = contract(ctx, jnp.matmul, rows, untagged(b))
+    return y.reshape(*a.shape[:-1], b.shape[1])
 
 
 def einsum(ctx: Context, equation: str, *operands: Array) -> Array:

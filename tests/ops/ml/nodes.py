@@ -5,9 +5,8 @@ import onnx
 from hypothesis import settings
 from onnx import helper
 
-from tests.support import assert_close, reference
-
 import onnx2jax
+from tests.support import assert_close, reference
 
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
 

@@ -55,7 +55,8 @@ def test_projections_of_one_input_are_one_product():
 
 
 def test_weights_are_packed_outside_a_loop():
-    body = """y = Loop(trips, "", x) <body = step (int64 i, bool go, float[2,6] h) => (bool more, float[2,6] next) {
+    body = """y = Loop(trips, "", x) <body = step (int64 i, bool go, float[2,6] h)
+        => (bool more, float[2,6] next) {
         t = Transpose(w) e = Exp(t) next = MatMul(h, e) more = Identity(go) }>"""
     x = normal(2, 6)
     model = check(body, {"x": x}, w=normal(6, 6) - 2, trips=np.int64(3))

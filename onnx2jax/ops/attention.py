@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import products
 from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.dtypes import available, is_half
+from onnx2jax.ops.dtypes import available, is_float, is_half
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.tagged import untagged
@@ -109,11 +109,14 @@ def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array]
         return None, jnp.array(True)
     given = jnp.atleast_1d(given)
     is_mask, missing = given.dtype == np.bool_, keys - given.shape[-1]
+    given = given if is_mask or is_float(given.dtype) else given.astype(np.float32)
     if is_symbolic(missing) or missing > 0:
-        given = given if is_mask or jnp.issubdtype(given.dtype, jnp.floating) else given.astype(np.float32)
         widths = [(0, 0)] * (given.ndim - 1) + [(0, missing)]
         given = jnp.pad(given, widths, constant_values=False if is_mask else -np.inf)
-    return (None, given) if is_mask else (given, jnp.array(True))
+    if is_mask:
+        return None, given
+    # ONNX Runtime takes the lowest float, which exporters write for -inf, to hide a key outright.
+    return given, (given != jnp.finfo(given.dtype).min) & (given != -np.inf)
 
 
 @op("Attention", since=23)

@@ -16,22 +16,26 @@ from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import int64, lowest
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
-from onnx2jax.ops.values import Array, Static
+from onnx2jax.ops.values import Array, Static, is_symbolic
 from onnx2jax.ops.windows import Ints, Window
 
 _MOST_TAPS = 32
 
 
 def rounded_up(window: Window, sizes: Sequence[Any], ceil_mode: int) -> Window:
-    """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding."""
-    if not ceil_mode:
-        return window
+    """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
+
+    Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.
+    """
     pads = []
     for size, (before, after), extent, stride in zip(
         sizes, window.pads, window.extents, window.strides, strict=True
     ):
-        last = jax.core.min_dim(-(-(size + before + after - extent) // stride), (size + before - 1) // stride)
-        pads.append((before, last * stride + extent - size - before))
+        span = size + before + after - extent
+        if ceil_mode or (not is_symbolic(span) and -stride < span < 0):
+            last = jax.core.min_dim(-(-span // stride), (size + before - 1) // stride)
+            after = last * stride + extent - size - before
+        pads.append((before, after))
     return replace(window, pads=tuple(pads))
 
 
@@ -81,7 +85,7 @@ def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Arra
     )
     found = jnp.full(y.shape, -1, flat.dtype)
     for items, indices in zip(window.taps(x, spatial), window.taps(flat, spatial, -1), strict=True):
-        found = jnp.where((found < 0) & (items == y), indices, found)
+        found = jnp.where((found < 0) & ((items == y) | jnp.isnan(items)), indices, found)
     return found
 
 

@@ -54,8 +54,17 @@ def _product(xp: Namespace, x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceMean")
 def _mean(xp: Namespace, x: Array, axes: Axes) -> Array:
-    total, count = _sum(xp, x, axes), jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
-    return xp.sign(total) * (xp.abs(total) // count) if is_integer(x.dtype) else total / count
+    count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
+    if not is_integer(x.dtype):
+        return _sum(xp, x, axes) / count
+    if x.dtype == object or is_symbolic(count):
+        total = _sum(xp, x, axes)
+        return xp.sign(total) * (xp.abs(total) // count)
+    # Dividing first keeps the sum from overflowing.
+    remainders = xp.fmod(x, count)
+    rest = _sum(xp, remainders, axes)
+    floor = _sum(xp, (x - remainders) // count, axes) + rest // count
+    return floor + ((floor < 0) & (rest % count != 0))
 
 
 def _initial(xp: Namespace, x: Array, identity: Callable[[Any], np.ndarray]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.context import Subgraph
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.tagged import untagged
@@ -37,7 +38,7 @@ def adagrad(
     def update(x: Array, gradient: Array, squares: Array) -> list[Array]:
         gradient = gradient + norm_coefficient * x
         squares = squares + gradient * gradient
-        return [x - rate * gradient / (jnp.sqrt(squares) + epsilon), squares]
+        return [x - rate * gradient / (root(squares) + epsilon), squares]
 
     return _each_tensor(update, inputs, 3)
 
@@ -61,7 +62,7 @@ def adam(
         mean = alpha * mean + (1 - alpha) * gradient
         squares = beta * squares + (1 - beta) * gradient * gradient
         return [
-            (1 - norm_coefficient_post) * (x - rate * mean / (jnp.sqrt(squares) + epsilon)),
+            (1 - norm_coefficient_post) * (x - rate * mean / (root(squares) + epsilon)),
             mean,
             squares,
         ]

@@ -3,7 +3,7 @@ import numpy as np
 
 import onnx2jax
 from tests.ops.drawn import seeded
-from tests.support import assert_close, graph, normal, reference
+from tests.support import assert_close, check, graph, normal, reference
 
 
 @seeded
@@ -41,6 +41,11 @@ def test_a_query_that_sees_no_key_gives_zeros_and_a_finite_gradient():
     x = normal(1, 1, 2, 3)
     assert_close(model(x)[0, 0], np.stack([x[0, 0, 0], np.zeros(3, np.float32)]))
     assert np.isfinite(jax.grad(lambda x: model(x).sum())(x)).all()
+
+
+def test_the_lowest_float_in_a_mask_hides_a_key():
+    mask = np.float32([[0, 1], [1, 1]]) * np.finfo(np.float32).min
+    check("y = Attention(x, x, x, mask)", {"x": normal(1, 1, 2, 3), "mask": mask}, opset=23)
 
 
 def test_a_flex_attention_modifier_captures_outer_weights():

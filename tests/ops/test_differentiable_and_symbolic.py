@@ -58,7 +58,8 @@ FAMILIES = {
         s = Shape(x) grid = AffineGrid(theta, s) y1 = GridSample<padding_mode="reflection">(x, grid)
         o = Concat<axis=1>(r, r) y2 = DeformConv(x, kernel, o) y3 = Col2Im<strides=[2, 1]>(m, image, block)
         y4 = RoiAlign(x, boxes, first) y5 = MaxRoiPool<pooled_shape=[2, 2]>(x, rois)""",
-    "sequences": """s = Reshape(x, flat) y1 = STFT(s, step, row) y2 = DFT(s) y3 = Attention<is_causal=1>(x, x, x)
+    "sequences": """s = Reshape(x, flat) y1 = STFT(s, step, row) y2 = DFT(s)
+        y3 = Attention<is_causal=1>(x, x, x)
         y4, a = LinearAttention<q_num_heads=2, kv_num_heads=2, update_rule="linear">(m, m, m)
         y5, b = CausalConvWithState<activation="silu">(m, taps) labels = ArgMin<axis=1, keepdims=0>(x)
         y6 = SoftmaxCrossEntropyLoss<ignore_index=0>(x, labels, channels)""",

@@ -65,6 +65,12 @@ def test_a_partial_window_that_starts_in_the_padding_is_dropped():
     check(body, {"x": -np.abs(normal(1, 2, 5))}, "y, z", opset=22)
 
 
+def test_an_input_a_little_smaller_than_the_window_gives_one_item():
+    window = "kernel_shape=[4, 2], strides=[3, 1], pads=[1, 0, 0, 0]"
+    body = f"y = MaxPool<{window}>(x) z = AveragePool<{window}>(x) l = LpPool<{window}>(x)"
+    check(body, {"x": normal(1, 2, 2, 3)}, "y, z, l")
+
+
 def test_same_padding_covers_a_dilated_window():
     x, window = normal(1, 1, 6), "kernel_shape=[3], dilations=[2]"
     same = onnx2jax.compile(graph(f'y = MaxPool<{window}, auto_pad="SAME_UPPER">(x)', x="float[1,1,6]"))

@@ -71,6 +71,11 @@ def test_no_axes_mean_all_or_none():
     check(body, {"x": normal(2, 3)}, "y, z", axes=ints())
 
 
+def test_an_integer_mean_truncates_and_does_not_overflow():
+    x = np.int32([[2**31 - 1, 2**30, 2**30], [-7, 1, 1], [7, -1, -1], [-(2**31), -5, 0]])
+    check("y = ReduceMean(x, axes)", {"x": x}, axes=ints(1))
+
+
 def test_zeros_of_both_signs_tie_in_top_k():
     body = "v, y = TopK(x, k) w, z = TopK<largest=0>(x, k)"
     check(body, {"x": np.float32([-0.0, 0.0, -0.0, 0.0])}, "y, z", k=ints(3))

@@ -20,7 +20,7 @@ from onnx2jax.ops.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.outputs import one_or_many, presented
 from onnx2jax.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.program import Lowered, Program
-from onnx2jax.sharding import entered, explicit_mesh, split_like_inputs, with_auto_axes
+from onnx2jax.sharding import entered, explicit_mesh, first_on_explicit_axes, split_like_inputs, with_auto_axes
 from onnx2jax.signature import Spec, bind, convert_all, convert_key
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -172,8 +172,10 @@ class Model:
 
     def _run(self, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
         try:
-            if mesh := explicit_mesh((inputs, self._placed)):
-                results = self._run_on_mesh(mesh, lowered, inputs, rng)
+            placed = first_on_explicit_axes(inputs) if self._placed is None else self._placed
+            if mesh := explicit_mesh(placed):
+                with entered(placed):
+                    results = self._run_on_mesh(mesh, lowered, inputs, rng)
             else:
                 results = lowered.stages.run(inputs, self._weights(lowered), rng)
             return jax.block_until_ready(results) if self._program.calls_back else results
@@ -186,16 +188,13 @@ class Model:
 
     def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
         weights, program = self._weights(lowered, mesh), self._program
-        with entered((inputs, self._placed)):
-            results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
-            pairs = zip(results, program.outputs.values(), strict=True)
-            return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
+        results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
+        pairs = zip(results, program.outputs.values(), strict=True)
+        return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
 
     @cached_property
     def _placed(self) -> Any:
-        """One leaf that lies on a mesh, if any does; a call cannot afford to look at them all."""
-        arrays = (x for x in jax.tree.leaves(self._leaves) if isinstance(x, jax.Array))
-        return next((x for x in arrays if not jax.typeof(x).sharding.mesh.empty), None)
+        return first_on_explicit_axes(self._leaves)
 
     def _weights(self, lowered: Lowered, mesh: Any = None) -> dict[str, Any]:
         """The packed weights, which are kept when the params are concrete and cannot change."""

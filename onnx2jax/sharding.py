@@ -15,23 +15,23 @@ from onnx2jax.ops.tracing import is_top_level
 from onnx2jax.signature import Spec
 
 
-def explicit_mesh(tree: Any) -> AbstractMesh | None:
-    """The mesh with Explicit axes that is set, or else that an array of `tree` lies on."""
+def first_on_explicit_axes(tree: Any) -> Any:
+    """The first array of `tree` that lies on a mesh with Explicit axes, or None."""
+    return next(filter(_is_explicit, jax.tree.leaves(tree)), None)
+
+
+def explicit_mesh(array: Any) -> AbstractMesh | None:
+    """The mesh that is set, or else that of `array`, if it has Explicit axes."""
     mesh = get_abstract_mesh()
-    if not mesh.empty:
-        return mesh if mesh.explicit_axes else None
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
-            return mesh
-    return None
+    if mesh.empty:
+        return None if array is None else jax.typeof(array).sharding.mesh
+    return mesh if mesh.explicit_axes else None
 
 
-def entered(tree: Any) -> contextlib.AbstractContextManager[Any]:
-    """Sets the mesh of `tree` for a plain call: a stage that reads none of its arrays needs devices too."""
+def entered(array: Any) -> contextlib.AbstractContextManager[Any]:
+    """Sets the mesh of `array` for a plain call: a stage that reads nothing on it needs devices too."""
     if is_top_level() and get_abstract_mesh().empty:
-        for leaf in jax.tree.leaves(tree):
-            if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
-                return jax.set_mesh(leaf.sharding.mesh)  # type: ignore[attr-defined]
+        return jax.set_mesh(array.sharding.mesh)
     return contextlib.nullcontext()
 
 
@@ -45,9 +45,7 @@ def with_auto_axes(mesh: AbstractMesh | None, function: Callable[..., Any], *arg
         if isinstance(x, jax.core.Tracer) and jax.typeof(x).sharding.mesh.empty:
             with use_abstract_mesh(mesh):
                 x = reshard(x, jax.P())  # so that its gradient comes back with an Explicit type
-        if not (isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes):
-            return x
-        return reshard(x, jax.P())
+        return reshard(x, jax.P()) if _is_explicit(x) else x
 
     with use_abstract_mesh(auto):
         return function(*jax.tree.map(relabelled, args))
@@ -77,6 +75,12 @@ def split_like_inputs(
 
     with use_abstract_mesh(mesh):
         return jax.tree.map(typed, output)
+
+
+def _is_explicit(x: Any) -> bool:
+    # Every call comes here, and the type of a concrete array takes microseconds to work out.
+    on_mesh = isinstance(x, jax.core.Tracer) or isinstance(getattr(x, "sharding", None), jax.NamedSharding)
+    return on_mesh and bool(jax.typeof(x).sharding.mesh.explicit_axes)
 
 
 def _label(spec: Spec, axis: int) -> str | None:

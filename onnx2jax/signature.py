@@ -1,5 +1,6 @@
 """What a model takes and gives, and how a caller's values are checked and converted."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.ops.dtypes import is_float, is_integer
 from onnx2jax.ops.tagged import Padded
-from onnx2jax.ops.values import TEXT, is_symbolic
+from onnx2jax.ops.values import TEXT
 from onnx2jax.placement import private_copy
 
 
@@ -44,6 +45,8 @@ def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[st
     if len(positional) > len(specs):
         raise InvalidInput(f"got {len(positional)} inputs, but the model takes {_expected(specs)}")
     feeds = dict(zip(specs, positional, strict=False))
+    if not named:
+        return feeds
     if twice := feeds.keys() & named.keys():
         raise InvalidInput(f"the input {listed(twice)} is given both by position and by name")
     return feeds | dict(named)
@@ -66,13 +69,13 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
     """One input, as a NumPy array of the declared type or a JAX array of the declared kind."""
     if spec.containers:
         return _convert_container(name, spec, value)
-    literal = not hasattr(value, "dtype")
+    literal = False
     if not isinstance(value, jax.Array):
-        value = _as_input(name, spec, value)
+        literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)
     if spec.dtype is not None and value.dtype != spec.dtype:
         value = _cast(name, spec, value, literal)
-    if spec.shape is not None and value.shape != spec.shape:
-        _check_shape(name, spec, value.shape)
+    if spec.shape is not None and not _has_shape(spec.shape, value.shape):
+        raise _misshapen(name, spec, value.shape)
     return value
 
 
@@ -167,20 +170,18 @@ def _fits(value: Any, dtype: np.dtype) -> bool:
         return want.min <= int(value.min()) and int(value.max()) <= want.max
 
 
-def _check_shape(name: str, spec: Spec, shape: tuple[Any, ...]) -> None:
-    declared = spec.shape or ()
+@functools.lru_cache(maxsize=1024)
+def _has_shape(declared: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(type(a) is not int or a == b for a, b in pairs)
 
-    def fits(expected: Sequence[Any], sizes: Sequence[Any]) -> bool:
-        pairs = zip(expected, sizes, strict=False)
-        return len(expected) == len(sizes) and all(type(a) is not int or a == b for a, b in pairs)
 
-    if fits(declared, shape):
-        return
-    message = f"input {name!r} must be {spec}, but has shape {list(shape)}"
-    if declared[:1] == (1,) and fits(declared[1:], shape[1:]) and shape and not is_symbolic(shape[0]):
+def _misshapen(name: str, spec: Spec, shape: tuple[Any, ...]) -> InvalidInput:
+    declared, message = spec.shape or (), f"input {name!r} must be {spec}, but has shape {list(shape)}"
+    if declared[:1] == (1,) and _has_shape((None, *declared[1:]), shape):
         message += ". The file is fixed at batch 1; for a batch, use jax.vmap(model)(x[:, None])"
-    elif fits(declared, shape[1:]):
+    elif _has_shape((None, *declared), shape):
         message += ". To map the model over a leading axis, use jax.vmap"
-    elif fits(declared[1:], shape):
+    elif _has_shape(declared[1:], shape):
         message += ". Add the batch axis: x[None]"
-    raise InvalidInput(message)
+    return InvalidInput(message)

@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax.graph import Graph
 from onnx2jax.interpreter import Interpreter, onnx_semantics
 from onnx2jax.ops.context import Settings
-from onnx2jax.ops.values import is_static, traced
+from onnx2jax.ops.values import is_static, traced, x64_enabled
 from onnx2jax.placement import to_device
 
 
@@ -27,10 +27,11 @@ class Packer:
         self._traced = jax.jit(self._trace, static_argnums=0)
 
     def __call__(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        x64 = x64_enabled()
         if x64 not in self._from_buffers:
             fixed = [name for name in self._graph.outputs if name not in self._trained]
-            self._from_buffers[x64] = self._on_host(fixed, {})
+            with jax.core.eval_context():  # these are kept, so they must not be tracers
+                self._from_buffers[x64] = self._on_host(fixed, {})
         packed = {name: to_device(params[name]) for name in self._graph.outputs if name in params}
         wanted = [name for name in self._graph.outputs if name in self._trained and name not in params]
         graph = self._part(wanted)

@@ -83,4 +83,4 @@ def _settled(state: Any, step: Callable[[Any], Any]) -> Any:
         pairs = list(zip(leaves, _result_axes(step, state), strict=False))
         if all(axes <= _axes(x) for x, axes in pairs) or len(pairs) < len(leaves):
             return state
-        state = tree.unflatten([_varying(x, axes) for x, axes in pairs])
+        state = jax.tree.unflatten(tree, [_varying(x, axes) for x, axes in pairs])

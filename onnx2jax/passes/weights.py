@@ -83,5 +83,5 @@ def _is_mask(x: np.ndarray) -> bool:
         return False
     if filled[0] != 1 or x.ndim < 2 or min(x.shape[-2:]) < 2:
         return bool(filled[0] <= -1e4)
-    lower, kept = np.tri(*x.shape[-2:], dtype=bool), x != 0
+    lower, kept = np.tri(x.shape[-2], x.shape[-1]) != 0, x != 0
     return any(np.all(kept == triangle) for triangle in (lower, ~lower))

@@ -1,6 +1,8 @@
 import jax
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import onnx2jax
 from onnx2jax.passes.gradients import guard_unselected
@@ -17,7 +19,7 @@ def built(body, x="float[4]", **tensors):
 
 
 def slopes(model, x):
-    by_weights, by_x = jax.grad(lambda m, x: m(x).sum(), (0, 1))(model, x)
+    by_weights, by_x = jax.jit(jax.grad(lambda m, x: m(x).sum(), (0, 1)))(model, x)
     return by_x, by_weights.params.get("w")
 
 
@@ -41,6 +43,27 @@ def test_an_unselected_singularity_reaches_neither_input_nor_weight(arm, value, 
     model = assert_matches(built(f"{BETWEEN} f = {arm} t = Mul(w, f) y = Where(c, t, x)"), {"x": X})
     want = [np.float32([1, 1, 3 * slope, 1]), np.float32([0, 0, value, 0])]
     assert_close(list(slopes(model, X)), want)
+
+
+STEPS = [
+    *(f"{kind}({{}})" for kind in ("Log", "Sqrt", "Exp", "Reciprocal", "Tanh", "Neg")),
+    *("Mul({}, w)", "Div(w, {})", "Div({}, x)", "Add(x, {})", "Pow({}, half)", "Max({}, low)"),
+]
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.booleans())
+def test_unselected_items_have_no_gradient_and_leave_the_others_alone(steps, negated):
+    arm = " ".join(f"t{i + 1} = {step.format(f't{i}')}" for i, step in enumerate(["Log({})", *steps]))
+    arm = arm.replace("t0", "x") + f" f = Identity(t{len(steps) + 1})"
+    choice = "n = Not(c) y = Where(n, zero, f)" if negated else "y = Where(c, f, zero)"
+    x, selected = np.float32([-2, 0, 1, 3]), np.array([False, False, False, True])
+    model = assert_matches(built(f"c = Greater(x, one) {arm} {choice}"), {"x": x})
+    alone = onnx2jax.compile(built(f"{arm} y = Identity(f)"))
+
+    want = jax.tree.leaves(slopes(alone, np.full(4, 3, np.float32)))
+    if np.isfinite(alone(np.full(4, 3, np.float32))).all() and np.isfinite(want).all():
+        assert_close(jax.tree.leaves(slopes(model, x)), [np.where(selected, g, 0) for g in want])
 
 
 def test_both_modes_and_second_order_are_finite():

@@ -7,7 +7,8 @@ import pytest
 from onnxruntime import quantization
 
 import onnx2jax
-from tests.support import assert_close, assert_matches, graph, ints, normal
+from tests.ops.quantised.support import codes
+from tests.support import assert_close, assert_matches, check, graph, ints, normal
 
 SCALE = {"s": np.float32(0.1), "z": np.int8(3)}
 X = normal(2, 4)
@@ -70,6 +71,16 @@ def test_a_gradient_that_cannot_follow_is_an_error(body):
 def test_codes_that_are_outputs_stay_integers():
     body = "q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w) y = Cast<to=1>(i)"
     assert_matches(graph(body, "y, q, i", x="float[2,4]", w=np.full((4, 3), 200, np.uint8)), {"x": X})
+
+
+@pytest.mark.parametrize(
+    "product", ["p = DequantizeLinear(a, s)", "f = Cast<to=1>(a) p = Mul(f, s)"], ids=["dequantised", "Mul"]
+)
+def test_products_are_rounded_before_the_sum_that_is_quantised(product):
+    """Half of these sums are ties, which a fused multiply-add would decide differently."""
+    body = f"{product} r = DequantizeLinear(b, s) t = Add(p, r) y = QuantizeLinear(t, twice)"
+    feeds = {"a": codes(np.uint8, 500), "b": codes(np.uint8, 500, seed=1)}
+    check(body, feeds, s=np.float32(0.1), twice=np.float32(0.2))
 
 
 NETWORK = """

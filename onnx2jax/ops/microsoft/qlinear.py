@@ -19,6 +19,7 @@ from onnx2jax.ops.quantised.codes import (
     dequantised,
     divide,
     encode,
+    in_steps,
     is_carried,
     single,
 )
@@ -38,7 +39,7 @@ def _code_type(*likes: Array | None) -> np.dtype:
 
 
 def _quantised(y: Array, scale: Array, zero: Array | None, dtype: np.dtype, carried: int) -> Array:
-    return encode(jnp, divide(jnp, y, single(scale)), _zero(zero), dtype, carried)
+    return encode(jnp, in_steps(jnp, y, single(scale)), _zero(zero), dtype, carried)
 
 
 @op("QLinearAdd", domain=MICROSOFT, elementwise=True)
@@ -73,7 +74,7 @@ def qlinear_mul(
     *,
     carried: int = 0,
 ) -> Array:
-    steps = divide(jnp, dequantised(a, a_scale, a_zero) * dequantised(b, b_scale, b_zero), single(y_scale))
+    steps = in_steps(jnp, dequantised(a, a_scale, a_zero) * dequantised(b, b_scale, b_zero), single(y_scale))
     return encode(jnp, steps + _zero(y_zero), None, _code_type(y_zero, a_zero, b_zero, a, b), carried)
 
 
@@ -189,7 +190,7 @@ def qlinear_average_pool(
         strides=strides,
     )
     y, axes = as_stored(pooled)
-    steps = divide(jnp, y, single(y_scale)) + _zero(y_zero)
+    steps = in_steps(jnp, y, single(y_scale)) + _zero(y_zero)
     return _in_layout(encode(jnp, steps, None, _code_type(y_zero, x_zero, x), carried), axes, channels_last)
 
 

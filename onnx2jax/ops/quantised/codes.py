@@ -14,7 +14,7 @@ import numpy as np
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.arithmetic import divide_exactly
 from onnx2jax.ops.cast import convert
-from onnx2jax.ops.dtypes import is_integer
+from onnx2jax.ops.dtypes import is_float, is_integer
 from onnx2jax.ops.values import Array, Namespace
 
 
@@ -39,6 +39,19 @@ def single(parameter: Array) -> Array:
 
 def divide(xp: Namespace, a: Array, b: Array) -> Array:
     return a / b if xp is np else divide_exactly(a, b)
+
+
+def in_steps(xp: Namespace, x: Array, scale: Array) -> Array:
+    """`divide` for a whole tensor. XLA cannot invert this divisor either, yet needs no copy of it."""
+    return x / (scale if xp is np else jnp.where(jnp.isnan(x), x, scale))
+
+
+def rounded_product(xp: Namespace, a: Array, b: Array) -> Array:
+    """A product that XLA cannot fuse into the next sum, where its last bit could move a code."""
+    y = xp.multiply(a, b)
+    if xp is np or not is_float(y.dtype):
+        return y
+    return _straight_through(y, jnp.where(y == 0, 0, y))  # changes -0, so no compiler can drop it
 
 
 @jax.custom_jvp
@@ -102,7 +115,7 @@ def centred(xp: Namespace, codes: Array, zero_point: Array | None) -> Array:
 def dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     """A tensor with one scale, as float32."""
     zero = None if zero_point is None else single(zero_point)
-    return centred(jnp, codes, zero) * as_float(jnp, single(scale))
+    return rounded_product(jnp, centred(jnp, codes, zero), as_float(jnp, single(scale)))
 
 
 def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Array, Array, Array]:
@@ -112,5 +125,5 @@ def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Arr
     low, high = xp.min(fixed, axis, keepdims=kept, initial=0), xp.max(fixed, axis, keepdims=kept, initial=0)
     scale = xp.where(high == low, np.float32(1), divide(xp, high - low, xp.asarray(255, np.float32)))
     zero = xp.rint(xp.clip(divide(xp, -low, scale), 0, 255))
-    steps = divide(xp, x, scale)
+    steps = in_steps(xp, x, scale)
     return stepped(xp, steps, xp.clip(xp.rint(steps) + zero, 0, 255)), scale, zero.astype(np.uint8)

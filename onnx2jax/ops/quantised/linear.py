@@ -8,7 +8,15 @@ import numpy as np
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.axes import along, normalise, spread
 from onnx2jax.ops.dtypes import available
-from onnx2jax.ops.quantised.codes import Codes, as_float, centred, divide, dynamic_codes, encode
+from onnx2jax.ops.quantised.codes import (
+    Codes,
+    as_float,
+    centred,
+    dynamic_codes,
+    encode,
+    in_steps,
+    rounded_product,
+)
 from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.ops.values import Array, Namespace
@@ -73,7 +81,7 @@ def quantize_linear(
     working = available(xp, precision or np.float32)  # ONNX Runtime divides float16 in float32
 
     def quantize(x: Array, scale: Array, zero: Array | None) -> Array:
-        steps = as_float(xp, divide(xp, x.astype(working), scale.astype(working)))
+        steps = as_float(xp, in_steps(xp, x.astype(working), scale.astype(working)))
         return encode(xp, steps, zero, dtype, carried, saturate)
 
     return _with_parameters(xp, quantize, x, scale, zero_point, axis, block_size)
@@ -94,7 +102,7 @@ def dequantize_linear(
     dtype = available(xp, output_dtype or (scale.dtype if scale.dtype.itemsize > 1 else np.float32))
 
     def dequantize(x: Array, scale: Array, zero: Array | None) -> Array:
-        return (centred(xp, x, zero) * scale).astype(dtype)
+        return rounded_product(xp, centred(xp, x, zero), scale).astype(dtype)
 
     return _with_parameters(xp, dequantize, x, scale, zero_point, axis, block_size)
 

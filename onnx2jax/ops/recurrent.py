@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-import jax
 import jax.numpy as jnp
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops import activations, products
+from onnx2jax.ops import activations, flow, products
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.indexing import reversed_within
 from onnx2jax.ops.registry import op
@@ -143,7 +142,7 @@ def scan_cell(
     if frames.shape[0] == 1:
         state, y = step(state, (frames[0], None if active is None else active[0]))
         return state, y[None]
-    return jax.lax.scan(step, state, (frames, active), reverse=reverse)
+    return flow.scan(step, state, (frames, active), reverse=reverse)
 
 
 def _biases(b: Array | None, index: int) -> list[Any]:

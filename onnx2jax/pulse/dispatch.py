@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from onnx2jax.call import Call
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
@@ -23,6 +24,7 @@ from onnx2jax.pulse.values import Running, Signal, Sizes, Timed, depends_on_time
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ELEMENTWISE, SHAPE_ARITHMETIC = "any elementwise operator", "any operator on sizes"
+REPEATED_EDGES = "a Concat of a sequence and copies of its first or last frame"
 USES_LENGTH = "it computes with the total length, which is not known until the stream ends"
 
 _AXES: dict[str, Callable[[Call], Axes]] = {}
@@ -96,11 +98,26 @@ def apply(step: Step, call: Call) -> list[Any]:
     running = next((x for x in inputs if isinstance(x, Running)), None)
     if running is not None and all(isinstance(x, Running) or not depends_on_time(x) for x in inputs):
         outputs = propagate(_plain(step, call))
-        return [y if y is None or is_static(y) else Running(y, running.source) for y in outputs]
-    if running is not None and not (bodies and not any(isinstance(x, Running) for x in call.args)):
+        return [
+            y if y is None or is_static(y) else Running(y, running.source, _edge(call, y)) for y in outputs
+        ]
+    given = [x for x in call.args if isinstance(x, Running)]
+    if given and call.op.name == "Concat" and all(x.edge for x in given):
+        return [_RULES[REPEATED_EDGES](step, call)]
+    if running is not None and (given or not bodies):
         raise NotStreamable(f"it needs the result of {running.source}, which needs the whole sequence")
     outputs = _timed(step, call, any(isinstance(x, Sizes) for x in call.args))
     return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _edge(call: Call, y: Any) -> tuple[Signal, int] | None:
+    """The frame that a running value still repeats after this operator."""
+    repeated = call.args if call.op.name == "Concat" else call.args[:1]
+    edges = {getattr(x, "edge", None) for x in repeated}
+    if call.op.name not in ("Concat", "Expand", "Tile") or len(edges) > 1 or (edge := edges.pop()) is None:
+        return None
+    x = edge[0]
+    return edge if y.ndim == x.ndim and not np.delete(np.subtract(y.shape, x.shape), x.axis).any() else None
 
 
 def _timed(step: Step, call: Call, has_sizes: bool) -> Any:

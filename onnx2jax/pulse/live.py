@@ -1,6 +1,6 @@
 """A stream that is fed from Python, in pieces of any length."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,78 +19,102 @@ class Live:
     """
 
     def __init__(self, plan: Plan, weights: Mapping[str, Any], state: State) -> None:
-        self._plan, self._weights, self._state = plan, weights, state
-        self._pending = {name: np.zeros(x.shape_with(0), x.dtype) for name, x in plan.streamed.items()}
-        self._steps, self._closed = 0, False
-        self._latest: list[Any] | None = None
+        self._plan, self._given = plan, jax.tree.leaves((weights, state["fixed"]))
+        changing = jax.tree.leaves((state["clock"], state["buffers"]))
+        if any(isinstance(x, jax.core.Tracer) for x in (*self._given, *changing)):
+            raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
+        self._state = [jax.device_put(x, may_alias=False) for x in changing]  # ours to donate
+        self._whole = jax.device_put(np.int32(plan.size))
+        self._pending = [np.zeros(x.shape_with(0), x.dtype) for x in plan.streamed.values()]
+        self._steps, self._closed, self._aligned = 0, False, True
+        self._warm = max(-(-x.delay // (x.size or 1)) for x in plan.outputs.values())
+        self._latest: Sequence[Any] | None = None
 
     def push(self, piece: Any) -> Any:
         """Takes the next frames, and returns those of each output that are now complete."""
         plan = self._require_open()
         given = by_name(plan.streamed, piece, "push")
-        pending = {}
-        for name, fact in plan.streamed.items():
-            x = checked(name, fact, given[name], None)
-            if isinstance(x, jax.core.Tracer):
-                raise InvalidInput("push keeps state on the host; under a transformation, use step or scan")
-            pending[name] = np.concatenate([self._pending[name], x], fact.axis)
-        plan.require_at_most(self._received(pending)[plan.fastest])
+        if self._aligned and self._steps >= self._warm and (chunk := self._as_chunk(given)):
+            plan.require_at_most((self._steps + 1) * plan.size)
+            return one_or_many(
+                plan.source.output_names, list(map(np.array, self._advance(chunk, self._whole)))
+            )
+        pending = [
+            np.concatenate([old, checked(name, fact, given[name], None)], fact.axis)
+            for old, (name, fact) in zip(self._pending, plan.streamed.items(), strict=True)
+        ]
+        received = self._received(pending)
+        plan.require_at_most(received[plan.fastest])
         self._pending = pending
-        count = min(pending[name].shape[x.axis] // x.size for name, x in plan.streamed.items())
-        return self._run(count, None)
+        return self._run(min(received[name] // x.shape[x.axis] for name, x in plan.streamed.items()), None)
 
     def close(self) -> Any:
         """Ends the input, and returns the rest of each output."""
         plan = self._require_open()
         total = plan.require(self._received(self._pending))
         self._closed = True
-        return self._run(max(plan.steps_for(total) - self._steps, 0), total)
+        return self._run(plan.steps_for(total), total)
 
     def _require_open(self) -> Plan:
         if self._closed:
             raise InvalidInput("this stream is closed; open() starts another")
         return self._plan
 
-    def _received(self, pending: Mapping[str, Any]) -> dict[str, int]:
-        facts = self._plan.streamed
-        return {name: self._steps * x.size + pending[name].shape[x.axis] for name, x in facts.items()}
+    def _as_chunk(self, given: Mapping[str, Any]) -> list[Any] | None:
+        """The usual piece, which needs no conversion: exactly one chunk, of the right type."""
+        chunk = []
+        for name, fact in self._plan.streamed.items():
+            x = given[name]
+            if type(x) is not np.ndarray or x.shape != fact.shape or x.dtype != fact.dtype:
+                return None
+            chunk.append(x)
+        return chunk
 
-    def _run(self, count: int, total: int | None) -> Any:
-        """Takes `count` steps. `total` is the input's length, once that is known."""
+    def _received(self, pending: Sequence[Any]) -> dict[str, int]:
+        pairs = zip(self._plan.streamed.items(), pending, strict=True)
+        return {name: self._steps * x.shape[x.axis] + waiting.shape[x.axis] for (name, x), waiting in pairs}
+
+    def _advance(self, chunk: list[Any], valid: Any) -> Sequence[Any]:
+        self._state, outputs = self._plan.advance(self._given, self._state, chunk, valid)
+        self._steps, self._latest = self._steps + 1, outputs
+        return outputs
+
+    def _run(self, steps: int, total: int | None) -> Any:
+        """Goes on until `steps` are done. `total` is the input's length, once that is known."""
         plan, first, rows = self._plan, self._steps, []
-        for _ in range(count):
-            valid = plan.size if total is None else min(max(total - self._steps * plan.size, 0), plan.size)
-            self._state, self._latest = plan.step(
-                self._weights, self._state, self._next_chunk(), np.int32(valid)
-            )
-            self._steps += 1
-            rows.append(self._latest)
+        while self._steps < steps:
+            left = plan.size if total is None else max(total - self._steps * plan.size, 0)
+            rows.append(self._advance(self._next_chunk(), self._valid(left)))
+        self._aligned = not any(x.size for x in self._pending)
         ends = [None] * len(plan.outputs) if total is None else plan.output_lengths(total)
         results = []
         for index, (fact, end) in enumerate(zip(plan.outputs.values(), ends, strict=True)):
             if fact.axis is None:
                 results.append(np.array(self._running()[index]))
                 continue
-            y = np.concatenate(
-                [np.zeros(fact.shape_with(0), fact.dtype), *(row[index] for row in rows)], fact.axis
-            )
-            start = first * fact.size - fact.delay
-            results.append(fact.frames(y, max(-start, 0), None if end is None else max(end - start, 0)))
+            parts = [np.zeros(fact.shape_with(0), fact.dtype), *(np.asarray(row[index]) for row in rows)]
+            start = first * fact.shape[fact.axis] - fact.delay
+            stop = None if end is None else max(end - start, 0)
+            results.append(fact.frames(np.concatenate(parts, fact.axis), max(-start, 0), stop))
         return one_or_many(plan.source.output_names, results)
 
-    def _next_chunk(self) -> dict[str, Any]:
-        chunk = {}
-        for name, fact in self._plan.streamed.items():
-            x = self._pending[name]
-            chunk[name], self._pending[name] = fact.frames(x, 0, fact.size), fact.frames(x, fact.size, None)
-            if missing := fact.size - chunk[name].shape[fact.axis]:
-                chunk[name] = np.concatenate(
-                    [chunk[name], np.zeros(fact.shape_with(missing), x.dtype)], fact.axis
-                )
+    def _valid(self, frames: int) -> Any:
+        return self._whole if frames >= self._plan.size else jax.device_put(np.int32(frames))
+
+    def _next_chunk(self) -> list[Any]:
+        """Past the end, it is filled up with zeros."""
+        chunk = []
+        for index, fact in enumerate(self._plan.streamed.values()):
+            waiting, size = self._pending[index], fact.shape[fact.axis]
+            x, self._pending[index] = fact.frames(waiting, 0, size), fact.frames(waiting, size, None)
+            if missing := size - x.shape[fact.axis]:
+                x = np.concatenate([x, np.zeros(fact.shape_with(missing), x.dtype)], fact.axis)
+            chunk.append(x)
         return chunk
 
-    def _running(self) -> list[Any]:
-        if self._latest is None:  # what an empty stream would give
-            silence = {name: np.zeros(x.shape, x.dtype) for name, x in self._plan.streamed.items()}
-            self._latest = self._plan.step(self._weights, self._state, silence, np.int32(0))[1]
+    def _running(self) -> Sequence[Any]:
+        if self._latest is None:  # before the first step: what an empty stream would give
+            silence = [np.zeros(x.shape, x.dtype) for x in self._plan.streamed.values()]
+            spare = [jax.device_put(x, may_alias=False) for x in self._state]
+            self._latest = self._plan.advance(self._given, spare, silence, self._valid(0))[1]
         return self._latest

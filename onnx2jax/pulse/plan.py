@@ -23,7 +23,7 @@ from onnx2jax.pulse.dispatch import run_graph
 from onnx2jax.pulse.ports import Fact, Port
 from onnx2jax.pulse.step import Clock, Step
 from onnx2jax.pulse.timeline import Length, Misfit, Timeline
-from onnx2jax.pulse.values import Running, Signal, Sizes, Timed
+from onnx2jax.pulse.values import Running, Signal, Sizes, Stacked, Timed
 
 State = dict[str, Any]
 
@@ -62,13 +62,14 @@ class Plan:
             if (share := size * port.ratio).denominator > 1:
                 raise Misfit(f"input {name!r} would have {share} frames in a step", share.denominator)
         self.inputs = {name: port.fact(size) for name, port in ports.items()}
-        self.streamed = {name: fact for name, fact in self.inputs.items() if fact.axis is not None}
+        self.streamed: dict[str, Any] = {name: x for name, x in self.inputs.items() if x.axis is not None}
         self.fixed = {name: fact for name, fact in self.inputs.items() if fact.axis is None}
         self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
         self.size = int(size * ports[self.fastest].ratio)
         self._memo: dict[int, Any] = {}
         jax.eval_shape(self._study, source.weights, self._zeros(self.inputs))
         self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
+        self.advance = jax.jit(self._advance, donate_argnums=1)
 
     def _study(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         step, results = self._trace(weights, None, inputs, Clock(jnp.int32(0), jnp.int32(0)))
@@ -76,7 +77,7 @@ class Plan:
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
         self.outputs = dict(zip(self.source.output_names, map(_fact, results), strict=True))
         self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
-        self._delays = step.delays
+        self._delays, self._slot_names = step.delays, sorted(step.slots)
         state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
         self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
         # The counter stops short of overflow. Masks do not mind, as they only compare it with the end.
@@ -153,6 +154,21 @@ class Plan:
         clock = jnp.stack([index + 1, total])
         return {"clock": clock, "buffers": _next_buffers(step), "fixed": state["fixed"]}, outputs
 
+    def _advance(
+        self, given: list[Any], changing: list[Any], chunk: list[Any], valid: Any
+    ) -> tuple[list[Any], list[Any]]:
+        """The step on flat lists, which are cheaper to call with. `given` has the weights and fixed inputs."""
+        weights, fixed = jax.tree.structure((self.source.weights, dict.fromkeys(self.fixed, 0))).unflatten(
+            given
+        )
+        state = {
+            "clock": changing[0],
+            "buffers": dict(zip(self._slot_names, changing[1:], strict=True)),
+            "fixed": fixed,
+        }
+        state, outputs = self._step(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
+        return jax.tree.leaves((state["clock"], state["buffers"])), outputs
+
     def _is_sound(self, index: Any, total: Any) -> Any:
         """`require`, for a step that cannot raise; None if every length works."""
         timeline, tests = self.timeline, []
@@ -202,7 +218,8 @@ class Plan:
         for name, length in self.input_lengths.items():
             if totals[name] != (expected := int(length.at(np.int64(total)))):
                 raise InvalidInput(
-                    f"input {name!r} has {totals[name]} frames, but {total} of {self.fastest!r} go with {expected}"
+                    f"input {name!r} has {totals[name]} frames, "
+                    f"but {total} of {self.fastest!r} go with {expected}"
                 )
         if 0 < total < timeline.shortest:
             raise InvalidInput(
@@ -237,7 +254,7 @@ def _finished(step: Step, name: str, y: Any) -> Any:
             )
         return step.delayed(step.as_signal(y), 0)
     y = y.value if isinstance(y, Running) else y
-    if isinstance(y, Sizes | Padded | tuple | None) or is_host_only(y):
+    if isinstance(y, Sizes | Stacked | Padded | tuple | None) or is_host_only(y):
         raise NotStreamable(
             f"output {name!r} is the total length, or no tensor of a fixed shape. "
             "Choose another with compile(..., outputs=)."

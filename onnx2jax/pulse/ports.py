@@ -145,15 +145,15 @@ def _needed_shape(name: str, graph: Graph, tensors: Mapping[str, Any]) -> tuple[
             return (None, channels, *[None] * (w.ndim - 2)), w.dtype
         if w is not None and node.kind in ("RNN", "GRU", "LSTM"):
             return (None, None, w.shape[2]), w.dtype
-        if node.op.elementwise and len(node.inputs) == 1 and not node.attributes.get("to"):
-            if (found := _needed_shape(node.outputs[0], graph, tensors))[0] is not None:
-                return found
+        keeps_type = node.op.elementwise and len(node.inputs) == 1 and "to" not in node.attributes
+        if keeps_type and (found := _needed_shape(node.outputs[0], graph, tensors))[0] is not None:
+            return found
     return None, None
 
 
 def by_name(facts: Mapping[str, Fact], given: Any, what: str) -> Mapping[str, Any]:
     """One array, a tuple in graph order or a dict, as a dict with exactly these names."""
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         several = isinstance(given, tuple) or (isinstance(given, list) and len(facts) > 1)
         items = () if given is None else given if several else (given,)
         if len(items) != len(facts):

@@ -149,15 +149,11 @@ class Stream:
         count = count if isinstance(count, jax.Array) else np.asarray(count)
         if count.shape or count.dtype.kind not in "iu" or (is_static(count) and not 0 <= count <= most):
             raise InvalidInput(f"valid must be an integer from 0 to {most}, not {valid!r}")
-        count = count.astype(np.int32)
-        return (
-            count
-            if most == plan.size
-            else count * Fraction(plan.size, most).numerator // Fraction(plan.size, most).denominator
-        )
+        share, count = Fraction(plan.size, most), count.astype(np.int32)
+        return count if share == 1 else count * share.numerator // share.denominator
 
     def scan(self, inputs: Any) -> Any:
-        """A whole signal through `lax.scan`, many chunks at a time. It takes and gives what the model does."""
+        """All of the model's inputs to its outputs, through `lax.scan` and many chunks at a time."""
         given = by_name(self._plan.inputs, inputs, "scan")
         given = {name: checked(name, fact, given[name], None) for name, fact in self._plan.inputs.items()}
         total = self._plan.require(

@@ -147,10 +147,18 @@ class Sizes:
 
 @dataclass(frozen=True, eq=False)
 class Running:
-    """A summary of the frames so far, which is right only after the last. `source` names its node."""
+    """A summary of the frames so far, which is right only after the last. `source` names its node.
+
+    If it only repeats the first or the last frame of a signal, `edge` has that signal and 0 or -1.
+    """
 
     value: Any
     source: str
+    edge: tuple[Signal, int] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -161,13 +169,20 @@ class Running:
         return self.value.dtype
 
 
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """A sequence with one item for each frame, which lie along the first axis of `frames`."""
+
+    frames: Signal
+
+
 Timed = Signal | Field
 
 
 def depends_on_time(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(depends_on_time, value))
-    return isinstance(value, Signal | Field | Sizes | Running)
+    return isinstance(value, Signal | Field | Sizes | Running | Stacked)
 
 
 def time_axes(value: Any) -> Mapping[int, Length]:

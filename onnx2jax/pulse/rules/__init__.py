@@ -8,6 +8,7 @@ from onnx2jax.pulse.rules import (  # noqa: F401
     margins,
     recurrent,
     resampling,
+    sequences,
     shapes,
     summaries,
     windows,

@@ -13,12 +13,23 @@ from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.axes import normalise, normalise_all, spread
 from onnx2jax.ops.tagged import untagged
 from onnx2jax.ops.values import is_static, traced
-from onnx2jax.pulse.dispatch import apply, op, rule, setting, unmerged
+from onnx2jax.pulse.dispatch import REPEATED_EDGES, apply, op, rule, setting, unmerged
 from onnx2jax.pulse.framewise import Axes, per_frame
 from onnx2jax.pulse.rules.shapes import argument, as_sizes, counter, fixed, sizes_of, whole_shape
 from onnx2jax.pulse.rules.summaries import first_frames, last_frames
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.values import Field, Margins, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
+from onnx2jax.pulse.values import (
+    Field,
+    Margins,
+    Running,
+    Signal,
+    Sizes,
+    Span,
+    Spans,
+    Timed,
+    is_positional,
+    time_axes,
+)
 
 _ENDLESS = 2**24  # an end this far out stands for "to the end", and is no baked-in length
 
@@ -97,6 +108,23 @@ def concat(step: Step, call: Call) -> Any:
     return step.signal(
         frames, x.axis, step.timeline.length(x.length.values + prefix + suffix), x.delay - prefix
     )
+
+
+@rule(REPEATED_EDGES)
+def edges(step: Step, call: Call) -> Signal:
+    """Edge padding, spelled out."""
+    x = next(x for x in call.args if not isinstance(x, Running))
+    place = next(index for index, part in enumerate(call.args) if part is x)
+    sides = call.args[:place], call.args[place + 1 :]
+    own = all(
+        getattr(part, "edge", None) == (x, end)
+        for side, end in zip(sides, (0, -1), strict=True)
+        for part in side
+    )
+    if not own or not isinstance(x, Signal) or normalise(call.get("axis"), x.ndim) != x.axis:
+        raise NotStreamable("it joins a sequence to a frame that is not known until later")
+    before, after = (sum(part.shape[x.axis] for part in side) for side in sides)
+    return _pad_time(step, x, before, np.array(after), "edge", None)
 
 
 @rule("Split")

@@ -57,7 +57,10 @@ class Reach:
         frames: Length,
         delays: tuple[int, int],
     ) -> "Reach":
-        """Result `rows[i]` reads frames `first[i]` to `last[i]`. `delays`: the results' least, the input's."""
+        """Result `rows[i]` reads frames `first[i]` to `last[i]`.
+
+        `delays` has the least delay of the results, and the delay of the input.
+        """
         arrives = (last + delays[1]) // frames.rate
         delay = max(int((arrives * results.rate - rows).max()), delays[0], results.least_delay)
         origins = (rows + delay) // results.rate * frames.rate

@@ -83,7 +83,11 @@ def first_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
         )
     step.timeline.require_frames(x.length, wanted.stop)
     at = np.array(wanted, np.int32)
-    return Running(_kept(step, x, x.span, at, (at >= step.start(x.span))), call.ctx.label)
+    return Running(
+        _kept(step, x, x.span, at, (at >= step.start(x.span))),
+        call.ctx.label,
+        (x, 0) if list(wanted) == [0] else None,
+    )
 
 
 def last_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
@@ -92,4 +96,8 @@ def last_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
     start, end = step.start(x.span), step.end(x.length)
     at = jnp.minimum(start + x.length.rate, end) + np.array(wanted, np.int32)
     span = Span(x.length, x.delay - wanted.start - 1, x.length.rate - wanted.start - 1)
-    return Running(_kept(step, x, span, at, (start < end)[None]), call.ctx.label)
+    return Running(
+        _kept(step, x, span, at, (start < end)[None]),
+        call.ctx.label,
+        (x, -1) if list(wanted) == [-1] else None,
+    )

@@ -1,0 +1,187 @@
+"""A Scan or Loop that makes one trip for each frame."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.call import Call
+from onnx2jax.errors import InvalidModel, NotStreamable
+from onnx2jax.graph import Graph, Node
+from onnx2jax.ops import flow
+from onnx2jax.ops.axes import normalise
+from onnx2jax.ops.control.common import carriable, layout_of, single_boolean
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.ops.values import is_static
+from onnx2jax.passes.prune import prune
+from onnx2jax.pulse.dispatch import Body, op, run_node, setting, unmerged
+from onnx2jax.pulse.framewise import Axes, meet
+from onnx2jax.pulse.rules.shapes import counter
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.values import Running, Signal, Sizes, Span, Stacked, Timed, depends_on_time, time_axes
+
+TRUE = np.array(True)
+_TRIPS = (0, 1, 2, 3, 1009, 65_537, 1_000_003)
+_WIDEST_SLICE = 2**16
+
+
+def decided(condition: Any) -> bool:
+    if not is_static(condition):
+        raise NotStreamable("when it stops depends on data or on the total length")
+    return bool(single_boolean(condition))
+
+
+def require_timeless(values: Sequence[Any]) -> None:
+    if any(map(depends_on_time, values)):
+        raise NotStreamable("each trip along time depends on the whole sequence, or on its length")
+
+
+def along_time(
+    step: Step,
+    call: Call,
+    body: Any,
+    initial: Sequence[Any],
+    inputs: Sequence[Any],
+    axes: Sequence[int],
+    out_axes: Sequence[int],
+) -> list[Any]:
+    """Runs `body(state, frames)` on each frame. On a frame outside the sequence, the state holds still."""
+    inputs = [unmerged(step, x) if isinstance(x, Signal) else x for x in inputs]
+    if any(time_axes(x).keys() - {axis} for x, axis in zip(inputs, axes, strict=True)):
+        raise NotStreamable("an input has time on an axis that it does not scan")
+    labels = [
+        ["time" if own == axis else None for own in range(x.ndim)]
+        for x, axis in zip(inputs, axes, strict=True)
+    ]
+    meeting = meet(step, inputs, Axes(labels, []))["time"]
+    length = meeting.length
+    span = Span.step(length, length.least_delay if meeting.delay is None else meeting.delay)
+    step.prime(span)
+    frames = [
+        jnp.moveaxis(untagged(step.read(x, {axis: span})), axis, 0)
+        for x, axis in zip(inputs, axes, strict=True)
+    ]
+    slots = [step.slot(x) for x in carriable(initial)]
+
+    def trip(old: list[Any], current: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        real, frame = current
+        results = carriable(body(old, frame))
+        if layout_of(new := results[: len(old)]) != layout_of(old):
+            raise NotStreamable("the shapes that it carries change from frame to frame")
+        return [jnp.where(real, a, b) for a, b in zip(new, old, strict=True)], [
+            jnp.where(real, y, jnp.zeros_like(y)) for y in results[len(old) :]
+        ]
+
+    finals, rows = flow.scan(trip, [slot.value for slot in slots], (step.real(span), frames))
+    for slot, final in zip(slots, finals, strict=True):
+        slot.value = final
+    places = [normalise(axis, y.ndim) for y, axis in zip(rows, out_axes, strict=True)]
+    signals = [
+        step.signal(jnp.moveaxis(y, 0, axis), axis, length, span.delay)
+        for y, axis in zip(rows, places, strict=True)
+    ]
+    return [*(Running(final, call.ctx.label) for final in finals), *signals]
+
+
+def loop_along_time(
+    step: Step, call: Call, body: Body, length: Length, going: Any, state: list[Any]
+) -> list[Any]:
+    """What the body reads of a sequence at its counter becomes a scanned input."""
+    graph, values = body.graph, dict(body.captured)
+    if len(graph.inputs) != 2 + len(state):
+        raise InvalidModel(f"its body has {len(graph.inputs)} inputs, but needs {2 + len(state)}")
+    values[graph.inputs[1]] = TRUE
+    nodes, scanned = [], {}
+    for node in graph.nodes:
+        if all(name in values for name in node.reads):
+            values |= run_node(step, node, values)
+        elif any(depends_on_time(values.get(name)) for name in node.reads):
+            scanned[node.outputs[0]] = _frames_at_counter(step, call, graph, node, values, length)
+        else:
+            nodes.append(node)
+    if not (decided(going) and decided(values.get(graph.outputs[0]))):
+        raise NotStreamable("it stops before the end of the sequence")
+    appended = _appended(graph, state)
+    carried = [index for index in range(len(state)) if index not in appended]
+    stacked = range(len(state), len(graph.outputs) - 1)
+    wanted = (*(graph.outputs[1 + index] for index in (*carried, *stacked)), *appended.values())
+    rest = prune(Graph((), tuple(nodes), wanted))
+    if graph.inputs[0] in rest.captures:
+        scanned[graph.inputs[0]] = counter(step, length)
+    known = {name: values[name] for name in rest.captures if name in values}
+    require_timeless([*state, *known.values()])
+    names = [*(graph.inputs[2 + index] for index in carried), *scanned]
+
+    def trip(old: list[Any], frames: list[Any]) -> list[Any]:
+        return step.interpreter.evaluate(rest, known | dict(zip(names, (*old, *frames), strict=False)))
+
+    # The last input only sets the count of trips.
+    inputs = [*scanned.values(), op(step, call, "ConstantOfShape", Sizes(length.values[None]))]
+    initial, rows = [state[index] for index in carried], [0] * (len(wanted) - len(carried))
+    outputs = along_time(step, call, trip, initial, inputs, [0] * len(inputs), rows)
+    results = dict(zip((*carried, *stacked, *appended), outputs, strict=True))
+    return [Stacked(results[i]) if i in appended else results[i] for i in sorted(results)]
+
+
+def _appended(graph: Graph, state: Sequence[Any]) -> dict[int, str]:
+    """For each carried sequence, the item that a trip adds to it: a scan output by another name."""
+    items = {}
+    for index in (index for index, x in enumerate(state) if isinstance(x, tuple)):
+        old, node = graph.inputs[2 + index], graph.producers.get(graph.outputs[1 + index])
+        appends = node and node.kind == "SequenceInsert" and not any(node.inputs[2:])
+        if (
+            not (node and appends)
+            or state[index]
+            or graph.readers.get(old) != [node]
+            or graph.readers[node.outputs[0]] != [None]
+        ):
+            raise NotStreamable("it carries a sequence, and does more with it than to append to an empty one")
+        items[index] = node.inputs[1]
+    return items
+
+
+def _frames_at_counter(
+    step: Step, call: Call, graph: Graph, node: Node, values: dict[str, Any], length: Length
+) -> Any:
+    """The results of `node` in all trips, if it takes frames of a sequence that move with the counter."""
+    x = values.get(node.inputs[0])
+    refusal = NotStreamable(f"in its body, {node.label} reads more than the frames at the counter")
+    indexing = prune(Graph((), graph.nodes, tuple(filter(None, node.inputs[1:]))))
+    free = set(indexing.captures) - values.keys() - {graph.inputs[0]}
+    if node.kind not in ("Gather", "Slice") or not isinstance(x, Timed) or free or len(x.lengths) > 1:
+        raise refusal
+    (axis,), taken = x.lengths, []
+    for trip in _TRIPS:
+        given = values | {graph.inputs[0]: np.array(trip)}
+        for inner in indexing.nodes:
+            given |= {} if inner.outputs[0] in values else run_node(step, inner, given)
+        if (frames := _positions_taken(step.interpreter.bind(node, given), axis)) is None:
+            raise refusal
+        taken.append(frames.astype(np.int64))
+    first, stride = taken[0], int(taken[1].flat[0] - taken[0].flat[0])
+    steady = all(np.array_equal(y, first + stride * trip) for y, trip in zip(taken, _TRIPS, strict=True))
+    if not steady or stride < 1 or first.min() < 0:
+        raise refusal
+    starts = op(step, call, "Reshape", counter(step, length, 0, stride), np.array([-1, *[1] * first.ndim]))
+    y = op(step, call, "Gather", x, op(step, call, "Add", starts, first), axis=axis)
+    return op(step, call, "Transpose", y, perm=[axis, *range(axis), *range(axis + 1, y.ndim)])
+
+
+def _positions_taken(call: Call, axis: int) -> np.ndarray | None:
+    """The positions that a Gather or Slice takes along `axis`, if it takes some and does nothing else."""
+    x, *indices = call.args
+    if not all(y is None or is_static(y) for y in indices):
+        return None
+    if call.op.name == "Gather":
+        axes, frames = [setting(call, "axis")], indices[0]
+    else:
+        start, end, stride = (
+            int(indices[0].flat[0]),
+            int(indices[1].flat[0]),
+            (setting(call, "steps") or [1])[0],
+        )
+        axes = setting(call, "axes") or range(indices[0].size)
+        frames = np.arange(start, end if abs(end - start) < _WIDEST_SLICE else start, stride)
+    return frames if [normalise(own, x.ndim) for own in axes] == [axis] and frames.size else None

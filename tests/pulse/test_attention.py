@@ -1,0 +1,104 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.pulse.streaming import POSITIONS, assert_streams, streamable
+from tests.support import assert_close, attributes, ints, normal
+
+GAPS = POSITIONS + "p = Div(at, chunk) qi = Unsqueeze(p, v1) gap = Sub(qi, p) "
+BAND = GAPS + "ge = GreaterOrEqual(gap, low) le = LessOrEqual(gap, high) mask = And(ge, le) "
+SCORES = "q = Transpose<perm=[0,2,1]>(x) scores = MatMul(q, x) "
+WEIGH = " weights = Softmax(kept) y = MatMul(weights, q)"
+SPELLED = SCORES + "kept = Where(mask, scores, never)" + WEIGH
+
+
+def banded(body, low, high, chunk=1, **values):
+    return streamable(body, low=np.array(low), high=np.array(high), chunk=np.array(chunk), **values)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "chunk", "size", "delay"),
+    [(0, 5, 1, 4, 0), (-2, 3, 1, 3, 2), (0, 1, 4, 4, 0), (-1, 0, 4, 8, 4), (0, 1, 4, 2, 2)],
+)
+def test_a_band_waits_only_for_its_lookahead(low, high, chunk, size, delay):
+    assert_streams(banded(BAND + SPELLED, low, high, chunk), delay, size=size)
+
+
+def test_heads_an_additive_mask_and_a_position_bias():
+    body = """c = Conv<pads=[1,1]>(x, w) h = Reshape(c, heads) scores = Einsum<equation="bhdq,bhdk->bhqk">(h, h)
+        f = Cast<to=1>(mask) hidden = Sub(one, f) bias = Mul(hidden, large) g = Cast<to=1>(gap) slope = Mul(g, slopes)
+        kept = Sum(scores, bias, slope) weights = Softmax(kept) nan = IsNaN(weights) safe = Where(nan, zero, weights)
+        t = Transpose<perm=[0,1,3,2]>(h) y = MatMul(safe, t)"""
+    values = {"w": normal(4, 2, 3) / 3, "heads": ints(1, 2, 2, -1), "slopes": -abs(normal(2, 1, 1))}
+    assert_streams(banded(BAND + body, -1, 4, large=np.float32(-1e9), **values), 2)
+
+
+def test_a_mask_made_by_trilu_keeps_history_up_to_max_context():
+    mask = "n = Shape<start=2>(x) square = Concat<axis=0>(n, n) all = Expand(never, square) bias = Trilu(all, s1) "
+    model = streamable(mask + SCORES + "kept = Add(scores, bias)" + WEIGH)
+    stream = assert_streams(model, 0, max_context=23)
+
+    with pytest.raises(onnx2jax.InvalidInput, match="max_context"):
+        stream.scan(normal(1, 2, 24))
+    with pytest.raises(onnx2jax.InvalidInput, match="max_context"):
+        stream.open().push(normal(1, 2, 24))
+    _, ys = jax.lax.scan(stream.step, stream.init(), normal(7, 1, 2, 4))
+    assert np.isnan(ys).all((1, 2, 3)).tolist() == [False] * 5 + [True] * 2
+
+
+def test_a_stored_mask_bounds_the_stream_itself():
+    mask = "n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends) mask = Greater(part, zero) "
+    model = streamable(mask + SPELLED, table=np.tri(40, dtype=np.float32), origin=ints(0, 0))
+    stream = assert_streams(model, 0, lengths=(5, 40))
+
+    with pytest.raises(onnx2jax.InvalidInput, match="has 40 rows"):
+        stream.scan(normal(1, 2, 41))
+
+
+@pytest.mark.parametrize(("mask", "causal", "delay"), [(", mask", 0, 1), (", mask", 1, 0), ("", 1, 0)])
+def test_the_attention_operator(mask, causal, delay):
+    settings = attributes(is_causal=causal, q_num_heads=2, kv_num_heads=2)
+    body = BAND + f"q = Transpose<perm=[0,2,1]>(x) y = Attention{settings}(q, q, q{mask})"
+    assert_streams(banded(body, -1, 3, opset=23), delay, max_context=None if mask else 23)
+
+
+def test_attention_to_a_fixed_memory_is_per_frame():
+    body = "q = Transpose<perm=[0,2,1]>(x) y = Attention<q_num_heads=1, kv_num_heads=1>(q, memory, memory)"
+    assert_streams(streamable(body, memory="float[1,5,2]", opset=23), 0)
+
+
+def test_a_sliding_mask_outlives_the_counter():
+    stream = onnx2jax.pulsify(onnx2jax.compile(banded(BAND + SPELLED, 0, 1, 4)), axis="T", size=4)
+    chunks = normal(6, 1, 2, 4)
+    state, _ = jax.lax.scan(stream.step, stream.init(), chunks)
+    late = state | {"clock": state["clock"].at[0].set(2**31 - 2)}
+
+    assert_close(*(jax.lax.scan(stream.step, start, chunks)[1] for start in (late, state)))
+
+
+def test_gradients_equal_those_of_the_whole_sequence():
+    body = "c = Conv<pads=[1,1]>(x, k3) " + SPELLED.replace("(x)", "(c)")
+    model, x = onnx2jax.compile(banded(BAND + body, -1, 2)), normal(1, 2, 7)
+
+    streamed = jax.jit(jax.grad(lambda m: onnx2jax.pulsify(m, axis="T", size=2).scan(x).sum()))(model)
+
+    assert_close(jax.tree.leaves(streamed), jax.tree.leaves(jax.grad(lambda m: m(x).sum())(model)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "low", "high", "reason"),
+    [
+        (SCORES + "kept = Identity(scores)" + WEIGH, 0, 0, "no mask"),
+        (BAND + SPELLED, -(10**6), 0, "no mask"),
+        (BAND + SPELLED, 0, 10**6, "max_context"),
+        (BAND + SPELLED, 1, 3, "no key"),
+        (BAND + SPELLED.replace("Softmax", "Softmax<axis=1>"), 0, 3, "over the queries"),
+        (BAND + SCORES + "w = Softmax(scores) m = Where(mask, w, zero) y = MatMul(m, q)", 0, 3, "no mask"),
+        (SCORES + "mask = Greater(scores, zero) kept = Where(mask, scores, never)" + WEIGH, 0, 0, "no mask"),
+        (BAND + SCORES + "y = Where(mask, scores, never)", 0, 3, "two time axes"),
+    ],
+)
+def test_attention_with_no_band_is_refused(body, low, high, reason):
+    with pytest.raises(onnx2jax.NotStreamable, match=reason):
+        onnx2jax.pulsify(onnx2jax.compile(banded(body, low, high)), axis="T", size=4)

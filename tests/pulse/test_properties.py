@@ -1,0 +1,134 @@
+"""Random graphs with branches, at random chunk sizes and lengths, against the whole-sequence result."""
+
+import math
+from random import Random
+
+import numpy as np
+import onnxruntime as ort
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import onnx2jax
+from tests.pulse.streaming import pads, stepped, streamable
+from tests.support import assert_close, attributes, ints, normal, reference
+
+REJECTED = (ort.capi.onnxruntime_pybind11_state.Fail, ort.capi.onnxruntime_pybind11_state.InvalidArgument)
+
+
+class Builder:
+    """Layers from `float[1,2,T]` to the same. Chunks must be a multiple of `unit`."""
+
+    def __init__(self, random):
+        self.random, self.lines, self.values, self.unit = random, [], {}, 1
+
+    def number(self, low, high):
+        return self.random.randint(low, high)
+
+    def node(self, kind, *inputs, **named):
+        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        self.lines.append(f"t{len(self.lines)} = {kind}{attributes(**named)}({', '.join(names)})")
+        return f"t{len(self.lines) - 1}"
+
+    def constant(self, value):
+        self.values[name := f"c{len(self.values)}"] = value
+        return name
+
+    def stride(self):
+        self.unit *= (stride := self.number(1, 3))
+        return stride
+
+    def conv(self, x):
+        width, group = self.number(1, 4), self.number(1, 2)
+        geometry = {"pads": [self.number(0, 5), self.number(0, 5)], "dilations": [self.number(1, 2)]}
+        return self.node("Conv", x, normal(2, 2 // group, width) / 2, normal(2), strides=[self.stride()], group=group, **geometry)
+
+    def transposed(self, x):
+        width, stride = self.number(1, 5), self.number(1, 3)
+        geometry = {"pads": [self.number(0, 2), self.number(0, 2)], "output_padding": [self.number(0, stride - 1)]}
+        return self.node("ConvTranspose", x, normal(2, 2, width) / 2, normal(2), strides=[stride], **geometry)
+
+    def pool(self, x):
+        width, kind = self.number(2, 4), self.random.choice(["MaxPool", "AveragePool"])
+        padding, counted = [self.number(0, width - 1) for _ in "lr"], self.number(0, 1) if kind != "MaxPool" else None
+        geometry = {"strides": [self.stride()], "ceil_mode": self.number(0, 1), "count_include_pad": counted}
+        return self.node(kind, x, kernel_shape=[width], pads=padding, **geometry)
+
+    def pad(self, x):
+        mode = self.random.choice(["constant", "edge", "reflect"])
+        return self.node("Pad", x, pads(self.number(-2, 4), self.number(-2, 4)), np.float32(self.number(0, 1)), mode=mode)
+
+    def slice(self, x):
+        end = self.random.choice([-1, -3, 2**63 - 1])
+        return self.node("Slice", x, ints(self.number(0, 3)), ints(end), "v2", ints(self.stride()))
+
+    def concat(self, x):
+        return self.node("Concat", normal(1, 2, self.number(1, 5)), x, normal(1, 2, self.number(1, 2)), axis=2)
+
+    def resize(self, x):
+        scale = self.random.choice([0.5, 2, 3])
+        self.unit *= 2 if scale < 1 else 1
+        mode, where = self.random.choice(["nearest", "linear"]), self.random.choice(["asymmetric", "half_pixel"])
+        return self.node("Resize", x, '""', np.float32([1, 1, scale]), mode=mode, coordinate_transformation_mode=where)
+
+    def running(self, x):
+        return self.node("Sin", self.node("CumSum", x, "s2", exclusive=self.number(0, 1)))
+
+    def recurrent(self, x):
+        frames = self.node("Transpose", x, perm=[2, 0, 1])
+        y = self.node("GRU", frames, normal(1, 6, 2), normal(1, 6, 2), normal(1, 12), hidden_size=2)
+        return self.node("Transpose", self.node("Squeeze", y, "v1"), perm=[1, 2, 0])
+
+    def positions(self, x):
+        return self.node("Range", "s0", self.node("Gather", self.node("Shape", x), "s2"), "s1")
+
+    def sinusoid(self, x):
+        return self.node("Add", x, self.node("Sin", self.node("Cast", self.positions(x), to=1)))
+
+    def attention(self, x):
+        at = self.node("Div", self.positions(x), np.array(self.number(1, 3)))
+        gap = self.node("Sub", self.node("Unsqueeze", at, "v1"), at)
+        ahead, back = np.array(-self.number(0, 2)), np.array(self.number(0, 3))
+        mask = self.node("And", self.node("GreaterOrEqual", gap, ahead), self.node("LessOrEqual", gap, back))
+        scores = self.node("Where", mask, self.node("Einsum", x, x, equation="bcq,bck->bqk"), "never")
+        return self.node("Einsum", self.node("Softmax", scores), x, equation="bqk,bck->bcq")
+
+    def branch(self, x):
+        width = self.number(1, 5)
+        before = self.number(0, width - 1)
+        y = self.node("Conv", x, normal(2, 2, width) / 2, pads=[before, width - 1 - before])
+        return self.node("Add", self.random.choice([self.running, self.recurrent, self.sinusoid])(y), x)
+
+    def activation(self, x):
+        return self.node("Sigmoid", x)
+
+    def layers(self, count):
+        kinds = [self.conv, self.transposed, self.pool, self.pad, self.pad, self.slice, self.concat, self.resize]
+        kinds += [self.running, self.recurrent, self.sinusoid, self.attention, self.branch, self.activation]
+        names = ["x"]
+        for _ in range(count):
+            names.append(self.random.choice(kinds)(names[-1]))
+        return names[1:]
+
+
+def whole(model, x):
+    """The result, or None if the input is so short that some layer has no frames."""
+    try:
+        results = reference(model, {"x": x})
+    except (*REJECTED, ort.capi.onnxruntime_pybind11_state.RuntimeException):
+        return None
+    return results[-1:] if all(y.size for y in results) else None
+
+
+@settings(max_examples=settings().max_examples * 3 // 4)
+@given(st.integers(0, 2**32))
+def test_random_graphs_stream_like_the_whole_sequence(seed):
+    builder = Builder(random := Random(seed))
+    layers = builder.layers(random.randint(2, 4))
+    model = streamable(" ".join(builder.lines), ", ".join(layers), **builder.values)
+    size = builder.unit * random.randint(1, 3)
+    stream = onnx2jax.pulsify(onnx2jax.compile(model, outputs=layers[-1]), axis="T", size=size)
+
+    for length in (random.randint(1, size), *random.sample(range(1, 40), 4), 40 * math.ceil(builder.unit / 2) + 3):
+        if want := whole(model, x := normal(1, 2, length)):
+            assert_close(stepped(stream, {"x": x}, [want[0].shape]), want, rtol=1e-3, atol=1e-3)
+            assert stream._plan.output_lengths(length) == [want[0].shape[2]]

@@ -19,9 +19,9 @@ app = typer.Typer(
 )
 
 _INPUT_HELP = "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz or WAV; a value is JSON, such as [1,2]."
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
-Inputs = Annotated[list[str] | None, Argument(metavar="[INPUT]...", help=_INPUT_HELP)]
-MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="The same as INPUT.")]
+Model = Annotated[Path, Argument(help="An .onnx file.")]
+Inputs = Annotated[list[str] | None, Argument(help=_INPUT_HELP)]
+MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="One of the inputs.")]
 Tensors = Annotated[
     list[str] | None, Option("--tensor", metavar="NAME", help="A tensor to give in place of the outputs.")
 ]

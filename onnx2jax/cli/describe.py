@@ -76,30 +76,30 @@ def _static(graph: Graph, stored: Stored, loaded: Loaded) -> dict[str, list[str]
     readers = [node for node in facts.prelude.nodes if not set(content_inputs(node)).isdisjoint(graph.inputs)]
     by_value = {*facts.hosted, *(name for node in readers for name in content_inputs(node))}
     text = {name for name in graph.inputs if loaded.spec(name).dtype == TEXT}
-    shaped, hosted = [], []
-    for node in graph.walk():
-        computed = [Origin.DATA in facts.origins.get(name, Origin(0)) for name in node.inputs]
-        needed = any(c and node.op.parameter(i).role is Role.STATIC for i, c in enumerate(computed))
-        varies = any(facts.origins.get(n, Origin(0)) & (Origin.DATA | Origin.INPUT) for n in node.inputs)
-        if (
-            needed
-            or (node.op.bounded and varies and not node.subgraphs)
-            or _has_computed_size(node, computed)
-        ):
-            shaped.append(node.label)
-        labels = node.outputs[0] and node.attributes.keys() & {"classlabels_strings", "values_strings"}
-        if node.op.host or labels or not text.isdisjoint(node.inputs):
-            hosted.append(node.label)
-    inputs = [name for name in graph.inputs if name in by_value]
-    return {"inputs": inputs, "value_dependent_shapes": shaped, "host_nodes": hosted}
+    return {
+        "inputs": [name for name in graph.inputs if name in by_value],
+        "value_dependent_shapes": [n.label for n in graph.walk() if _has_computed_size(n, facts.origins)],
+        "host_nodes": [n.label for n in graph.walk() if _makes_text(n) or not text.isdisjoint(n.inputs)],
+    }
 
 
-def _has_computed_size(node: Node, computed: list[bool]) -> bool:
-    """A loop that stacks its outputs, for a number of trips that only the run decides."""
-    if node.kind != "Loop":
-        return False
-    body = node.subgraphs["body"]
-    return len(body.outputs) >= len(body.inputs) and any(computed[:2])
+def _has_computed_size(node: Node, origins: Mapping[str, Origin]) -> bool:
+    inputs = [(node.op.parameter(i).role, origins[name]) for i, name in enumerate(node.inputs) if name]
+    computed = {role for role, origin in inputs if Origin.DATA in origin}
+    if Role.STATIC in computed or not node.op.bounded:
+        return Role.STATIC in computed
+    if body := node.subgraphs.get("body"):
+        stacks = len(body.outputs) >= len(body.inputs)
+        return stacks and Role.PREFER_STATIC in computed
+    if any(parameter.role is Role.PREFER_STATIC for parameter in node.op.inputs):  # Range, Slice
+        return Role.PREFER_STATIC in computed
+    return any(origin & (Origin.DATA | Origin.INPUT) for _, origin in inputs)
+
+
+def _makes_text(node: Node) -> bool:
+    """Or anything else that only the host can hold."""
+    labels = node.attributes.keys() & {"classlabels_strings", "values_strings"}
+    return node.op.host or bool(labels and node.outputs[0])
 
 
 def _lines(data: Mapping[str, Any]) -> list[str]:

@@ -17,7 +17,7 @@ from onnx2jax.signature import Spec
 
 
 def as_arrays(name: str, value: Any, spec: Spec | None = None) -> dict[str, np.ndarray]:
-    """A sequence becomes `name.0`, `name.1`, ...; ZipMap's dicts a matrix, with its columns in `name.keys`."""
+    """A sequence becomes `name.0`, `name.1`, ...; ZipMap's dicts a matrix, labelled by `name.keys`."""
     if value is None:
         return {}
     if not isinstance(value, list | tuple):

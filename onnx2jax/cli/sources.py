@@ -18,7 +18,7 @@ from onnx2jax.signature import Spec
 
 
 def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
-    """By input: a value, the `Path` of an .npy file, or a `Recording`. Unnamed files fill the gaps in order."""
+    """By input: a value, the `Path` of an .npy file, or a `Recording`. Unnamed files go in order."""
     specs = model.inputs
     found: dict[str, Any] = {}
     unnamed = []

@@ -1,33 +1,42 @@
 """A model's own functions, and the bodies by which the standard defines some operators."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
 from onnx2jax import limits
 from onnx2jax.loading.opsets import domain_of, schema_of
-from onnx2jax.loading.order import subgraphs
 
 
 class LocalFunctions:
     def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in functions}
-        self._sizes: dict[tuple[str, str, str], int] = {}
+        self._sizes: dict[tuple[str, str, str], Counter[str]] = {}
 
     def called_by(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get(_key(node))
 
-    def expanded_size(self, nodes: Iterable[onnx.NodeProto], calls: int = 0, depth: int = 0) -> int:
-        """Counted without expanding, so that a file whose functions multiply is refused quickly."""
+    def expanded_size(self, nodes: Iterable[onnx.NodeProto], calls: int = 0, depth: int = 0) -> Counter[str]:
+        """Counted without expanding, so that a file whose functions multiply is refused quickly.
+
+        The count of nodes is under "". A name counts the uses of the graph passed as that attribute.
+        """
         limits.enforce(calls, limits.FUNCTION_DEPTH, "function nesting (functions may not be recursive)")
         limits.enforce(depth, limits.SUBGRAPH_DEPTH, "subgraph nesting")
-        size = 0
+        size: Counter[str] = Counter()
         for node in nodes:
             key = _key(node)
             if key in self._functions and key not in self._sizes:
                 self._sizes[key] = self.expanded_size(self._functions[key].node, calls + 1, depth)
-            size += 1 + self._sizes.get(key, 0)
-            size += sum(self.expanded_size(graph.node, calls, depth + 1) for graph in subgraphs(node))
+            called = self._sizes.get(key)
+            size[""] += 1 + (called[""] if called else 0)
+            for attribute in (a for a in node.attribute if a.type == a.GRAPH):
+                uses = 1 if called is None else called[attribute.name]
+                inner = Counter([attribute.ref_attr_name])
+                if not attribute.ref_attr_name:
+                    inner = self.expanded_size(attribute.g.node, calls, depth + 1)
+                size.update({name: count * uses for name, count in inner.items()})
         return size
 
 

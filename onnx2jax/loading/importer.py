@@ -89,7 +89,7 @@ class _Importer:
             raise InvalidModel("the model names no opset, so it is probably truncated. Download it again.")
         if not model.graph.output:
             raise InvalidModel("the graph has no outputs")
-        self._count(self.functions.expanded_size(model.graph.node))
+        self._count(self.functions.expanded_size(model.graph.node)[""])
         self.loaded.graph = self._graph(
             model.graph, _Scope(ChainMap(), opsets.read_opsets(model.opset_import))
         )

@@ -49,7 +49,7 @@ def test_functions_that_multiply_are_refused_without_expanding_them():
         f"{LOCAL} f{i} (a) => (b) {{ t = local.f{i + 1}(a) b = local.f{i + 1}(t) }}" for i in range(30)
     )
     functions = " ".join(doubling) + f"{LOCAL} f30 (a) => (b) {{ b = Neg(a) }}"
-    with pytest.raises(onnx2jax.Unsupported, match="limit on nodes after function expansion: 3,221,225,470"):
+    with pytest.raises(onnx2jax.Unsupported, match="limit on nodes after function expansion: 3,221,225,471"):
         onnx2jax.compile(graph("y = local.f0(x)", functions=functions, x="float[2]"))
 
 

@@ -1,14 +1,16 @@
 """Reads a model's bytes, and says what they are when they are not ONNX."""
 
+import io
 import os
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, BinaryIO, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.loading.lifting import Lifted, lift_weights
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
 
@@ -32,23 +34,22 @@ class ModelNotFound(InvalidModel, FileNotFoundError):
     """Caught by handlers of either kind."""
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """A proto that we may change, and the path that its external data is relative to."""
+def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Lifted, Path | None]:
+    """A proto that we may change, the weights lifted out of it, and where its external data lies."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
         if not proto.HasField("graph"):
             raise InvalidModel("the model is empty: it has no graph")
-        return proto, None
+        return proto, {}, None
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the data"), None
+        return *_parse(io.BytesIO(bytes(source)), "the data"), None
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        return _parse(_read_path(path), repr(str(path))), path
+        return *_read_path(Path(source)), Path(source)
     if hasattr(source, "read"):
         name = getattr(source, "name", None)
         beside = Path(name) if isinstance(name, str | os.PathLike) and os.path.isfile(name) else None
-        return _parse(_read_stream(source), repr(str(beside)) if beside else "the file"), beside
+        return *_parse(io.BytesIO(_read_stream(source)), repr(str(beside)) if beside else "the file"), beside
     raise InvalidInput(f"a model is a path, bytes, an open file or a ModelProto, not {type(source).__name__}")
 
 
@@ -64,24 +65,19 @@ def failed_download(head: bytes) -> str | None:
     return None
 
 
-def _read_path(path: Path) -> bytes:
-    if path.is_dir():
-        inside = sorted(child.name for child in path.glob("*.onnx"))
-        raise InvalidModel(
-            f"{str(path)!r} is a folder; give a file in it" + (f": {inside}" if inside else "")
-        )
+def _read_path(path: Path) -> tuple[onnx.ModelProto, Lifted]:
+    name = repr(str(path))
     try:
+        if path.is_dir():
+            inside = sorted(child.name for child in path.glob("*.onnx"))
+            raise InvalidModel(f"{name} is a folder; give a file in it" + (f": {inside}" if inside else ""))
         with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) >= _PROTOBUF_LIMIT:
-                raise InvalidModel(f"{str(path)!r} {_diagnose(file.read(HEAD), size)}")
-            return file.read()
+            return _parse(file if file.seekable() else io.BytesIO(file.read()), name)
     except FileNotFoundError:
-        hint = (
-            ". Download it first: a model is read from disk" if path.parts[0] in ("http:", "https:") else ""
-        )
-        raise ModelNotFound(f"there is no file {str(path)!r}{hint}") from None
+        hint = ". Download it first" if path.parts[0] in ("http:", "https:") else ""
+        raise ModelNotFound(f"there is no file {name}{hint}") from None
     except (OSError, ValueError) as error:
-        raise InvalidModel(f"cannot read {str(path)!r}: {error}") from None
+        raise InvalidModel(f"cannot read {name}: {error}") from None
 
 
 def _read_stream(stream: IO[bytes]) -> bytes:
@@ -94,17 +90,20 @@ def _read_stream(stream: IO[bytes]) -> bytes:
     raise InvalidInput("the file is open in text mode; open it with 'rb'")
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
-    try:
-        proto = onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise InvalidModel(f"{name} {_diagnose(data[:HEAD], len(data), str(error))}") from None
-    if not proto.HasField("graph"):
-        raise InvalidModel(f"{name} {_diagnose(data[:HEAD], len(data))}")
-    return proto
+def _parse(file: BinaryIO, name: str) -> tuple[onnx.ModelProto, Lifted]:
+    head, size, complaint = file.read(HEAD), file.seek(0, io.SEEK_END), ""
+    if size < _PROTOBUF_LIMIT:
+        rest, lifted = lift_weights(file)
+        try:
+            proto = onnx.ModelProto.FromString(rest)
+            if proto.HasField("graph"):
+                return proto, lifted
+        except DecodeError as error:
+            complaint = str(error)
+    raise InvalidModel(f"{name} {_diagnose(head, size, complaint)}")
 
 
-def _diagnose(head: bytes, size: int, complaint: str = "") -> str:
+def _diagnose(head: bytes, size: int, complaint: str) -> str:
     if not size:
         return "is empty. Download it again."
     if download := failed_download(head):

@@ -14,6 +14,7 @@ import onnx
 
 from onnx2jax import limits
 from onnx2jax.loading.external import ExternalData
+from onnx2jax.loading.lifting import Lifted
 from onnx2jax.loading.tensors import decode, densify, text
 from onnx2jax.ops.dtypes import from_onnx, is_float
 from onnx2jax.ops.values import is_text
@@ -43,16 +44,16 @@ def slot_of(tensor: onnx.TensorProto) -> int | None:
     return int(tensor.external_data[0].value) if tensor.data_location == tensor.EXTERNAL else None
 
 
-def strip_tensors(proto: onnx.ModelProto, path: Path | None) -> Skeleton:
+def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> Skeleton:
     external, arrays = ExternalData(path), []
     limits.enforce(
         sum(map(_sparse_size, _graphs(proto))), limits.FOLDED_ELEMENTS, "the items of sparse tensors"
     )
     for graph in _graphs(proto):
         _normalise(graph, external)
-    for tensor in _tensors(proto):
+    for index, tensor in enumerate(_tensors(proto)):  # the main graph's initializers come first
         if _is_weight(tensor):
-            arrays.append(decode(tensor, external))
+            arrays.append(decode(tensor, external, lifted.pop(index, None)))
             for field in (*_DATA_FIELDS, "external_data"):
                 tensor.ClearField(field)
             tensor.data_location = tensor.EXTERNAL

@@ -14,8 +14,10 @@ from onnx2jax.ops.values import TEXT
 from onnx2jax.placement import aligned
 
 
-def decode(tensor: onnx.TensorProto, external: ExternalData | None = None) -> np.ndarray:
-    """A read-only array."""
+def decode(
+    tensor: onnx.TensorProto, external: ExternalData | None = None, raw: np.ndarray | None = None
+) -> np.ndarray:
+    """A read-only array. `raw` is the tensor's `raw_data`, if that was lifted out of it."""
     if tensor.data_type == tensor.UNDEFINED:
         raise InvalidModel(f"tensor {tensor.name!r} has no element type")
     shape, dtype = tuple(tensor.dims), from_onnx(tensor.data_type)
@@ -25,7 +27,7 @@ def decode(tensor: onnx.TensorProto, external: ExternalData | None = None) -> np
         if dtype == TEXT:
             array = np.array([text(item) for item in tensor.string_data], TEXT).reshape(shape)
         else:
-            array = aligned(_numbers(tensor, shape, dtype, external))
+            array = aligned(_numbers(tensor, shape, dtype, external, raw))
     except (ValueError, TypeError, AssertionError, OverflowError) as error:
         raise InvalidModel(
             f"tensor {tensor.name!r} does not hold the {dtype}{list(shape[:64])} that it declares: {error}"
@@ -35,14 +37,18 @@ def decode(tensor: onnx.TensorProto, external: ExternalData | None = None) -> np
 
 
 def _numbers(
-    tensor: onnx.TensorProto, shape: tuple[int, ...], dtype: np.dtype, external: ExternalData | None
+    tensor: onnx.TensorProto,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    external: ExternalData | None,
+    raw: np.ndarray | None,
 ) -> np.ndarray:
     bits = ir.DataType(tensor.data_type).bitwidth
     size = -(-math.prod(shape) * bits // 8)
     if tensor.data_location == tensor.EXTERNAL and external is not None:
         content = external.read(tensor, size)
     elif tensor.HasField("raw_data"):
-        content = np.frombuffer(tensor.raw_data, np.uint8)
+        content = np.frombuffer(tensor.raw_data, np.uint8) if raw is None else raw
     else:
         fields: tuple[Sized, ...] = (
             tensor.float_data,

@@ -30,7 +30,7 @@ def test_what_must_be_static(cli):
 
 def test_names_cannot_act_on_the_terminal(cli):
     model = graph("y = Neg(x)", x="float[2]")
-    model.producer_name = model.graph.input[0].name = model.graph.node[0].input[0] = "\x1b[2J\n"
+    model.producer_name = model.graph.input[0].name = model.graph.node[0].input[0] = "\x1b[2J\n."
     assert cli("inspect m.onnx", model).stdout.count(r"\x1b[2J\n") == 2
 
 

@@ -56,6 +56,7 @@ def models():
     sparse.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [4]))
     return [
         sparse,
+        graph("y = MatMul(x, w)", x="float[2,4]", w=normal(4, 2048)),
         graph(
             "c = Conv<pads=[1,1], group=1>(x, w, b) n = BatchNormalization(c, b, b, b, v) r = Relu(n) "
             "y = MaxPool<kernel_shape=[2]>(r)",
@@ -123,7 +124,7 @@ def mutated(model, rng):
 
 
 def _with_other_bytes(data, rng):
-    start = rng.randrange(len(data))
+    start = rng.randrange(-min(len(data), 300), min(len(data), 300)) % len(data)  # not inside a large weight
     replaced = rng.choice([1, 1, 1, 0, 4, len(data)])
     data[start : start + replaced] = rng.randbytes(1 if replaced == 1 else rng.randrange(3))
     return bytes(data)

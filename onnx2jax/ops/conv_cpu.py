@@ -11,13 +11,14 @@ import numpy as np
 
 from onnx2jax.ops import products, winograd
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.values import Array, Namespace, is_symbolic
+from onnx2jax.ops.tagged import untagged
+from onnx2jax.ops.values import Array, Namespace, is_symbolic, surely_at_most
 from onnx2jax.ops.windows import Window
 
 _MOST_TAPS = 32  # each tap of an unrolled form is a kernel for XLA to compile
 _MOST_DEPTHWISE_TAPS = 128
 _SMALL_MAP = 64  # output positions
-_LARGE_MAP = 2048
+_LARGE_MAP = 1024
 _WIDE = 64  # channels
 _DEEP = 256
 
@@ -25,7 +26,7 @@ _DEEP = 256
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Kernel:
-    """Packed weights. `shape` and `dtype` are those in the ONNX file; `form` names the lowering."""
+    """Packed weights. `shape` is that in the ONNX file, and `form` names the layout of `array`."""
 
     array: Any
     shape: tuple[int, ...] = field(metadata={"static": True})
@@ -41,27 +42,28 @@ def pack(xp: Namespace, ctx: Context, w: Array, window: Window, group: int) -> K
     spatial_first = xp.transpose(w, (*range(2, w.ndim), 1, 0))
     if w.shape[1] == 1 and taps <= (_MOST_DEPTHWISE_TAPS if group > 1 else _MOST_TAPS // 2):
         return Kernel(spatial_first, w.shape, "depthwise")
-    # An image network is this wide only where its maps have become small.
+    # An image network is mostly this wide where its maps have become small.
     deep = w.ndim > 3 and taps <= _MOST_TAPS and min(w.shape[:2]) >= _DEEP
     if group == 1 and (taps == 1 or deep):
         rows = xp.moveaxis(w, 1, -1).reshape(w.shape[0], taps * w.shape[1])
         return Kernel(products.pack_matrix(xp, ctx, rows.T), w.shape, "matrix")
-    return Kernel(products.factor(xp, ctx, spatial_first), w.shape, "direct")
+    matrix = spatial_first.reshape(taps * w.shape[1], w.shape[0])
+    return Kernel(products.factor(xp, ctx, matrix), w.shape, "matrix")
 
 
 def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
     if w.form == "depthwise":
         return _depthwise(x, w.array, window, group)
-    if w.form == "matrix":
+    if group > 1:
+        return _direct(ctx, x, w.array, window, group)
+    taps, rows = math.prod(window.kernel), x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
+    large = not is_symbolic(rows) and rows >= _LARGE_MAP
+    if large and winograd.fits(window) and x.dtype == w.dtype == np.float32 and min(w.shape[:2]) >= _WIDE:
+        return winograd.convolve(ctx, x, w.array, window)
+    # Patches are worth copying while they are few, or no larger than the input.
+    small = surely_at_most(rows, _SMALL_MAP) and taps <= _MOST_TAPS
+    if taps == 1 or small or (isinstance(w.array, products.ByColumns) and not large):
         return _unfolded(ctx, x, w.array, window)
-    rows = x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
-    if group == 1 and math.prod(window.kernel) <= _MOST_TAPS and not is_symbolic(rows):
-        outputs, inputs = w.shape[:2]
-        if rows <= _SMALL_MAP:
-            return _unfolded(ctx, x, w.array.reshape(-1, outputs), window)
-        exact = x.dtype == w.dtype == np.float32
-        if winograd.fits(window) and exact and rows >= _LARGE_MAP and min(inputs, outputs) >= _WIDE:
-            return winograd.convolve(ctx, x, w.array, window)
     return _direct(ctx, x, w.array, window, group)
 
 
@@ -84,7 +86,7 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Arr
             data, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), data
         ),
     )
-    return products.contract(ctx, convolve, x, w)
+    return products.contract(ctx, convolve, x, untagged(w).reshape(*window.kernel, -1, w.shape[1]))
 
 
 def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:

@@ -22,15 +22,17 @@ def fits(window: Window) -> bool:
 
 
 def convolve(ctx: Context, x: Array, w: Array, window: Window) -> Array:
-    """`x[batch, height, width, inputs]` with `w[3, 3, inputs, outputs]`."""
+    """`x[batch, height, width, inputs]` with `w[9 * inputs, outputs]`."""
     height, width = window.output_sizes(x.shape[1:3])
     (top, bottom), (left, right) = window.pads
     whole_tiles = replace(window, pads=((top, bottom + height % 2), (left, right + width % 2)))
     # Without the barrier, XLA pads again for each of the 16 reads.
     x = jax.lax.optimization_barrier(whole_tiles.padded(x, (1, 2)))
     tiles = _both_ways(_spread_input, list(Window.of((4, 4), (2, 2)).taps(x, (1, 2))), 4)
-    kernels = _both_ways(_spread_kernel, list(w.reshape(9, *w.shape[2:])), 3)
-    sums = products.matmul(ctx, jnp.stack(tiles).reshape(16, -1, x.shape[-1]), jnp.stack(kernels))
+    by_columns = isinstance(w, products.ByColumns)
+    kernels = _both_ways(_spread_kernel, jnp.split(w.array, 9, 1) if by_columns else jnp.split(w, 9), 3)
+    equation = "atc,aoc->ato" if by_columns else "atc,aco->ato"
+    sums = products.einsum(ctx, equation, jnp.stack(tiles).reshape(16, -1, x.shape[-1]), jnp.stack(kernels))
     y = _both_ways(_collect, list(sums.reshape(16, *tiles[0].shape[:3], -1)), 4)
     y = jnp.stack([jnp.stack(y[:2], 3), jnp.stack(y[2:], 3)], 2)
     return y.reshape(x.shape[0], height + height % 2, width + width % 2, -1)[:, :height, :width]

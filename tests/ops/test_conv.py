@@ -65,6 +65,8 @@ def test_conv_transpose_matches(geometry, form, amount):
         pytest.param((2, 64, 35, 33), (64, 64, 3, 3), {"pads": [1, 0, 2, 1]}, id="winograd"),
         pytest.param((1, 256, 6, 6), (256, 256, 3, 3), {"pads": [1, 1, 1, 1]}, id="deep_few_rows"),
         pytest.param((2, 256, 14, 13), (256, 256, 3, 3), {"strides": [2, 1]}, id="deep_many_rows"),
+        pytest.param((1, 256, 34, 34), (256, 256, 3, 3), {}, id="deep_winograd"),
+        pytest.param((1, 256, 34, 34), (256, 256, 2, 2), {}, id="deep_large_map"),
         pytest.param((1, 512, 7, 7), (256, 512, 1, 1), {"strides": [2, 2]}, id="large_pointwise"),
         pytest.param((1, 8, 20, 20), (8, 1, 5, 5), {"group": 8}, id="depthwise"),
         pytest.param((1, 4, 300), (4, 1, 131), {"group": 4}, id="long_depthwise"),

@@ -71,6 +71,10 @@ def _masked_attention(
         hard = band(queries, keys, offset, right=0) | (jnp.arange(queries) == queries - 1)[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
+        heads = [
+            heads[0],
+            *(jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in heads[1:]),
+        ]  # may be NaN
         mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
         bias = None if bias is None else _padded_keys(bias, keys)
     if mask is not None:  # a finite penalty, so that a row of nothing but padding still has an answer
@@ -123,11 +127,11 @@ def _self_attention(
     return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
 
 
-@op("Attention", domain=MICROSOFT)
+@op("Attention", domain=MICROSOFT, accepts=(products.ByColumns,))
 def attention(
     ctx: Context,
     x: Array,
-    weights: Annotated[Array, PackedBy(products.factor)],
+    weights: Annotated[Array, PackedBy(products.pack_matrix)],
     bias: Array | None = None,
     mask_index: Array | None = None,
     past: Array | None = None,
@@ -228,6 +232,37 @@ def multi_head_attention(
     result = _masked_attention(ctx, [q, *seen], key_padding_mask, attention_bias, offset, used, **options)
     scores = jnp.maximum(result.biased, jnp.finfo(query.dtype).min).astype(query.dtype)
     return [merge_heads(result.output), *present, scores]
+
+
+@op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def decoder_masked_multi_head_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None = None,
+    value: Array | None = None,
+    mask_index: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_sequence_length: Array | None = None,
+    beam_width: Array | None = None,
+    cache_indirection: Array | None = None,
+    bias: Array | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+) -> list[Array]:
+    """MultiHeadAttention for one token. `beam_width` and `output_qk` repeat what shapes and outputs say."""
+    if key is None and value is None:
+        query, key, value = jnp.split(query, 3, -1)
+    if key is not None and key.ndim == 3 and past_key is not None and not past_present_share_buffer:
+        raise Unsupported("a past needs past_present_share_buffer")
+    state = past_key, past_value, past_sequence_length, cache_indirection
+    options: Any = {"num_heads": num_heads, "mask_filter_value": mask_filter_value, "scale": scale}
+    return multi_head_attention(ctx, query, key, value, bias, mask_index, attention_bias, *state, **options)
 
 
 def rotated_at(

@@ -86,11 +86,11 @@ def _arranged(xp: Namespace, x: Array, transposed: int, batch_second: int) -> Ar
 
 
 def _right_factor(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatchB: int = 0) -> Array:
-    return products.factor(xp, ctx, _arranged(xp, b, transB, transBatchB))
+    return products.pack_matrix(xp, ctx, _arranged(xp, b, transB, transBatchB))
 
 
-@op("FusedMatMul", domain=MICROSOFT)
-@op("TransposeMatMul", domain=MICROSOFT)
+@op("FusedMatMul", domain=MICROSOFT, accepts=(products.ByColumns,))
+@op("TransposeMatMul", domain=MICROSOFT, accepts=(products.ByColumns,))
 def fused_matmul(
     ctx: Context,
     a: Array,
@@ -103,7 +103,7 @@ def fused_matmul(
     return alpha * products.matmul(ctx, _arranged(jnp, a, transA, transBatchA), b)
 
 
-@op("FusedGemm", domain=MICROSOFT)
+@op("FusedGemm", domain=MICROSOFT, accepts=(products.ByColumns,))
 def fused_gemm(
     ctx: Context,
     a: Array,

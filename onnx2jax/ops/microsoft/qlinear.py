@@ -5,6 +5,7 @@ Each follows the order of ONNX Runtime's arithmetic, which decides the values th
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -243,7 +244,7 @@ def nhwc_max_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    geometry = {"dilations": dilations, "pads": pads, "strides": strides}
+    geometry: Any = {"dilations": dilations, "pads": pads, "strides": strides}
     y = pooling.max_pool(
         ctx, channels_first(x), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, **geometry
     )[0]

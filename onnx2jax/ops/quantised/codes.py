@@ -18,7 +18,7 @@ from onnx2jax.ops.dtypes import is_float, is_integer
 from onnx2jax.ops.values import Array, Namespace
 
 
-class Codes(Any):  # type: ignore[misc]
+class Codes(Any):
     """Marks an input that holds codes, as stored or carried."""
 
 

@@ -115,6 +115,11 @@ def test_beams_read_each_others_caches():
     assert_close(run(MULTI_HEAD, [*qkv, None, None, None, *past, i32([3]), beams], num_heads=2), want[:1])
 
 
+def test_a_decoder_attends_to_an_encoders_cache():
+    inputs = [normal(2, 1, 8), normal(2, 2, 5, 4), normal(2, 2, 5, 4, seed=1), MASKS["keys"]]
+    check_node("com.microsoft.DecoderMaskedMultiHeadAttention", inputs, num_heads=2)
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize(
     ("shape", "positions", "pairs", "attributes"),

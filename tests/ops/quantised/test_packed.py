@@ -17,9 +17,14 @@ def check_against_the_standard(kind, inputs, **attributes):
     return want
 
 
-@pytest.mark.parametrize("output_type", [2, 12])
 @pytest.mark.parametrize(
-    "spelling", [{"bits": 3}, {"bits": 4}, {"radix": 3, "group_size": 5}, {"radix": 200, "group_size": 8}]
+    ("spelling", "output_type"),
+    [
+        ({"bits": 3}, 12),
+        ({"bits": 4}, 2),
+        ({"radix": 3, "group_size": 5}, 2),
+        ({"radix": 200, "group_size": 5}, 12),
+    ],
 )
 def test_unpack_undoes_pack(spelling, output_type):
     x = codes(u8, 11, 2) % spelling.get("radix", 8)

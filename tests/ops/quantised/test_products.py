@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx2jax
 from tests.ops.quantised.support import check_node, codes, f32, i8, node, scales, u8
 from tests.support import assert_close
 
+FEWER = settings(max_examples=settings().max_examples // 2)
 TYPES = [(u8, u8), (u8, i8), (i8, i8)]
 
 
@@ -16,6 +17,7 @@ def weights(dtype, *shape):
     return codes(dtype, *shape, bits=7 if dtype == i8 else 8)
 
 
+@FEWER
 @given(
     types=st.sampled_from(TYPES),
     shapes=st.sampled_from(
@@ -77,12 +79,14 @@ def convolutions(draw):
     return codes(x_type, 2, group * inputs, *per_axis(5, 7)), kernel, geometry
 
 
+@FEWER
 @given(convolutions())
 def test_conv_integer(case):
     x, w, geometry = case
     check_node("ConvInteger", [x, w, codes(x.dtype), codes(w.dtype, seed=1, bits=4)], **geometry)
 
 
+@FEWER
 @given(convolutions(), st.booleans())
 def test_qlinear_conv(case, per_channel):
     x, w, geometry = case

@@ -1,0 +1,145 @@
+"""Mixtures of experts, with float or integer weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.ops import flow, products
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.forwarding import only
+from onnx2jax.ops.quantised.bits import split_words
+from onnx2jax.ops.quantised.codes import as_float
+from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.values import Array, surely_at_most
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": jax.nn.gelu,
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class _Layer(NamedTuple):
+    """One layer of every expert, with the expert as each tensor's first axis."""
+
+    weights: Array
+    bias: Array | None
+    scales: Array | None = None
+    zero_points: Array | None = None
+    bits: int = 0
+
+    def apply(self, ctx: Context, expert: Array, x: Array) -> Array:
+        w = self.weights[expert] if self.scales is None else self._dequantised(expert, self.scales[expert])
+        y = products.matmul(ctx, x, as_float(jnp, w).T)
+        return y if self.bias is None else y + self.bias[expert]
+
+    def _dequantised(self, expert: Array, scales: Array) -> Array:
+        codes, zeros = as_float(jnp, split_words(jnp, self.weights[expert], self.bits)), 2 ** (self.bits - 1)
+        if self.zero_points is not None:
+            unpacked = split_words(jnp, self.zero_points[expert], self.bits)[..., : scales.shape[-1]]
+            zeros = unpacked.reshape(len(codes), -1, 1)
+        scales = as_float(jnp, scales).reshape(len(codes), -1, 1)
+        return ((codes.reshape(*scales.shape[:2], -1) - zeros) * scales).reshape(codes.shape)
+
+
+def _mixture(
+    ctx: Context,
+    x: Array,
+    logits: Array,
+    first: _Layer,
+    second: _Layer,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    activation_type: str = "relu",
+    k: int = 1,
+    normalize_routing_weights: int = 0,
+    swiglu_fusion: int = 0,
+    swiglu_limit: float = math.inf,
+    use_sparse_mixer: int = 0,
+) -> Array:
+    gated = activation_type == "swiglu" and swiglu_fusion == 1
+    if use_sparse_mixer or not (gated or activation_type in _ACTIVATIONS):
+        raise Unsupported(
+            f"it supports {', '.join(_ACTIVATIONS)} and interleaved swiglu, without the sparse mixer"
+        )
+    tokens, count = as_float(jnp, x).reshape(-1, x.shape[-1]), len(first.weights)
+    if logits.shape != (tokens.shape[0], count):
+        raise InvalidInput(f"the router must score {count} experts for each token")
+    shares, chosen = jax.lax.top_k(jax.nn.softmax(as_float(jnp, logits)), k)
+    shares = shares / shares.sum(1, keepdims=True) if normalize_routing_weights else shares
+
+    def activate(h: Array) -> Array:
+        if not gated:
+            return _ACTIVATIONS[activation_type](h)
+        gate, linear = jnp.minimum(h[:, ::2], swiglu_limit), jnp.clip(h[:, 1::2], -swiglu_limit, swiglu_limit)
+        return gate * jax.nn.sigmoid(activation_alpha * gate) * (linear + activation_beta)
+
+    def add_expert(total: Array, expert: Array) -> tuple[Array, None]:
+        """Every token goes through it, which keeps shapes static; those that chose it keep the result."""
+        y, mine = second.apply(ctx, expert, activate(first.apply(ctx, expert, tokens))), chosen == expert
+        share = jnp.where(mine, shares, 0).sum(1, keepdims=True)
+        return total + share * jnp.where(mine.any(1, keepdims=True), y, 0), None
+
+    # A step of decoding needs only a few experts. The filling, -1, is nobody's choice.
+    few = surely_at_most(chosen.size, count - 1)
+    experts = jnp.unique(chosen, size=chosen.size, fill_value=-1) if few else jnp.arange(count)
+    return (
+        flow.scan(add_expert, jnp.zeros(tokens.shape, np.float32), experts)[0]
+        .reshape(x.shape)
+        .astype(x.dtype)
+    )
+
+
+@op("MoE", domain=MICROSOFT)
+def mixture_of_experts(
+    ctx: Context,
+    x: Array,
+    logits: Array,
+    w1: Array,
+    b1: Array | None,
+    w2: Array,
+    b2: Array | None = None,
+    **attributes: Any,
+) -> Array:
+    return _mixture(ctx, x, logits, _Layer(w1, b1), _Layer(w2, b2), **only(attributes, of=_mixture))
+
+
+@op("QMoE", domain=MICROSOFT)
+def quantised_mixture_of_experts(
+    ctx: Context,
+    x: Array,
+    logits: Array,
+    w1: Array,
+    scales1: Array,
+    b1: Array | None,
+    w2: Array,
+    scales2: Array,
+    b2: Array | None = None,
+    w3: Array | None = None,
+    scales3: Array | None = None,
+    b3: Array | None = None,
+    zeros1: Array | None = None,
+    zeros2: Array | None = None,
+    *,
+    accuracy_level: int = 0,
+    block_size: int = 0,
+    expert_weight_bits: int = 4,
+    quant_type: str = "int",
+    **attributes: Any,
+) -> Array:
+    """`accuracy_level` is the least accuracy allowed for `x`, which we never lower."""
+    bits = expert_weight_bits
+    if quant_type != "int" or bits not in (2, 4, 8) or any(z is not None for z in (w3, scales3, b3)):
+        raise Unsupported("it supports two layers of integer weights, of 2, 4 or 8 bits")
+    if scales1.ndim == 3 and scales1.shape[2] > 1 and scales1.shape[2] * block_size != x.shape[-1]:
+        raise InvalidModel(f"the scales do not fit blocks of {block_size}")
+    layers = _Layer(w1, b1, scales1, zeros1, bits), _Layer(w2, b2, scales2, zeros2, bits)
+    attributes["normalize_routing_weights"] = 1  # as ONNX Runtime's CPU provider does, whatever the file says
+    return _mixture(ctx, x, logits, *layers, **only(attributes, of=_mixture))

@@ -74,6 +74,8 @@ class Layer:
             bound.append(
                 partial(function, **{key: next(parameters[key], value) for key, value in wanted.items()})
             )
+        if len(bound) < len(self.reversals) * len(defaults):
+            raise InvalidModel(f"activations must name {len(defaults)} functions for each direction")
         return bound[index * len(defaults) : (index + 1) * len(defaults)]
 
     def clipped(self, x: Array) -> Array:

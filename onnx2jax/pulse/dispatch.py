@@ -202,12 +202,22 @@ def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Callab
         except NotStreamable as refusal:
             refusal.nodes_passed = index  # type: ignore[attr-defined]
             if not isinstance(refusal, Misfit):
-                timed = [name for name in node.reads if isinstance(values[name], Timed)]
-                before = [name for name in timed if cuttable(name) and name not in graph.inputs]
+                before = [name for name in _signals_before(graph, node, values) if cuttable(name)]
                 after = [name for name in node.outputs if cuttable(name) and name not in graph.outputs]
                 refusal.args = (f"{refusal}. {_cuts(before, after)}",)
             raise
     return [values[name] for name in graph.outputs]
+
+
+def _signals_before(graph: Graph, node: Node, values: Mapping[str, Any]) -> list[str]:
+    """The nearest tensors behind a node that could be a stream's outputs."""
+    found, pending = {}, list(node.reads)
+    while pending:
+        x = values[name := pending.pop(0)]
+        if name not in found and name in graph.producers and isinstance(x, Timed | Running):
+            found[name] = isinstance(x, Signal) and x.outer == 1
+            pending += () if found[name] else graph.producers[name].reads
+    return [name for name in found if found[name]]
 
 
 def _cuts(before: list[str], after: list[str]) -> str:

@@ -12,7 +12,7 @@ from onnx2jax.call import Call
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tagged import untagged
 from onnx2jax.propagation import propagate
-from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed, time_axes
 
@@ -127,7 +127,7 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Sequence[Any] | None = 
     facts = {"outer": meeting.outer, "margins": margins, "silent": margins.before if margins else 0}
     return [
         None
-        if y is None
+        if y is None or not call.ctx.wants(i)
         else step.signal(y, axes.of_output(i).index(label), meeting.length, meeting.delay, **facts)
         for i, y in enumerate(_run(call, frames, spans, shape))
     ]
@@ -148,7 +148,10 @@ def _deferred(call: Call, axes: Axes, meetings: dict[Any, Meeting], shape: Seque
     def dry_run() -> list[Any]:
         frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else x for x in call.args]
         spans = {label: Span.step(meeting.length, 0) for label, meeting in meetings.items()}
-        return [None if y is None else jnp.asarray(untagged(y)) for y in _run(call, frames, spans, shape)]
+        return [
+            jnp.asarray(as_array(y)) if y is not None and call.ctx.wants(i) else None
+            for i, y in enumerate(_run(call, frames, spans, shape))
+        ]
 
     def compute(index: int, places: dict[Any, int], frames: Sequence[Any], spans: Spans) -> Any:
         return _run(call, frames, {label: spans[axis] for label, axis in places.items()}, shape)[index]

@@ -157,7 +157,7 @@ class Plan:
     def _advance(
         self, given: list[Any], changing: list[Any], chunk: list[Any], valid: Any
     ) -> tuple[list[Any], list[Any]]:
-        """The step on flat lists, which are cheaper to call with. `given` has the weights and fixed inputs."""
+        """The step on flat lists, which make a call cheaper. `given` has the weights and fixed inputs."""
         weights, fixed = jax.tree.structure((self.source.weights, dict.fromkeys(self.fixed, 0))).unflatten(
             given
         )

@@ -13,6 +13,14 @@ from onnx2jax.pulse.timeline import Misfit
 _LARGEST_UNIT = 2**17
 
 
+class WrongSize(NotStreamable):
+    """The graph streams, in chunks that are a multiple of `unit`."""
+
+    def __init__(self, unit: int, message: str) -> None:
+        super().__init__(message)
+        self.unit = unit
+
+
 def make_plan(source: Source, ports: Mapping[str, Port], size: int, *, rates_given: bool) -> Plan:
     """`size` counts frames of the first streamed input."""
     try:
@@ -24,9 +32,10 @@ def make_plan(source: Source, ports: Mapping[str, Port], size: int, *, rates_giv
             return _rounded(source, smallest.ports, size)
         near = [count * unit for count in range(max(size // unit, 1), max(size // unit, 1) + 3)]
         why = refusal if isinstance(refusal, Misfit) else "the inputs' rates do not divide it"
-        raise NotStreamable(
+        raise WrongSize(
+            unit,
             f"a size of {size} does not work: {why}. "
-            f"The sizes that work are the multiples of {unit}, such as {', '.join(map(str, near))}."
+            f"The sizes that work are the multiples of {unit}, such as {', '.join(map(str, near))}.",
         ) from None
 
 

@@ -13,7 +13,7 @@ from onnx2jax.call import Call
 from onnx2jax.errors import NotStreamable
 from onnx2jax.interpreter import Interpreter
 from onnx2jax.ops.axes import spread
-from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.ops.tagged import Permuted, Wide, as_stored, permuted, untagged
 from onnx2jax.ops.values import is_static, traced
 from onnx2jax.pulse.timeline import Length, Misfit, Timeline
 from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed
@@ -257,6 +257,11 @@ class Step:
             reason = f"its stride of {stride} does not divide the {rate} frames that reach it in a step"
             raise Misfit(reason, stride // math.gcd(rate, stride))
         return self.timeline.length(counts)
+
+
+def as_array(value: Any) -> Any:
+    """With no tag. Indices worked out from positions fit 32 bits, as the frames that they name do."""
+    return value.saturated() if isinstance(value, Wide) else untagged(value)
 
 
 def select(keep: Any, axis: int, frames: Any, fill: Any) -> Any:

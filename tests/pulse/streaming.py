@@ -35,7 +35,8 @@ def pads(before, after):
 
 def feeds_for(stream, length):
     return {
-        name: normal(*fact.shape_with(length), seed=name).astype(fact.dtype) for name, fact in stream.inputs.items()
+        name: normal(*fact.shape_with(length), seed=name).astype(fact.dtype)
+        for name, fact in stream.inputs.items()
     }
 
 

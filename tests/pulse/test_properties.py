@@ -40,35 +40,58 @@ class Builder:
     def conv(self, x):
         width, group = self.number(1, 4), self.number(1, 2)
         geometry = {"pads": [self.number(0, 5), self.number(0, 5)], "dilations": [self.number(1, 2)]}
-        return self.node("Conv", x, normal(2, 2 // group, width) / 2, normal(2), strides=[self.stride()], group=group, **geometry)
+        return self.node(
+            "Conv",
+            x,
+            normal(2, 2 // group, width) / 2,
+            normal(2),
+            strides=[self.stride()],
+            group=group,
+            **geometry,
+        )
 
     def transposed(self, x):
         width, stride = self.number(1, 5), self.number(1, 3)
-        geometry = {"pads": [self.number(0, 2), self.number(0, 2)], "output_padding": [self.number(0, stride - 1)]}
+        geometry = {
+            "pads": [self.number(0, 2), self.number(0, 2)],
+            "output_padding": [self.number(0, stride - 1)],
+        }
         return self.node("ConvTranspose", x, normal(2, 2, width) / 2, normal(2), strides=[stride], **geometry)
 
     def pool(self, x):
         width, kind = self.number(2, 4), self.random.choice(["MaxPool", "AveragePool"])
-        padding, counted = [self.number(0, width - 1) for _ in "lr"], self.number(0, 1) if kind != "MaxPool" else None
+        padding, counted = (
+            [self.number(0, width - 1) for _ in "lr"],
+            self.number(0, 1) if kind != "MaxPool" else None,
+        )
         geometry = {"strides": [self.stride()], "ceil_mode": self.number(0, 1), "count_include_pad": counted}
         return self.node(kind, x, kernel_shape=[width], pads=padding, **geometry)
 
     def pad(self, x):
         mode = self.random.choice(["constant", "edge", "reflect"])
-        return self.node("Pad", x, pads(self.number(-2, 4), self.number(-2, 4)), np.float32(self.number(0, 1)), mode=mode)
+        return self.node(
+            "Pad", x, pads(self.number(-2, 4), self.number(-2, 4)), np.float32(self.number(0, 1)), mode=mode
+        )
 
     def slice(self, x):
         end = self.random.choice([-1, -3, 2**63 - 1])
         return self.node("Slice", x, ints(self.number(0, 3)), ints(end), "v2", ints(self.stride()))
 
     def concat(self, x):
-        return self.node("Concat", normal(1, 2, self.number(1, 5)), x, normal(1, 2, self.number(1, 2)), axis=2)
+        return self.node(
+            "Concat", normal(1, 2, self.number(1, 5)), x, normal(1, 2, self.number(1, 2)), axis=2
+        )
 
     def resize(self, x):
         scale = self.random.choice([0.5, 2, 3])
         self.unit *= 2 if scale < 1 else 1
-        mode, where = self.random.choice(["nearest", "linear"]), self.random.choice(["asymmetric", "half_pixel"])
-        return self.node("Resize", x, '""', np.float32([1, 1, scale]), mode=mode, coordinate_transformation_mode=where)
+        mode, where = (
+            self.random.choice(["nearest", "linear"]),
+            self.random.choice(["asymmetric", "half_pixel"]),
+        )
+        return self.node(
+            "Resize", x, '""', np.float32([1, 1, scale]), mode=mode, coordinate_transformation_mode=where
+        )
 
     def running(self, x):
         return self.node("Sin", self.node("CumSum", x, "s2", exclusive=self.number(0, 1)))
@@ -102,7 +125,16 @@ class Builder:
         return self.node("Sigmoid", x)
 
     def layers(self, count):
-        kinds = [self.conv, self.transposed, self.pool, self.pad, self.pad, self.slice, self.concat, self.resize]
+        kinds = [
+            self.conv,
+            self.transposed,
+            self.pool,
+            self.pad,
+            self.pad,
+            self.slice,
+            self.concat,
+            self.resize,
+        ]
         kinds += [self.running, self.recurrent, self.sinusoid, self.attention, self.branch, self.activation]
         names = ["x"]
         for _ in range(count):
@@ -128,7 +160,11 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
     size = builder.unit * random.randint(1, 3)
     stream = onnx2jax.pulsify(onnx2jax.compile(model, outputs=layers[-1]), axis="T", size=size)
 
-    for length in (random.randint(1, size), *random.sample(range(1, 40), 4), 40 * math.ceil(builder.unit / 2) + 3):
+    for length in (
+        random.randint(1, size),
+        *random.sample(range(1, 40), 4),
+        40 * math.ceil(builder.unit / 2) + 3,
+    ):
         if want := whole(model, x := normal(1, 2, length)):
             assert_close(stepped(stream, {"x": x}, [want[0].shape]), want, rtol=1e-3, atol=1e-3)
             assert stream._plan.output_lengths(length) == [want[0].shape[2]]

@@ -124,6 +124,8 @@ POSITION = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("body", "delay", "options", "values"), PER_FRAME + WINDOWS + MARGINS + LOOPS + POSITION)
+@pytest.mark.parametrize(
+    ("body", "delay", "options", "values"), PER_FRAME + WINDOWS + MARGINS + LOOPS + POSITION
+)
 def test_streams_like_the_whole_sequence(body, delay, options, values):
     assert_streams(streamable(body, **values), delay, **options)

@@ -15,7 +15,7 @@ REDUCTIONS = [
     f"Reduce{kind}"
     for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 ]
-CONVOLUTIONS = ["Conv", "ConvInteger", "QLinearConv"]
+CONVOLUTIONS = ["Conv", "ConvInteger", "QLinearConv", "DequantisedConv", "FusedConv"]
 POOLS = ["MaxPool", "AveragePool", "LpPool"]
 GLOBAL_POOLS = ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"]
 _NONE = Axes([], [])
@@ -102,10 +102,10 @@ def concat(call: Call) -> Axes:
 def softmax_axes(call: Call) -> range:
     """Before opset 13 it flattens everything from `axis` on."""
     axis = normalise(setting(call, "axis"), _rank(call))
-    return range(axis, axis + 1 if call.op.since >= 13 else _rank(call))
+    return range(axis, axis + 1 if call.get("opset", call.op.since) >= 13 else _rank(call))
 
 
-@axes_of("Softmax", "LogSoftmax", "Hardmax")
+@axes_of("Softmax", "LogSoftmax", "Hardmax", "QLinearSoftmax")
 def softmax(call: Call) -> Axes:
     return _across(call, softmax_axes(call))
 
@@ -233,12 +233,34 @@ def matmul(call: Call) -> Axes:
     return Axes([a, *[()] * (second - 1), b], [result])
 
 
-@axes_of("MatMulNBits", "MatMulBnb4")
+@axes_of("QGemm")
+def quantised_gemm(call: Call) -> Axes:
+    rows = call.get("c") is not None and _rank(call, 6) == 2 and call.args[6].shape[0] > 1
+    return (
+        _NONE
+        if rows
+        else Axes([["inner", "row"] if call.get("transA") else ["row", "inner"]], [["row", "column"]])
+    )
+
+
+@axes_of("FusedMatMul")
+def fused_matmul(call: Call) -> Axes:
+    transposed = any(call.get(name) for name in ("transA", "transBatchA", "transB", "transBatchB"))
+    return _NONE if transposed else matmul(call)
+
+
+@axes_of("QLinearConcat")
+def quantised_concat(call: Call) -> Axes:
+    labels = _all_but(_rank(call, 2), [call.get("axis")])
+    return Axes([labels if index % 3 == 2 else () for index in range(len(call.args))], [labels])
+
+
+@axes_of("MatMulNBits", "MatMulBnb4", "GemmFastGelu", "BiasSplitGelu")
 def by_packed_matrix(call: Call) -> Axes:
     return _across(call, [-1])
 
 
-@axes_of("Gemm")
+@axes_of("Gemm", "FusedGemm")
 def gemm(call: Call) -> Axes:
     result = ["row", "column"]
     a = ["inner", "row"] if call.get("transA") else ["row", "inner"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2jax.call import Call
 from onnx2jax.ops.dtypes import is_float
-from onnx2jax.pulse.dispatch import guard, setting
+from onnx2jax.pulse.dispatch import guard, rule, setting
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.values import Signal, Span, is_positional
 
@@ -45,6 +45,12 @@ def within_table(step: Step, call: Call) -> Call:
         ) is not None:
             step.timeline.limit(length, first, f"the table of {call.ctx.label} has {size} rows")
     return call
+
+
+@rule("After")
+def no_wait(step: Step, call: Call) -> Any:
+    """It only orders work, to keep the peak memory of a long input low."""
+    return call.args[0]
 
 
 def _first_outside(indices: np.ndarray | None, axis: int, size: int) -> int | None:

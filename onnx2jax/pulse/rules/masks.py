@@ -56,6 +56,7 @@ _INTERVALS: dict[str, Callable[..., Interval]] = {
     "Mul": _product,
     "Div": _quotient,
     "Where": _where,
+    "Guard": lambda condition, x: x,
     "And": _monotone(np.minimum),
     "Or": _monotone(np.maximum),
     "Not": lambda a: (1 - a[1], 1 - a[0]),

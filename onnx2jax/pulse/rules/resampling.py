@@ -18,7 +18,7 @@ from onnx2jax.pulse.dispatch import op, rule, setting, unmerged
 from onnx2jax.pulse.rules.margins import on_other_axes
 from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
 from onnx2jax.pulse.rules.shapes import argument, as_sizes, fixed, sizes_of
-from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.pulse.values import Field, Signal, Span, Timed, is_positional
 
@@ -190,7 +190,7 @@ def gather(step: Step, call: Call) -> Any:
         return reach, _repeats_each_step(step, indices, x.length)
 
     reach, relative = step.recall(study)
-    at = untagged(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
+    at = as_array(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
     span = reach.span(x.length)
     y = jnp.take(untagged(step.window(x, span)), at - step.start(span), axis, mode="clip")
     return step.signal(y, axis + own, length, reach.delay)
@@ -226,7 +226,7 @@ def overlap_add(step: Step, call: Call) -> Any:
 
     reach, relative = step.recall(study)
     span, results = reach.span(frames, relative=relative), Span.step(length, reach.delay)
-    at = traced(untagged(step.read(indices, {updates.axis: span}))) - step.start(results)
+    at = traced(as_array(step.read(indices, {updates.axis: span}))) - step.start(results)
     inside = (at >= 0) & (at < length.rate)
     added = untagged(step.window(step.masked(updates), span))
     added = jnp.where(

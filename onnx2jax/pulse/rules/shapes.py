@@ -18,7 +18,7 @@ from onnx2jax.ops.tagged import untagged
 from onnx2jax.ops.values import Role, is_static, static, traced
 from onnx2jax.pulse.dispatch import SHAPE_ARITHMETIC, USES_LENGTH, apply, op, rule, setting
 from onnx2jax.pulse.framewise import Axes, per_frame
-from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timeline import Length, Misfit
 from onnx2jax.pulse.values import Field, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
 
@@ -295,7 +295,7 @@ def _regrouped_field(step: Step, x: Field, sizes: list[Any], axis: int) -> Field
 
     def compute(operands: Sequence[Any], spans: Spans) -> Any:
         at = places(spans)
-        rows = untagged(operands[0]) if is_static(at) else traced(untagged(operands[0]))
+        rows = operands[0] if is_static(at) else traced(as_array(operands[0]))
         chosen = rows.reshape(runs, len(at), items)[:, np.arange(len(at)), at % items]
         return chosen.reshape(*sizes[:axis], -1, *sizes[axis + 1 :])
 

@@ -46,7 +46,7 @@ def _run(call: Call, frames: Any, **attributes: Any) -> Any:
 
 def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> tuple[int, Any]:
     """The frames added before the sequence and, at each probe, after it."""
-    mode = setting(call, "auto_pad")
+    mode = call.get("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return (0, 0) if mode == "VALID" else window.pads[index]
     frames, stride = x.length.values, window.strides[index]
@@ -60,6 +60,8 @@ def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> t
 def slide(step: Step, call: Call, x: Signal) -> Signal:
     if call.ctx.wants(1):
         raise NotStreamable("its indices count the items of the whole sequence")
+    if call.get("z") is not None:
+        raise NotStreamable("it adds a tensor that has the length baked in")
     first = 1 if call.get("channels_last") else 2
     kernel = call.get("kernel_shape") if call.op.name in POOLS else argument(call, "w").shape[2:]
     index, window = _spatial(x, first), _window(call, kernel)
@@ -75,7 +77,7 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     if np.any(before + after >= extent) or call.get("ceil_mode"):
         step.timeline.require_frames(x.length, 0)
     frames, delay = step.slide(x, length, extent, stride, before, _outside(call, x))
-    others = window.auto_padded(x.shape[first : first + len(kernel)], setting(call, "auto_pad"))
+    others = window.auto_padded(x.shape[first : first + len(kernel)], call.get("auto_pad", "NOTSET"))
     y = _run(call, frames, auto_pad="NOTSET", pads=_with_pads(others, index, (0, 0)))
     if call.op.name == "AveragePool" and (before or np.any(after) or call.get("ceil_mode")):
         starts = step.offsets(Span.step(length, delay)) * stride - before
@@ -134,7 +136,7 @@ def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
         raise NotStreamable("its output_shape has the length baked in")
     index, window = _spatial(x), _window(call, argument(call, "w").shape[2:])
     window = transposed_window(
-        window, x.shape[2:], setting(call, "auto_pad"), call.get("output_padding"), None
+        window, x.shape[2:], call.get("auto_pad", "NOTSET"), call.get("output_padding"), None
     )
     extent, stride, crops = window.extents[index], window.strides[index], window.pads[index]
     length = step.timeline.length((x.length.values - 1) * stride + extent - sum(crops))

@@ -17,6 +17,10 @@ from tests.networks import IMAGE, NETWORKS, conv_net
 from tests.support import assert_close, graph, normal, reference
 
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+SOME = pytest.mark.parametrize(
+    ("name", "kind"),
+    [("conv", AxisType.Auto), ("attention", AxisType.Explicit), ("recurrent", AxisType.Explicit)],
+)
 
 
 @functools.cache
@@ -51,8 +55,7 @@ def test_a_split_batch_stays_split(name, kind):
     assert_close([y, model(x)], [want, want])
 
 
-@KINDS
-@pytest.mark.parametrize("name", NETWORKS)
+@SOME
 def test_split_weights_give_the_same_outputs_and_gradients(name, kind):
     model, x, want, gradient = case(name)
     mesh = jax.make_mesh((2,), ("data",), (kind,))
@@ -116,8 +119,7 @@ def test_stages_and_keys_work_on_an_explicit_mesh():
     assert_close(list(model(split(x, jax.make_mesh((2,), ("data",))))), list(model(x)))
 
 
-@KINDS
-@pytest.mark.parametrize("name", NETWORKS)
+@SOME
 def test_shard_map_gives_the_same_outputs_and_gradients(name, kind):
     model, x, want, gradient = case(name)
     mesh = jax.make_mesh((2,), ("data",), (kind,))

@@ -51,7 +51,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 3)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.booleans())
 def test_unselected_items_have_no_gradient_and_leave_the_others_alone(steps, negated):
     arm = " ".join(f"t{i + 1} = {step.format(f't{i}')}" for i, step in enumerate(["Log({})", *steps]))

@@ -98,7 +98,7 @@ def power(xp: Namespace, base: Array, exponent: AsIs) -> Array:
         if value.is_integer() and abs(value) <= 8 and (value >= 0 or is_float(base.dtype)):
             return jax.lax.integer_pow(base, int(value)).reshape(shape)
         if value == 0.5 and is_float(base.dtype):
-            return root(base).reshape(shape)
+            return root(jnp.where(base == -np.inf, np.inf, base)).reshape(shape)
     exponent = to_namespace(xp, exponent)
     if is_float(base.dtype):
         working = np.float32 if is_half(base.dtype) else base.dtype

@@ -17,6 +17,7 @@ from onnx2jax.ops.sampling import cubic_weight
 from onnx2jax.ops.values import Array, Static, is_symbolic
 
 _F = np.float32  # ONNX Runtime finds positions in float32, and ties fall as its rounding has them
+_TIE = 1e-6  # and it counts a position this near to a half as a tie
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Sampling:
                 return (at + _F(0.5)) / ratio - _F(0.5) if size > 1 else at
             case "half_pixel_symmetric":
                 offset = _F(length) / 2 * (1 - _F(size) / (ratio * _F(length)))
-                return offset + (at + _F(0.5)) / ratio - _F(0.5)
+                return (offset + (at.astype(float) + 0.5) / ratio - 0.5).astype(_F)
             case "tf_half_pixel_for_nn":
                 return (at + _F(0.5)) / ratio
             case "align_corners":
@@ -66,9 +67,9 @@ class Sampling:
             case "ceil":
                 return np.ceil(positions)
             case "round_prefer_floor":
-                return np.ceil(positions.astype(float) - 0.5)
+                return np.ceil(positions.astype(float) - 0.5 - _TIE)
             case "round_prefer_ceil":
-                return np.floor(positions.astype(float) + 0.5)
+                return np.floor(positions.astype(float) + 0.5 + _TIE)
             case "before_opset_11":
                 return np.ceil(positions) if scale < 1 else np.floor(positions)
         raise InvalidModel(f"there is no nearest_mode {self.nearest_mode!r}")

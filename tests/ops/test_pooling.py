@@ -10,12 +10,13 @@ def pool(draw, types=("float32", "float32", "float16")):
     rank = draw.one_of(1, 1, 2, 2, 3)
     kernel = draw.sizes(rank, 1, {1: 5, 2: draw.one_of(3, 7), 3: 2}[rank])
     auto_pad = draw.one_of(None, None, None, "VALID", "SAME_UPPER", "SAME_LOWER")
-    # ONNX Runtime leaves dilations out of SAME padding.
-    dilations = None if "SAME" in str(auto_pad) else draw.sometimes(draw.sizes(rank, 1, 2), 0.4)
+    dilations, strides = draw.sometimes(draw.sizes(rank, 1, 2), 0.4), draw.sizes(rank)
+    if "SAME" in str(auto_pad):  # ONNX Runtime leaves dilations out of this padding, and lets it go negative
+        dilations, strides = None, list(map(min, strides, kernel))
     sizes = [(k - 1) * d + draw.randint(1, 5) for k, d in zip(kernel, dilations or [1] * rank, strict=True)]
     return draw.tensor([*draw.sizes(2, 1, 2), *sizes], types), {
         "kernel_shape": kernel,
-        "strides": draw.sometimes(draw.sizes(rank), 0.8),
+        "strides": draw.sometimes(strides, 0.8),
         "dilations": dilations,
         "auto_pad": auto_pad,
         "pads": None if auto_pad else [draw.randrange(size) for size in kernel * 2],

@@ -3,7 +3,7 @@ import pytest
 
 import onnx2jax
 from tests.ops.drawn import seeded
-from tests.support import check, graph, ints, normal, reference
+from tests.support import attributes, check, graph, ints, normal, reference
 
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
@@ -19,7 +19,7 @@ def resize_agrees(draw, types, **attributes):
     roi = scales = sizes = None
     if coordinates == "tf_crop_and_resize":
         starts, ends = draw.choices((-0.2, 0, 0.3), k=count), draw.choices((0.6, 1, 1.3), k=count)
-        x = np.pad(x, [(0, 0)] * 3 + [(0, 9)], "wrap")  # ONNX Runtime ignores the region at an equal size
+        x = np.pad(x, [(0, 0)] * 2 + [(0, 9)] * 2, "wrap")  # ONNX Runtime ignores the region at an equal size
         roi = np.float32([0] * kept + starts + [1] * kept + ends)
         attributes["extrapolation_value"] = draw.sometimes(7.0)
     if draw.flag():
@@ -58,6 +58,19 @@ def test_upsample_and_the_first_resize(draw):
         draw.agrees("Upsample", x, scales=scales.tolist(), mode=mode, opset=7)
     else:
         draw.agrees("Upsample" if opset == 9 else "Resize", x, scales, mode=mode, opset=opset)
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "rounding", "length", "size"),
+    [
+        ("half_pixel", "round_prefer_floor", 14, 19),
+        ("asymmetric", "round_prefer_ceil", 7, 4),
+        ("half_pixel_symmetric", "floor", 3, 11),
+    ],
+)
+def test_rounding_error_does_not_move_the_nearest_pixel(coordinates, rounding, length, size):
+    modes = attributes(coordinate_transformation_mode=coordinates, nearest_mode=rounding)
+    check(f'y = Resize{modes}(x, "", "", s)', {"x": normal(length)}, s=ints(size))
 
 
 def test_a_scale_too_small_to_change_the_size_copies():

@@ -8,6 +8,7 @@ so a new value never meets an old program.
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from onnx2jax.passes.static import content_inputs, find_static
 
 # A larger input is data: what a shape needs of it is computed on the device, in a stage of its own.
 _LARGEST_HOSTED_INPUT = 2**16
+_LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 
 
 class _Known(dict[str, np.ndarray]):
@@ -75,7 +77,7 @@ class Stages:
         self._parts: dict[Graph | str, Stages] = {}
 
     def run(self, inputs: Mapping[str, Any], weights: Mapping[str, Any], rng: Any = None) -> list[Any]:
-        return _Run(self, inputs, weights, rng).finish(self.hosted(inputs), is_host_only)
+        return _Run(self, inputs, weights, rng).finish(self.hosted(inputs), _stays_on_host)
 
     def hosted(self, inputs: Mapping[str, Any]) -> _Known:
         """What shapes and branches need of concrete inputs, worked out in NumPy before any tracing."""
@@ -164,6 +166,12 @@ class _Run:
                 self.values = {name: x for name, x in self.values.items() if name in progress.live}
         return [self._output(name, known) for name in self.stages.graph.outputs]
 
+    @cached_property
+    def _is_staged_out(self) -> bool:
+        """Whether an outer `jit` or `vmap` hides the values that stages compute."""
+        leaves = jax.tree.leaves([*self.inputs.values(), *self.weights.values()])
+        return any(_is_tracer(x) and _is_tracer(jax.lax.stop_gradient(x)) for x in leaves)
+
     def _output(self, name: str, known: _Known) -> Any:
         tables = self.values, known, self.weights, self.stages.constants
         value = next(table[name] for table in tables if name in table)
@@ -250,8 +258,10 @@ class _Run:
         given = {name: untagged(x) if isinstance(x, Pinned) else x for name, x in values.items()}
         given = {name: x for name, x in given.items() if name not in self.stages.constants}
         body = self.stages.part(graph, lambda: Graph(tuple(given), graph.nodes, graph.outputs))
-        # A loop's condition comes back static if it goes in so, and then any transformation can follow it.
-        fixed = (name for name, x in given.items() if is_static(x) and (name in self.known or _is_flag(x)))
+        # Under an outer jit the loop is unrolled, and only what goes in static comes back so.
+        fixed = (
+            name for name, x in given.items() if _is_key(x) and (name in self.known or self._is_staged_out)
+        )
         known = _Known({name: given[name] for name in fixed} | body.hosted(given))
         # A sequence that grows would make every iteration a new program.
         return _Run(body, given, {}, rng).finish(known, lambda x: isinstance(x, tuple) or is_host_only(x))
@@ -261,8 +271,8 @@ def _is_key(value: Any) -> bool:
     return is_static(value) and not is_host_only(value)
 
 
-def _is_flag(value: np.ndarray) -> bool:
-    return value.dtype == np.bool_ and value.size == 1
+def _stays_on_host(value: Any) -> bool:
+    return (isinstance(value, tuple) and len(value) > _LONGEST_TRACED_SEQUENCE) or is_host_only(value)
 
 
 def _is_tracer(value: Any) -> bool:

@@ -52,8 +52,9 @@ def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None)
     if is_static(x) or x.size == 0:
         return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
     coordinates, count = _coordinates(x, x.size)
-    is_as_long = isinstance(twin, Padded) and twin.array.shape[1] == x.size
-    return Padded(coordinates, (len(coordinates), twin.shape[1] if is_as_long else count))
+    if isinstance(twin, Padded) and twin.array.shape[1] == x.size:
+        count = twin.shape[1]  # the same tracer, so that the sizes are provably equal
+    return Padded(coordinates, (len(coordinates), count))
 
 
 @op("AtMost", domain=INTERNAL)
@@ -120,8 +121,8 @@ def _groups(xp: Namespace, ranks: Array, is_sorted: int) -> tuple[Array, Array, 
     if xp is np:
         _, first, counts = np.unique(ranks, return_index=True, return_counts=True)
     else:
-        counts = jnp.zeros_like(ranks).at[ranks].add(1)
-        first = jnp.full_like(ranks, ranks.size).at[ranks].min(jnp.arange(ranks.size, dtype=ranks.dtype))
+        counts = xp.zeros_like(ranks).at[ranks].add(1)
+        first = xp.full_like(ranks, ranks.size).at[ranks].min(jnp.arange(ranks.size, dtype=ranks.dtype))
     if is_sorted:
         return first, ranks, counts
     order = xp.argsort(first)

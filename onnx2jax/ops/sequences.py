@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -96,9 +97,13 @@ def split_to_sequence(
 
 
 @op("ConcatFromSequence")
-def concat_from_sequence(xp: Namespace, sequence: AsIs, *, axis: int, new_axis: int = 0) -> Array:
+def concat_from_sequence(
+    xp: Namespace, ctx: Context, sequence: AsIs, *, axis: int, new_axis: int = 0
+) -> Array:
     if not sequence:
         raise InvalidInput("the sequence is empty")
+    if ctx.on_host and not any(isinstance(x, jax.core.Tracer) for x in sequence):
+        sequence = tuple(map(np.asarray, sequence))  # XLA would compile a program with one argument for each
     xp, parts = (np, sequence) if all(map(is_static, sequence)) else (jnp, traced(sequence))
     return xp.stack(parts, axis) if new_axis else xp.concatenate(parts, axis)
 

@@ -73,7 +73,7 @@ def slice_(
     if (moving := _moving_window(x, starts, ends, chosen, steps)) is not None:
         return moving
     if ctx.bound is not None and not (is_static(starts) and is_static(ends)):
-        return _bounded(ctx, traced(x), *(untagged(at).ravel() for at in (starts, ends)), chosen, steps)
+        return _bounded(ctx, traced(x), untagged(starts).ravel(), untagged(ends).ravel(), chosen, steps)
     index = [slice(None)] * x.ndim
     limits = zip(static(starts).ravel().tolist(), static(ends).ravel().tolist(), steps, strict=True)
     for axis, (start, end, step) in zip(chosen, limits, strict=True):

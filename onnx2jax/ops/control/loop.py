@@ -44,6 +44,7 @@ from onnx2jax.ops.values import (
 
 _ENDLESS = 2**31 - 1  # exporters write "while" as a trip count of INT64_MAX or INT32_MAX
 _LARGEST_BUFFER = 2**26  # items of scan outputs to set aside for trips that may never run
+_SHORT = 32  # XLA takes minutes over a long unrolled chain, where the host can run one compiled body
 _TRUE = np.array(True)
 
 
@@ -54,8 +55,12 @@ def loop(
     condition: PreferStatic | None = None,
     *state: AsIs,
     body: Subgraph,
+    counter_rank: int = 0,
 ) -> list[Any]:
-    """The body's condition always counts, even if the node omits its own, as in ONNX Runtime."""
+    """The body's condition always counts, even if the node omits its own, as in ONNX Runtime.
+
+    `counter_rank` is not ONNX's: the loader sets it where the body declares its counter as a vector.
+    """
     if (
         body.input_count != 2 + len(state)
         or body.output_count != 1 + len(ctx.outputs)
@@ -67,7 +72,8 @@ def loop(
         )
     if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
         raise InvalidControlFlow(f"the trip count must be a single integer, not {describe(trips)}")
-    running = _Loop(ctx, body, trips, _TRUE if condition is None else condition, list(state))
+    go = _TRUE if condition is None else condition
+    running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank)
     single_boolean(running.condition)
     if ctx.on_host or running.never_runs:
         return running.one_by_one()
@@ -96,6 +102,7 @@ class _Loop:
     trips: Any
     condition: Any
     state: list[Any]
+    counter_shape: tuple[int, ...]
 
     @property
     def most_trips(self) -> Any:
@@ -111,7 +118,7 @@ class _Loop:
 
     @property
     def is_short(self) -> bool:
-        return self.most_trips is not None and surely_at_most(self.most_trips, limits.UNROLLED_TRIPS)
+        return self.most_trips is not None and surely_at_most(self.most_trips, _SHORT)
 
     @property
     def capacity(self) -> Any:
@@ -170,9 +177,12 @@ class _Loop:
 
     def _counter(self, index: Array) -> Any:
         count = self.capacity if self.most_trips is None else self.most_trips
-        if count is None:
-            return index
-        return Swept(index, np.array(0), sizes_array(jax.core.max_dim(count - 1, 0)), Trips(count))
+        return index.reshape(self.counter_shape) if count is None else self._swept(index, count)
+
+    def _swept(self, index: Array, count: Any) -> Swept:
+        ends = np.array(0), sizes_array(jax.core.max_dim(count - 1, 0))
+        first, last = (end.reshape(self.counter_shape) for end in ends)
+        return Swept(index.reshape(self.counter_shape), first, last, Trips(count))
 
     def _wanted(self, results: Sequence[Any]) -> list[Any]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]
@@ -188,7 +198,7 @@ class _Loop:
             raise NeedsHost("its shapes change or depend on values, and its trip count is symbolic")
         rows: list[list[Any]] = []
         while (count is None or len(rows) < count) and self._goes_on(more, len(rows), state):
-            index = np.array(len(rows), np.int64)
+            index = np.full(self.counter_shape, len(rows), np.int64)
             more, *results = self.body(index, _TRUE.reshape(self.condition.shape), *state, step=len(rows))
             state = results[: len(state)]
             rows.append(self._wanted(results))
@@ -210,9 +220,9 @@ class _Loop:
         """Empty scan outputs, whose other sizes are those that a first trip would give."""
         if not any(self.ctx.outputs[len(self.state) :]):
             return []
-        counter = Swept(jnp.zeros((), int64()), np.array(0), np.array(0), Trips(0))
+        counter = self._swept(jnp.zeros((), int64()), 0)
         try:
-            inputs = np.array(0) if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
+            inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
             rows = self._wanted(self.body(*inputs, *self.state, step=0)[1:])
         except InvalidControlFlow:
             raise

@@ -183,3 +183,12 @@ def test_a_finished_item_of_a_vmap_fails_no_check():
     step = "j = Cast<to=7>(v) w = Gather(table, j) u = Add(v, w)"
     model = onnx2jax.compile(loop(step, STOP, table=np.arange(24, dtype=np.float32)), check=True)
     assert_close(jax.vmap(model)(np.stack([X, X * 8])), np.stack([X * 16, X * 16]))
+
+
+@pytest.mark.parametrize(("trips", "wrap"), [(300, lambda f: f), (34, jax.jit)])
+def test_a_long_loop_that_appends_runs_from_the_host(trips, wrap):
+    body = """g (int64 i, bool c, float[2] v, seq(float[2]) q) => (bool k, float[2] u, seq(float[2]) r)
+        { u = Sin(v) r = SequenceInsert(q, u) k = Less(i, m) }"""
+    nodes = f"e = SequenceEmpty() z, s = Loop(m, yes, x, e) <body = {body}> y = ConcatFromSequence<axis=0>(s)"
+    proto = graph(nodes, x="float[2]", m=np.int64(trips), **CONSTANTS)
+    assert_close([wrap(onnx2jax.compile(proto))(X)], reference(proto, {"x": X}))

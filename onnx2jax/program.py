@@ -13,6 +13,7 @@ from onnx2jax.passes.bounds import assign_bounds
 from onnx2jax.passes.division import mark_exact_divisions
 from onnx2jax.passes.fusion import fold_batch_norms, fuse_projections
 from onnx2jax.passes.gradients import guard_unselected
+from onnx2jax.passes.idioms import restore_log_sum_exp
 from onnx2jax.passes.masking import rewrite_masking
 from onnx2jax.passes.packing import split_packing
 from onnx2jax.passes.prune import cut, prune, remove_identities
@@ -52,7 +53,7 @@ class Program:
         self.loaded, self.settings = loaded, settings
         fixed = {name: x for name, x in loaded.tensors.items() if name not in loaded.optional_inputs}
         graph = settle_dropouts(graph, fixed)
-        self.graph = prune(remove_identities(assign_bounds(graph, bounds)))
+        self.graph = prune(restore_log_sum_exp(remove_identities(assign_bounds(graph, bounds))))
         self.stored = classify(self.graph, loaded.tensors, loaded.initializers)
         self.param_names = tuple(self.stored.params)
         self.inputs = {name: loaded.spec(name) for name in graph.inputs}

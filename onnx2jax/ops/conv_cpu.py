@@ -91,10 +91,10 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Arr
 
 def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:
     """A sum of shifted products: XLA's grouped convolution is some fifty times slower."""
-    rows = w.reshape(-1, w.shape[-1])
+    rows = w.reshape(-1, w.shape[-1]).astype(jnp.promote_types(x.dtype, np.float32))
     x = jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
     terms = [tap * rows[index] for index, tap in enumerate(window.taps(x, range(1, x.ndim - 1)))]
-    return sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0]).astype(x.dtype)
 
 
 def _phase_window(window: Window) -> Window:

@@ -33,9 +33,9 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise InvalidInput("A and B must be matrices")
-    y = matmul(ctx, a.T if transA else a, b)
+    if not a.ndim or b.ndim != 2:
+        raise InvalidInput("A must have at least one axis, and B must be a matrix")
+    y = matmul(ctx, a.mT if transA and a.ndim > 1 else a, b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         y = y + jnp.broadcast_to(c if beta == 1 else beta * c, y.shape)

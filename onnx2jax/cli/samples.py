@@ -142,7 +142,8 @@ def _time_length(specs: Mapping[str, Spec], shapes: Mapping[str, tuple[int, ...]
 def _table_size(program: Program, name: str) -> int:
     """The number of valid ids, where the input picks rows of a stored table."""
     graph, tensors = program.graph, program.loaded.tensors
-    sizes, pending = [], [name]
+    sizes: list[int] = []
+    pending = [name]
     while pending:
         value = pending.pop()
         for node in filter(None, graph.readers.get(value, ())):

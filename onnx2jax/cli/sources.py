@@ -21,22 +21,14 @@ def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
     """By input: a value, the `Path` of an .npy file, or a `Recording`. Unnamed files go in order."""
     specs = model.inputs
     found: dict[str, Any] = {}
-    unnamed = []
-    for entry in entries:
-        name, text = _split(entry, specs)
-        content = _open(Path(text)) if name is None or _is_path(text) else _literal(text)
-        if isinstance(content, _Archive) and name is not None:
-            content = content.only(name)
-        elif isinstance(content, _Archive) and content.is_positional:
-            unnamed += content.values()
-            continue
-        if name is None and not isinstance(content, _Archive):
-            unnamed.append(content)
-            continue
-        named = content if name is None else {name: content}
-        if twice := found.keys() & named.keys():
-            raise InvalidInput(f"the input {listed(twice)} is given twice")
-        found |= named
+    unnamed: list[Any] = []
+    for name, source in (pair for entry in entries for pair in _sources(entry, specs)):
+        if name is None:
+            unnamed.append(source)
+        elif name in found:
+            raise InvalidInput(f"the input {name!r} is given twice")
+        else:
+            found[name] = source
     free = [name for name in specs if name not in found]
     if len(unnamed) > len(free):
         raise InvalidInput(f"too many inputs are given; the model takes {listed(specs)}")
@@ -65,16 +57,20 @@ def mapped(path: Path) -> np.ndarray:
         return np.load(path, mmap_mode="r")
 
 
-class _Archive(dict[str, np.ndarray]):
-    @property
-    def is_positional(self) -> bool:
-        """As `np.savez(file, a, b)` names its arrays."""
-        return list(self) == [f"arr_{index}" for index in range(len(self))]
-
-    def only(self, name: str) -> np.ndarray:
-        if name not in self and len(self) != 1:
-            raise InvalidInput(f"the file given for {name!r} has no such array; it holds {listed(self)}")
-        return self[name] if name in self else next(iter(self.values()))
+def _sources(entry: str, specs: Mapping[str, Spec]) -> list[tuple[str | None, Any]]:
+    """What one argument gives, each with its input's name if it has one."""
+    name, text = _split(entry, specs)
+    if name is not None and not _is_path(text):
+        return [(name, _literal(text))]
+    content = _open(Path(text))
+    if not isinstance(content, dict):
+        return [(name, content)]
+    if name is None:
+        in_order = list(content) == [f"arr_{index}" for index in range(len(content))]  # np.savez(file, a, b)
+        return [(None if in_order else key, array) for key, array in content.items()]
+    if name not in content and len(content) != 1:
+        raise InvalidInput(f"{text!r} has no array {name!r}; it holds {listed(content)}")
+    return [(name, content[name] if name in content else content.popitem()[1])]
 
 
 def _split(entry: str, names: Mapping[str, Spec]) -> tuple[str | None, str]:
@@ -99,7 +95,7 @@ def _literal(text: str) -> Any:
         raise InvalidInput(f'{text!r} is neither a file nor a JSON value such as 3, [1,2] or ["a"]') from None
 
 
-def _open(path: Path) -> Path | _Archive | Recording:
+def _open(path: Path) -> Path | dict[str, np.ndarray] | Recording:
     """By content, since a file's name can mislead."""
     path = path.expanduser()
     with _reading(path):
@@ -109,7 +105,7 @@ def _open(path: Path) -> Path | _Archive | Recording:
             raise InvalidInput(f"{str(path)!r} {problem}")
         if head.startswith(b"PK"):
             with np.load(path) as archive:
-                return _Archive(archive)
+                return dict(archive)
         return path if head.startswith(b"\x93NUMPY") else Recording(path)
 
 

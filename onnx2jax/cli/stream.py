@@ -49,7 +49,7 @@ def stream_model(
             name: spools.get(name) or results.portable(y, model.outputs[name]) for name, y in outputs.items()
         }
         results.save(target, arrays, rate)
-    data = stream_facts(stream) | {"file": str(target), "rate": rate}
+    data: dict[str, Any] = stream_facts(stream) | {"file": str(target), "rate": rate}
     for name, y in arrays.items():
         data["outputs"][name] |= {"dtype": y.dtype.name, "shape": list(y.shape)}
     lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in arrays.items()])

@@ -12,8 +12,8 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
-    given = (*graph.input, *graph.initializer)
-    return {*(value.name for value in given), *(name for node in graph.node for name in node.output)}
+    given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    return {*given, *(name for node in graph.node for name in node.output)}
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

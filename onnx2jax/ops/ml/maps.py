@@ -10,7 +10,7 @@ from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_
 from onnx2jax.ops.registry import ML, op
 from onnx2jax.ops.values import TEXT, Array, AsIs, describe
 
-_CASTS = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
+_CASTS: dict[str, Any] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
 
 
 @op("ZipMap", domain=ML, host=True)

@@ -74,6 +74,7 @@ ENDINGS = [
     "y = ArgMax<select_last_index=1>(g)",
     "y = ArgMin<axis=1, keepdims=0>(g)",
     "y = Size(g)",
+    "s = Size(g) f = Cast<to=1>(s) y = Range(f0, f, f2)",
     "s = Shape(g) y = Cast<to=1>(s)",
     "y = Gather(g, last)",
     "y = Gather(x, flat)",

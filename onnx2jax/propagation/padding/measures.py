@@ -52,7 +52,7 @@ def _size(call: Call) -> list[Any]:
 
 
 def _items(x: Any) -> np.ndarray:
-    if isinstance(x, Measured):
+    if isinstance(x, Measured) and is_integer(x.dtype):
         return x.items
     if not (is_static(x) and is_integer(x.dtype)):
         raise NoRule
@@ -82,9 +82,12 @@ def _move(call: Call) -> list[Any]:
 @_measure_rule("Cast")
 def _cast(call: Call) -> list[Any]:
     (example,) = call(np.array(0))
+    x = call.args[0]
+    if example.dtype == np.float32 and all(0 <= room(size) <= 2**24 for size in _items(x).flat):
+        return [Measured(x.array.astype(np.float32), x.items, example.dtype)]  # for a Range of floats
     if example.dtype not in (np.int32, np.int64):
         raise NoRule
-    return [measured(_items(call.args[0]), example.dtype)]
+    return [measured(_items(x), example.dtype)]
 
 
 @_measure_rule("ReduceProd")

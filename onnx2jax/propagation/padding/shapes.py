@@ -152,8 +152,9 @@ def _same_shape(call: Call) -> list[Any]:
 @rule("Range")
 def _range(call: Call) -> list[Any]:
     (start,), (limit,), (delta,) = (items(call, name) for name in ("start", "limit", "delta"))
-    if varies(start, delta) or delta <= 0 or call.ctx.bound is not None:
+    if varies(start, delta) or delta <= 0 or start % 1 or delta % 1 or call.ctx.bound is not None:
         raise NoRule
+    start, delta = (int(x) if isinstance(x, float) else x for x in (start, delta))
     (y,) = run(
         call, limit=np.array(room(limit), call.args[0].dtype) if type(room(limit)) is int else room(limit)
     )

@@ -1,5 +1,6 @@
 """Sound files as a model's input."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import soundfile
 from onnx2jax.cli.terminal import note
 from onnx2jax.errors import InvalidInput
 from onnx2jax.signature import Spec
+
+_UNKNOWN_SIZE = 2**31 - 2**16  # from here up: what recorders declare when they write to a pipe
 
 
 class Recording:
@@ -22,6 +25,9 @@ class Recording:
         self.frames, self.channels, self.rate = int(info.frames), int(info.channels), int(info.samplerate)
         if not self.frames:
             raise InvalidInput(f"{self._name} holds no samples, or its recorder never finished its header")
+        sizes = re.search(r"data : (\d+) \(should be (\d+)\)", info.extra_info)
+        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+            note(f"warning: {self._name} is truncated; the {self.frames:,} frames that it has are used")
 
     def whole(self, spec: Spec) -> np.ndarray:
         """Time goes along the last symbolic axis or, with none, the longest."""

@@ -1,9 +1,10 @@
 """A model's outputs as NumPy arrays, and the files that hold them."""
 
+import contextlib
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -57,15 +58,21 @@ def require_target(target: Path | None, outputs: Sequence[str], *single: str) ->
 def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | None = None) -> None:
     """The file appears whole or not at all. With a sample rate it is a WAV file."""
     require_target(target, list(arrays), ".npy", ".wav")
+    first = next(iter(arrays.values()), None)
+    with blaming(target), replacing(target) as file:
+        if rate and isinstance(first, Spool):
+            first.write_wav(file, rate)
+        elif first is not None and target.suffix.lower() == ".npy":
+            _write_npy(file, first)
+        else:
+            _write_npz(file, arrays, target.parent)
+
+
+@contextlib.contextmanager
+def blaming(target: Path) -> Iterator[None]:
+    """An error names the user's file, not a temporary one."""
     try:
-        with replacing(target) as file:
-            first = next(iter(arrays.values()), None)
-            if rate and isinstance(first, Spool):
-                first.write_wav(file, rate)
-            elif first is not None and target.suffix.lower() == ".npy":
-                _write_npy(file, first)
-            else:
-                _write_npz(file, arrays, target.parent)
+        yield
     except OSError as error:
         raise OSError(f"cannot write {str(target)!r}: {error.strerror or error}") from None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,10 +83,8 @@ def _split(entry: str, names: Mapping[str, Spec]) -> tuple[str | None, str]:
 
 
 def _is_path(text: str, *, by_suffix: bool = True) -> bool:
-    with contextlib.suppress(OSError):  # a long value is no file name
-        if text and Path(text).expanduser().exists():
-            return True
-    return by_suffix and text.lower().endswith((".npy", ".npz", ".wav"))
+    looks_like_one = by_suffix and text.lower().endswith((".npy", ".npz", ".wav"))
+    return looks_like_one or os.path.exists(os.path.expanduser(text))
 
 
 def _literal(text: str) -> Any:
@@ -97,7 +96,7 @@ def _literal(text: str) -> Any:
 
 def _open(path: Path) -> Path | dict[str, np.ndarray] | Recording:
     """By content, since a file's name can mislead."""
-    path = path.expanduser()
+    path = Path(os.path.expanduser(path))  # a shell leaves the ~ of x=~/file
     with _reading(path):
         with path.open("rb") as file:
             head = file.read(HEAD)

@@ -18,7 +18,7 @@ from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.model import Model, compile
 from onnx2jax.pulse import Stream
 from onnx2jax.pulse.ports import Fact
-from onnx2jax.signature import Spec
+from onnx2jax.signature import Spec, convert
 
 _LEAST_SIZE = 256
 _STEPS_PER_BLOCK = 32
@@ -38,7 +38,8 @@ def stream_model(
         spools = {}
         for name, fact in stream.outputs.items():
             if fact.axis is not None:
-                file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
+                with results.blaming(target):
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
                 dtype = results.portable(np.zeros(0, fact.dtype), model.outputs[name]).dtype
                 spools[name] = Spool(file, fact.shape, fact.axis, dtype)
         rate = _sample_rate(model, stream, sources, spools, rate) if target.suffix.lower() == ".wav" else None
@@ -83,10 +84,12 @@ def _signal(name: str, source: Any, fact: Fact) -> tuple[int, Iterator[np.ndarra
     frames, spec = fact.size * _STEPS_PER_BLOCK, Spec(fact.dtype, fact.shape_with("time"))
     if isinstance(source, Recording):
         return -(-source.frames // frames), source.blocks(spec, fact.axis, frames)
+    if not isinstance(source, Path):
+        source = convert(name, Spec(fact.dtype, None), source)
 
     def content() -> np.ndarray:
         """Mapped anew for each block, so that the pages of those before it are let go."""
-        x = mapped(source) if isinstance(source, Path) else np.asarray(source)
+        x = mapped(source) if isinstance(source, Path) else source
         is_bare = x.ndim == 1 and fact.shape_with(1) == (1,) * len(fact.shape)
         x = x.reshape(fact.shape_with(len(x))) if is_bare else x
         if x.ndim != len(fact.shape) or x.shape != fact.shape_with(x.shape[fact.axis or 0]):

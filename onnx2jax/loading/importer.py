@@ -206,6 +206,8 @@ class _Importer:
             if isinstance(values[key], onnx.GraphProto):
                 names = attribute.scope.names.new_child()
                 inner = replace(attribute.scope, names=names, calls=scope.calls, depth=scope.depth + 1)
+                if (domain, node.op_type) == ("", "Loop") and _counts_in_a_vector(values[key]):
+                    values["counter_rank"] = 1
                 values[key] = self._graph(values[key], inner)
         return values
 
@@ -236,6 +238,11 @@ class _Importer:
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
         slot = slot_of(tensor)
         return decode(tensor) if slot is None else self.loaded.skeleton.arrays[slot]
+
+
+def _counts_in_a_vector(body: onnx.GraphProto) -> bool:
+    """ONNX Runtime gives a loop's body its counter in the rank that the body declares."""
+    return bool(body.input) and len(body.input[0].type.tensor_type.shape.dim) == 1
 
 
 def _escaped(name: str) -> str:

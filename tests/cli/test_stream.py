@@ -46,6 +46,12 @@ def test_extra_chunks_and_the_length_that_a_pipe_leaves(data_size, tmp_path):
     assert_close(Recording(tmp_path / "x.wav").whole(STEREO), SOUND.T[None])
 
 
+def test_a_truncated_recording_is_not_taken_for_whole(tmp_path, capsys):
+    soundfile.write(path := tmp_path / "x.wav", SOUND, 8000)
+    path.write_bytes(path.read_bytes()[:4044])
+    assert Recording(path).frames == 1000 and "truncated" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("channels", "stride"), [(2, 3), (1, 1)])
 def test_wav_to_wav_equals_the_whole_model(cli, channels, stride):
     soundfile.write("x.wav", SOUND, 48000, "FLOAT")
@@ -88,6 +94,7 @@ def test_memory_does_not_grow_with_the_file(cli):
     [
         ("mono.wav -o y.wav", conv(2, 2), 2, "1 channel"),
         ("mono.wav -o y.wav", conv(1, 80), 2, "not sound"),
+        ("x=[[1,2],[3]] -o y.npy", conv(1, 1), 2, "must be an array"),
         ("x.npy -o y.wav", conv(1, 1), 2, "--rate"),
         ("x.npy -o y.npy", conv(2, 1), 2, "must be float32[1, 2, time]"),
         ("x.npy -o y.npy --size 4", conv(1, 1, 3), 1, "multiples of 3"),

@@ -48,9 +48,7 @@ def test_a_mismatch_names_the_first_node_that_differs(cli):
 
 
 def test_a_random_node_is_called_random(cli):
-    function = (
-        '<domain: "local", opset_import: ["": 21]> noisy (a) => (b) { r = RandomNormalLike(a) b = Add(a, r) }'
-    )
+    function = '<domain: "local", opset_import: ["": 21]> noisy (a) => (b) { r = RandomUniformLike(a) b = Add(a, r) }'
     model = graph("t = Relu(x) n = local.noisy(t) y = Neg(n)", functions=function, x="float[8]")
     assert "'n' (noisy)" in (text := cli("verify m.onnx", model, code=1).stdout)
     assert "is random" in text

@@ -110,3 +110,9 @@ def test_every_form_of_constant():
     body = """a = Constant<value_float=1.5>() b = Constant<value_floats=[1.0, 2.0]>() c = Constant<value_int=3>()
         d = Constant<value_ints=[4, 5]>() e = Constant<value_string="é">() f = Constant<value_strings=["a", "b"]>()"""
     assert_matches(graph(body, "a, b, c, d, e, f"), {})
+
+
+def test_a_loop_body_gets_its_counter_in_the_rank_that_it_declares():
+    body = """y = Loop<body = g (int64[1] i, bool c, int64[?] v) => (bool k, int64[?] u) {
+        k = Identity(c) u = Concat<axis=0>(v, i) }>(n, , x)"""
+    assert_matches(graph(body, x="int64[1]", n=np.array(3)), {"x": ints(7)})

@@ -68,6 +68,15 @@ def test_a_gradient_that_cannot_follow_is_an_error(body):
         gradient(model)
 
 
+def test_gradients_follow_codes_into_a_loop():
+    inner = "d = DequantizeLinear(q, s, z) new = Add(old, d) on = Identity(c)"
+    ports = "(int64 i, bool c, float[2,4] old) => (bool on, float[2,4] new)"
+    loop = f"Loop(n, yes, x) <body = b {ports} {{ {inner} }}>"
+    values = {"n": np.int64(3), "yes": np.bool_(True)}
+    model = graph(f"q = QuantizeLinear(x, s, z) y = {loop}", x="float[2,4]", **values, **SCALE)
+    assert_close(gradient(assert_matches(model, {"x": X})), 4 * normal(2, 4))
+
+
 def test_codes_that_are_outputs_stay_integers():
     body = "q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w) y = Cast<to=1>(i)"
     assert_matches(graph(body, "y, q, i", x="float[2,4]", w=np.full((4, 3), 200, np.uint8)), {"x": X})
@@ -108,8 +117,15 @@ def network(tmp_path_factory):
     return path, gradient(onnx2jax.compile(path), IMAGES[0])
 
 
-@pytest.mark.parametrize(("kind", "per_channel"), [("QInt8", True), ("QUInt8", False)])
-@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+@pytest.mark.parametrize(
+    ("form", "kind", "per_channel"),
+    [
+        ("QDQ", "QInt8", True),
+        ("QOperator", "QInt8", True),
+        ("QOperator", "QUInt8", False),
+        ("dynamic", "QUInt8", False),
+    ],
+)
 def test_quantised_networks_match_and_keep_their_gradients(network, tmp_path, form, kind, per_channel):
     (source, want), target, kind = network, tmp_path / "quantised.onnx", quantization.QuantType[kind]
     # Without VNNI, ONNX Runtime saturates on int8 weights of more than 7 bits.

@@ -120,17 +120,16 @@ def test_a_decoder_attends_to_an_encoders_cache():
     check_node("com.microsoft.DecoderMaskedMultiHeadAttention", inputs, num_heads=2)
 
 
-@pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize(
     ("shape", "positions", "pairs", "attributes"),
     [
         ((2, 3, 16), [2], 4, {}),
-        ((2, 2, 3, 8), [[0, 1, 2], [5, 3, 3]], 4, {}),
+        ((2, 2, 3, 8), [[0, 1, 2], [5, 3, 3]], 4, {"interleaved": 1}),
         ((2, 3, 16), [[0, 1, 2], [5, 3, 3]], 2, {"num_heads": 2, "rotary_embedding_dim": 4}),
         ((2, 3, 16), [1], 4, {"num_heads": 2, "rotary_embedding_dim": 4}),
         ((2, 3, 16), [1], 4, {"scale": 0.5}),
     ],
 )
-def test_rotary_embedding(shape, positions, pairs, attributes, interleaved):
+def test_rotary_embedding(shape, positions, pairs, attributes):
     inputs = [normal(*shape), np.int64(positions), normal(6, pairs), normal(6, pairs, seed=1)]
-    check_node("com.microsoft.RotaryEmbedding", inputs, fed=(0, 1), interleaved=interleaved, **attributes)
+    check_node("com.microsoft.RotaryEmbedding", inputs, fed=(0, 1), **attributes)

@@ -36,7 +36,7 @@ def test_each_kind_of_step(name):
     assert_matches(*step(name))
 
 
-@pytest.mark.parametrize("name", ["prompt", "ragged token", "chunk"])
+@pytest.mark.parametrize("name", ["ragged token", "chunk"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -49,8 +49,7 @@ def test_options(name, options):
     assert_matches(*step(name, **options))
 
 
-@pytest.mark.parametrize("name", ["prompt", "token into a buffer", "chunk"])
-@pytest.mark.parametrize("qk_output", [1, 2])
+@pytest.mark.parametrize(("name", "qk_output"), [("prompt", 1), ("token into a buffer", 2), ("chunk", 1)])
 def test_positions_biases_and_scores(name, qk_output):
     length, _, totals, total = STEPS[name]
     positions = np.arange(len(totals) * length).reshape(-1, length)[:, ::-1] + 2

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2jax
-from tests.ops.quantised.support import check_node, codes, node, scales, u8
+from tests.ops.quantised.support import FEWER, check_node, codes, node, scales, u8
 from tests.support import assert_close, normal, reference
 
 N_BITS, GATHER = "com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"
 
 
+@FEWER
 @given(
     bits=st.sampled_from([2, 4, 8]),
     depth=st.sampled_from([16, 40, 96]),

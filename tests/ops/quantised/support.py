@@ -4,8 +4,11 @@ import zlib
 
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import settings
 
 from tests.support import assert_matches, attributes, declared, graph
+
+FEWER = settings(max_examples=settings().max_examples // 2)  # each example is a compilation
 
 u8, i8, f32 = np.uint8, np.int8, np.float32
 

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2jax
-from tests.ops.quantised.support import check_node, codes, f32, i8, node, scales, u8
+from tests.ops.quantised.support import FEWER, check_node, codes, f32, i8, node, scales, u8
 from tests.support import check, normal
 
 
+@FEWER
 @given(
     dtype=st.sampled_from([u8, i8, np.uint16, np.int16, ml_dtypes.int4, ml_dtypes.uint4]),
     axis=st.integers(-3, 2),

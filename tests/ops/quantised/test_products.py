@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2jax
-from tests.ops.quantised.support import check_node, codes, f32, i8, node, scales, u8
+from tests.ops.quantised.support import FEWER, check_node, codes, f32, i8, node, scales, u8
 from tests.support import assert_close
 
-FEWER = settings(max_examples=settings().max_examples // 2)
 TYPES = [(u8, u8), (u8, i8), (i8, i8)]
 
 

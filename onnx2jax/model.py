@@ -20,7 +20,13 @@ from onnx2jax.ops.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.outputs import one_or_many, presented
 from onnx2jax.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.program import Lowered, Program
-from onnx2jax.sharding import entered, explicit_mesh, first_on_explicit_axes, split_like_inputs, with_auto_axes
+from onnx2jax.sharding import (
+    entered,
+    explicit_mesh,
+    first_on_explicit_axes,
+    split_like_inputs,
+    with_auto_axes,
+)
 from onnx2jax.signature import Spec, bind, convert_all, convert_key
 
 _PLATFORMS = ("cpu", "cuda", "tpu")

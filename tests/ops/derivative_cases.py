@@ -115,6 +115,12 @@ WRITTEN = [
         *((1, 3, 16), (1, 3, 8), (1, 3, 8), None, None, int32(2), np.int32(3)),
         outputs="y, k, v",
     ),
+    call(f"{M}DecoderMaskedMultiHeadAttention<num_heads=2>", (1, 1, 8), (1, 2, 3, 4), (1, 2, 3, 4)),
+    call(f'{M}MoE<k=2, activation_type="gelu">', ROWS, (3, 3), (3, 2, 4), (3, 2), (3, 4, 2), (3, 4)),
+    call(
+        f'{M}QMoE<k=2, activation_type="gelu", expert_weight_bits=8>',
+        *(ROWS, (3, 3), codes(3, 2, 4) + 80, np.full((3, 2), 0.02, np.float32), None, codes(3, 4, 2), (3, 4)),
+    ),
     call(f"{M}RotaryEmbedding<num_heads=2>", TOKENS, ints(0), (3, 2), (3, 2)),
     call(f"{M}BiasGelu", ROWS, (4,)),
     call(f"{M}Gelu", ROWS),

@@ -10,8 +10,9 @@ from tests.support import graph, ints, normal
 
 
 def test_generated_inputs_fit_a_decoder(cli):
-    body = """e = Gather(table, input_ids) p = Gather(places, position_ids) n = Add(e, p) k = Concat<axis=1>(past, n)
-        f = Cast<to=1>(attention_mask) u = Unsqueeze(f, last) y = Div(k, u)"""
+    body = """e = Gather(table, input_ids) p = Gather(places, position_ids) n = Add(e, p)
+        k = Concat<axis=1>(past, n) f = Cast<to=1>(attention_mask)
+        u = Unsqueeze(f, last) y = Div(k, u)"""
     inputs = {
         "input_ids": "int64[batch,seq]",
         "position_ids": "int64[batch,seq]",
@@ -48,7 +49,8 @@ def test_a_mismatch_names_the_first_node_that_differs(cli):
 
 
 def test_a_random_node_is_called_random(cli):
-    function = '<domain: "local", opset_import: ["": 21]> noisy (a) => (b) { r = RandomUniformLike(a) b = Add(a, r) }'
+    function = """<domain: "local", opset_import: ["": 21]>
+        noisy (a) => (b) { r = RandomUniformLike(a) b = Add(a, r) }"""
     model = graph("t = Relu(x) n = local.noisy(t) y = Neg(n)", functions=function, x="float[8]")
     assert "'n' (noisy)" in (text := cli("verify m.onnx", model, code=1).stdout)
     assert "is random" in text

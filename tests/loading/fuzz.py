@@ -104,7 +104,8 @@ def models():
             b=normal(4),
         ),
         graph(
-            "s = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1,"
+            "s = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x)"
+            " y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1,"
             ' nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_modes=["BRANCH_LT","LEAF","LEAF"],'
             " nodes_featureids=[1,0,0], nodes_values=[0.5,0.0,0.0], nodes_truenodeids=[1,0,0],"
             " nodes_falsenodeids=[2,0,0], target_treeids=[0,0], target_nodeids=[1,2], target_ids=[0,0],"

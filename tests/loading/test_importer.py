@@ -107,8 +107,9 @@ def test_sparse_tensors(indices):
 
 
 def test_every_form_of_constant():
-    body = """a = Constant<value_float=1.5>() b = Constant<value_floats=[1.0, 2.0]>() c = Constant<value_int=3>()
-        d = Constant<value_ints=[4, 5]>() e = Constant<value_string="é">() f = Constant<value_strings=["a", "b"]>()"""
+    body = """a = Constant<value_float=1.5>() b = Constant<value_floats=[1.0, 2.0]>()
+        c = Constant<value_int=3>() d = Constant<value_ints=[4, 5]>()
+        e = Constant<value_string="é">() f = Constant<value_strings=["a", "b"]>()"""
     assert_matches(graph(body, "a, b, c, d, e, f"), {})
 
 

@@ -55,7 +55,7 @@ class Interpreter:
     def apply(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
         """One node's outputs by name."""
         call = self.bind(node, values)
-        with blaming(node, call.args, values), jax.named_scope(_scope_name(node)):
+        with blaming(node, call.args, values), jax.named_scope(scope_name(node)):
             outputs = propagate(call)
             if any(node.outputs[len(outputs) :]):
                 raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives only {len(outputs)}")
@@ -169,5 +169,5 @@ def onnx_semantics(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _scope_name(node: Node) -> str:
+def scope_name(node: Node) -> str:
     return re.sub(r"[^\w./-]", "_", node.name).strip("/") or "node"

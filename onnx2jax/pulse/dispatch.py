@@ -11,8 +11,7 @@ import numpy as np
 from onnx2jax.call import Call
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
 from onnx2jax.graph import Graph, Node
-from onnx2jax.interpreter import Blocked, blaming
-from onnx2jax.interpreter import _scope_name as scope_name
+from onnx2jax.interpreter import Blocked, blaming, scope_name
 from onnx2jax.ops.registry import INTERNAL, MICROSOFT, ML, find
 from onnx2jax.ops.values import is_static
 from onnx2jax.propagation import propagate

@@ -15,7 +15,15 @@ from onnx import TensorProto
 from onnx2jax.call import SMALL, Call
 from onnx2jax.ops.dtypes import is_integer
 from onnx2jax.ops.tagged import Padded, Wide, untagged
-from onnx2jax.ops.values import NeedsValue, Role, is_static, surely_at_most, warn_narrowed, x64_enabled
+from onnx2jax.ops.values import (
+    NeedsValue,
+    Role,
+    is_static,
+    is_symbolic,
+    surely_at_most,
+    warn_narrowed,
+    x64_enabled,
+)
 
 _UNKNOWN = 31  # the bits of an integer that JAX handed over
 _OFFSET = 24  # adding a constant of fewer bits is ordinary index arithmetic
@@ -148,9 +156,11 @@ def _bits_of_result(call: Call, operands: list[Any], dtype: np.dtype) -> float:
         case "BitShift":
             return bits[0] if fixed[1] is None else max(bits[0] - fixed[1].min(initial=64), 0)
         case "Add" | "Sub" | "Sum":
-            return max(bits) + 1 if max(constants, default=0) > _OFFSET else _grown(max(bits), len(bits))
+            total = float(np.logaddexp2.reduce(bits))
+            return total if max(constants, default=0) > _OFFSET else _grown(max(bits), total)
         case "ReduceSum" | "ReduceL1" | "CumSum" | "Scatter" | "ScatterElements" | "ScatterND":
-            return _grown(max(bits), math.prod(operands[-1].shape))
+            terms = math.prod(operands[-1].shape)
+            return _grown(max(bits), max(bits) + (_UNKNOWN if is_symbolic(terms) else math.log2(terms + 1)))
         case "Div" if fixed[1] is not None:
             return max(bits[0] - math.log2(max(np.abs(fixed[1]).min(initial=np.inf), 1)), 0)
         case "Div":
@@ -168,9 +178,8 @@ def _bits_of_result(call: Call, operands: list[Any], dtype: np.dtype) -> float:
     return max(bits)
 
 
-def _grown(bits: float, terms: Any) -> float:
+def _grown(bits: float, grown: float) -> float:
     """A sum of lengths or of a mask is taken to fit 32 bits: to warn of each would hide the real cases."""
-    grown = bits + (math.log2(max(terms, 1)) if isinstance(terms, int) else _UNKNOWN)
     return grown if bits > _UNKNOWN + 1 else min(grown, max(bits, _UNKNOWN))
 
 

@@ -93,6 +93,7 @@ def test_a_large_result_is_exact_in_a_plain_call_and_warns_under_jit(body):
         "c = CumSum(x, i0) p = Mul(c, x) q = Min(p, i3) y = Gather(table, q)",
         "y = ReduceSum(x)",
         "d = Sub(i1, x) p = Mul(d, x) y = Cast<to=1>(p)",
+        "p = Mul(x, i3) q = Add(p, i40) r = Sub(q, i1) y = Div(r, i40)",
         "d = Div(x, i3) y = Add(d, i1)",
         "y = Slice(x, one, end)",
     ],

@@ -18,6 +18,7 @@ from onnx2jax.ops.windows import Window
 _MOST_TAPS = 32  # each tap of an unrolled form is a kernel for XLA to compile
 _MOST_DEPTHWISE_TAPS = 128
 _SMALL_MAP = 64  # output positions
+_SHORT_SIGNAL = 256  # as in one step of a stream
 _LARGE_MAP = 1024
 _WIDE = 64  # channels
 _DEEP = 256
@@ -61,7 +62,7 @@ def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> A
     if large and winograd.fits(window) and x.dtype == w.dtype == np.float32 and min(w.shape[:2]) >= _WIDE:
         return winograd.convolve(ctx, x, w.array, window)
     # Patches are worth copying while they are few, or no larger than the input.
-    small = surely_at_most(rows, _SMALL_MAP) and taps <= _MOST_TAPS
+    small = surely_at_most(rows, _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP) and taps <= _MOST_TAPS
     if taps == 1 or small or (isinstance(w.array, products.ByColumns) and not large):
         return _unfolded(ctx, x, w.array, window)
     return _direct(ctx, x, w.array, window, group)
@@ -69,6 +70,11 @@ def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> A
 
 def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     """One matrix product over copied patches."""
+    counts, taps = window.output_sizes(x.shape[1:-1]), math.prod(window.kernel)
+    if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
+        at = np.arange(counts[0])[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
+        patches = jnp.take(window.padded(x, [1]), at.ravel().astype(np.int32), 1, mode="clip")
+        return products.matmul(ctx, patches.reshape(x.shape[0], counts[0], taps * x.shape[2]), w)
     patches = jnp.concatenate(list(window.taps(x, range(1, x.ndim - 1))), -1)
     return products.matmul(ctx, patches, w)
 

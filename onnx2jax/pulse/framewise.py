@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from onnx2jax.call import Call
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.tagged import untagged
 from onnx2jax.propagation import propagate
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timeline import Length
@@ -78,7 +77,7 @@ class Uneven(NotStreamable):
 def meet(step: Step, args: Sequence[Any], axes: Axes, shape: Sequence[Any] = ()) -> dict[Hashable, Meeting]:
     """The time axes among a node's inputs, by label."""
     found = [(label, Meeting(size)) for label, size in enumerate(shape) if isinstance(size, Length)]
-    meetings: dict[Hashable, Meeting] = dict(found)  # type: ignore[arg-type]
+    meetings: dict[Hashable, Meeting] = dict(found)
     for index, x in enumerate(args):
         for axis, length in time_axes(x).items():
             own = Meeting(length, getattr(x, "outer", 1), x.delays.get(axis), _varies(x, axis))

@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput
 from onnx2jax.outputs import one_or_many
 from onnx2jax.pulse.plan import Plan, State
-from onnx2jax.pulse.ports import by_name, checked
+from onnx2jax.pulse.ports import Fact, by_name, checked
 
 
 class Live:
@@ -19,13 +19,12 @@ class Live:
     """
 
     def __init__(self, plan: Plan, weights: Mapping[str, Any], state: State) -> None:
-        self._plan, self._given = plan, jax.tree.leaves((weights, state["fixed"]))
-        changing = jax.tree.leaves((state["clock"], state["buffers"]))
-        if any(isinstance(x, jax.core.Tracer) for x in (*self._given, *changing)):
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((weights, state))):
             raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
-        self._state = [jax.device_put(x, may_alias=False) for x in changing]  # ours to donate
+        self._plan, self._given = plan, jax.device_put(plan.given.pack((weights, state["fixed"]), np))
+        self._state = _donatable(plan.changing.pack((state["clock"], state["buffers"]), np))
         self._whole = jax.device_put(np.int32(plan.size))
-        self._pending = [np.zeros(x.shape_with(0), x.dtype) for x in plan.streamed.values()]
+        self._pending = [_silence(x, 0) for x in plan.streamed.values()]
         self._steps, self._closed, self._aligned = 0, False, True
         self._warm = max(-(-x.delay // (x.size or 1)) for x in plan.outputs.values())
         self._latest: Sequence[Any] | None = None
@@ -63,9 +62,9 @@ class Live:
     def _as_chunk(self, given: Mapping[str, Any]) -> list[Any] | None:
         """The usual piece, which needs no conversion: exactly one chunk, of the right type."""
         chunk = []
-        for name, fact in self._plan.streamed.items():
+        for (name, fact), like in zip(self._plan.streamed.items(), self._pending, strict=True):
             x = given[name]
-            if type(x) is not np.ndarray or x.shape != fact.shape or x.dtype != fact.dtype:
+            if type(x) is not np.ndarray or x.shape != fact.shape or x.dtype != like.dtype:
                 return None
             chunk.append(x)
         return chunk
@@ -92,7 +91,7 @@ class Live:
             if fact.axis is None:
                 results.append(np.array(self._running()[index]))
                 continue
-            parts = [np.zeros(fact.shape_with(0), fact.dtype), *(np.asarray(row[index]) for row in rows)]
+            parts = [_silence(fact, 0), *(np.asarray(row[index]) for row in rows)]
             start = first * fact.shape[fact.axis] - fact.delay
             stop = None if end is None else max(end - start, 0)
             results.append(fact.frames(np.concatenate(parts, fact.axis), max(-start, 0), stop))
@@ -108,13 +107,21 @@ class Live:
             waiting, size = self._pending[index], fact.shape[fact.axis]
             x, self._pending[index] = fact.frames(waiting, 0, size), fact.frames(waiting, size, None)
             if missing := size - x.shape[fact.axis]:
-                x = np.concatenate([x, np.zeros(fact.shape_with(missing), x.dtype)], fact.axis)
+                x = np.concatenate([x, _silence(fact, missing)], fact.axis)
             chunk.append(x)
         return chunk
 
     def _running(self) -> Sequence[Any]:
         if self._latest is None:  # before the first step: what an empty stream would give
-            silence = [np.zeros(x.shape, x.dtype) for x in self._plan.streamed.values()]
-            spare = [jax.device_put(x, may_alias=False) for x in self._state]
+            silence = [_silence(x, x.size) for x in self._plan.streamed.values()]
+            spare = _donatable(self._state)
             self._latest = self._plan.advance(self._given, spare, silence, self._valid(0))[1]
         return self._latest
+
+
+def _silence(fact: Fact, frames: int) -> np.ndarray:
+    return np.zeros(fact.shape_with(frames), jax.dtypes.canonicalize_dtype(fact.dtype))
+
+
+def _donatable(arrays: Sequence[Any]) -> list[Any]:
+    return [jax.device_put(np.array(x), may_alias=False) for x in arrays]

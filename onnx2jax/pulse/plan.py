@@ -19,6 +19,7 @@ from onnx2jax.ops.tagged import Padded, untagged
 from onnx2jax.ops.values import is_host_only, traced
 from onnx2jax.passes.static import find_static
 from onnx2jax.pulse import rules  # noqa: F401
+from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.dispatch import run_graph
 from onnx2jax.pulse.ports import Fact, Port
 from onnx2jax.pulse.step import Clock, Step
@@ -30,6 +31,7 @@ State = dict[str, Any]
 _INT32_MAX = 2**31 - 1
 _BLOCK_ITEMS = 2**17  # `scan` takes chunks together while its widest tensor stays in the cache
 _BLOCK_CHUNKS = 64
+_BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +79,12 @@ class Plan:
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
         self.outputs = dict(zip(self.source.output_names, map(_fact, results), strict=True))
         self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
-        self._delays, self._slot_names = step.delays, sorted(step.slots)
-        state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
+        self._delays = step.delays
+        # A vector is read inside another kernel, but a matrix would first be copied out of its bundle.
+        self.given = Bundle((weights, {name: inputs[name] for name in self.fixed}), lambda x: x.ndim < 2)
+        buffers = {name: slot.initial for name, slot in step.slots.items()}
+        self.changing = Bundle((np.zeros(2, np.int32), buffers), lambda x: x.size <= _BUNDLED_ITEMS)
+        state = [*buffers.values(), *(inputs[name] for name in self.fixed)]
         self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
         # The counter stops short of overflow. Masks do not mind, as they only compare it with the end.
         self._flush = 2 + max(
@@ -154,20 +160,12 @@ class Plan:
         clock = jnp.stack([index + 1, total])
         return {"clock": clock, "buffers": _next_buffers(step), "fixed": state["fixed"]}, outputs
 
-    def _advance(
-        self, given: list[Any], changing: list[Any], chunk: list[Any], valid: Any
-    ) -> tuple[list[Any], list[Any]]:
-        """The step on flat lists, which make a call cheaper. `given` has the weights and fixed inputs."""
-        weights, fixed = jax.tree.structure((self.source.weights, dict.fromkeys(self.fixed, 0))).unflatten(
-            given
-        )
-        state = {
-            "clock": changing[0],
-            "buffers": dict(zip(self._slot_names, changing[1:], strict=True)),
-            "fixed": fixed,
-        }
+    def _advance(self, given: list[Any], changing: list[Any], chunk: list[Any], valid: Any) -> Any:
+        """The step on few arguments. `given` bundles the weights and fixed inputs, `changing` the state."""
+        (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
+        state = {"clock": clock, "buffers": buffers, "fixed": fixed}
         state, outputs = self._step(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
-        return jax.tree.leaves((state["clock"], state["buffers"])), outputs
+        return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
 
     def _is_sound(self, index: Any, total: Any) -> Any:
         """`require`, for a step that cannot raise; None if every length works."""
@@ -263,8 +261,9 @@ def _finished(step: Step, name: str, y: Any) -> Any:
 
 
 def _fact(y: Any) -> Fact:
-    timing = (y.axis, y.length.rate, int(y.delay)) if isinstance(y, Signal) else (None, None, 0)
-    return Fact(*timing, tuple(y.shape), y.dtype)
+    if isinstance(y, Signal):
+        return Fact(y.axis, y.length.rate, int(y.delay), tuple(y.shape), y.dtype)
+    return Fact(None, None, 0, y.shape, y.dtype)
 
 
 def _next_buffers(step: Step) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
 from onnx2jax.graph import Graph
-from onnx2jax.ops.values import TEXT
+from onnx2jax.ops.values import TEXT, is_static, narrowed
 from onnx2jax.signature import Spec, convert
 
 
@@ -52,7 +52,7 @@ class Port:
 
 
 def is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 1
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 
 def find_ports(
@@ -179,4 +179,4 @@ def checked(name: str, fact: Fact, value: Any, frames: int | None) -> Any:
             else "dims= sets symbolic dimensions."
         )
         raise InvalidInput(f"input {name!r} must be {wanted}, but has shape {list(x.shape)}. {advice}")
-    return x
+    return narrowed(x) if is_static(x) else x

@@ -168,7 +168,8 @@ class Step:
             self.prime(x)
         shape = (*frames.shape[:axis], back, *frames.shape[axis + 1 :])
         history = self.slot(jnp.full(shape, 0 if fill is None else fill, frames.dtype))
-        joined = jnp.concatenate([history.value, frames], axis)
+        # Without the barrier, XLA joins them anew for each reader, and copies the old history first.
+        joined = jax.lax.optimization_barrier(jnp.concatenate([history.value, frames], axis))
         history.value = jax.lax.slice_in_dim(joined, x.length.rate, None, axis=axis)
         return joined
 

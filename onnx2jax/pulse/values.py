@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -189,7 +189,7 @@ def time_axes(value: Any) -> Mapping[int, Length]:
     return value.lengths if isinstance(value, Timed) else {}
 
 
-def is_positional(value: Any) -> bool:
+def is_positional(value: Any) -> TypeGuard[Field]:
     return isinstance(value, Field) and not value.delays
 
 

@@ -26,16 +26,18 @@ def test_a_band_waits_only_for_its_lookahead(low, high, chunk, size, delay):
 
 
 def test_heads_an_additive_mask_and_a_position_bias():
-    body = """c = Conv<pads=[1,1]>(x, w) h = Reshape(c, heads) scores = Einsum<equation="bhdq,bhdk->bhqk">(h, h)
-        f = Cast<to=1>(mask) hidden = Sub(one, f) bias = Mul(hidden, large) g = Cast<to=1>(gap) slope = Mul(g, slopes)
-        kept = Sum(scores, bias, slope) weights = Softmax(kept) nan = IsNaN(weights) safe = Where(nan, zero, weights)
-        t = Transpose<perm=[0,1,3,2]>(h) y = MatMul(safe, t)"""
+    body = """c = Conv<pads=[1,1]>(x, w) h = Reshape(c, heads)
+        scores = Einsum<equation="bhdq,bhdk->bhqk">(h, h) f = Cast<to=1>(mask) hidden = Sub(one, f)
+        bias = Mul(hidden, large) g = Cast<to=1>(gap) slope = Mul(g, slopes)
+        kept = Sum(scores, bias, slope) weights = Softmax(kept) nan = IsNaN(weights)
+        safe = Where(nan, zero, weights) t = Transpose<perm=[0,1,3,2]>(h) y = MatMul(safe, t)"""
     values = {"w": normal(4, 2, 3) / 3, "heads": ints(1, 2, 2, -1), "slopes": -abs(normal(2, 1, 1))}
     assert_streams(banded(BAND + body, -1, 4, large=np.float32(-1e9), **values), 2)
 
 
 def test_a_mask_made_by_trilu_keeps_history_up_to_max_context():
-    mask = "n = Shape<start=2>(x) square = Concat<axis=0>(n, n) all = Expand(never, square) bias = Trilu(all, s1) "
+    mask = """n = Shape<start=2>(x) square = Concat<axis=0>(n, n) all = Expand(never, square)
+        bias = Trilu(all, s1) """
     model = streamable(mask + SCORES + "kept = Add(scores, bias)" + WEIGH)
     stream = assert_streams(model, 0, max_context=23)
 
@@ -48,7 +50,8 @@ def test_a_mask_made_by_trilu_keeps_history_up_to_max_context():
 
 
 def test_a_stored_mask_bounds_the_stream_itself():
-    mask = "n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends) mask = Greater(part, zero) "
+    mask = """n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends)
+        mask = Greater(part, zero) """
     model = streamable(mask + SPELLED, table=np.tri(40, dtype=np.float32), origin=ints(0, 0))
     stream = assert_streams(model, 0, lengths=(5, 40))
 

@@ -3,6 +3,7 @@
 import math
 from random import Random
 
+import jax
 import numpy as np
 import onnxruntime as ort
 from hypothesis import given, settings
@@ -142,13 +143,14 @@ class Builder:
         return names[1:]
 
 
-def whole(model, x):
-    """The result, or None if the input is so short that some layer has no frames."""
+def whole(model, compiled, x):
+    """The result, or None if the input is too short for some layer; ONNX Runtime can crash on those."""
     try:
-        results = reference(model, {"x": x})
-    except (*REJECTED, ort.capi.onnxruntime_pybind11_state.RuntimeException):
-        return None
-    return results[-1:] if all(y.size for y in results) else None
+        if all(y.size for y in jax.tree.leaves(jax.eval_shape(compiled, x))):
+            return reference(model, {"x": x})[-1:]
+    except (onnx2jax.InvalidInput, *REJECTED):
+        pass
+    return None
 
 
 @settings(max_examples=settings().max_examples * 3 // 4)
@@ -157,6 +159,7 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
     builder = Builder(random := Random(seed))
     layers = builder.layers(random.randint(2, 4))
     model = streamable(" ".join(builder.lines), ", ".join(layers), **builder.values)
+    every_layer = onnx2jax.compile(model)
     size = builder.unit * random.randint(1, 3)
     stream = onnx2jax.pulsify(onnx2jax.compile(model, outputs=layers[-1]), axis="T", size=size)
 
@@ -165,6 +168,6 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
         *random.sample(range(1, 40), 4),
         40 * math.ceil(builder.unit / 2) + 3,
     ):
-        if want := whole(model, x := normal(1, 2, length)):
+        if want := whole(model, every_layer, x := normal(1, 2, length)):
             assert_close(stepped(stream, {"x": x}, [want[0].shape]), want, rtol=1e-3, atol=1e-3)
             assert stream._plan.output_lengths(length) == [want[0].shape[2]]

@@ -10,7 +10,8 @@ from tests.pulse.streaming import POSITIONS, assert_streams, joined, stepped, st
 from tests.support import assert_close, graph, ints, normal, reference
 
 RECURRENT = streamable(
-    'c = Conv<pads=[2,2]>(x, k5) t = Transpose<perm=[2,0,1]>(c) y, last = GRU<hidden_size=2>(t, w, r, "", "", h)',
+    """c = Conv<pads=[2,2]>(x, k5) t = Transpose<perm=[2,0,1]>(c)
+    y, last = GRU<hidden_size=2>(t, w, r, "", "", h)""",
     "y, last",
     h="float[1,1,2]",
     w=normal(1, 6, 2),
@@ -102,7 +103,8 @@ def test_a_stream_is_a_pytree_of_its_weights(stream):
 
 
 def test_frames_outside_the_sequence_put_no_nan_in_gradients():
-    body = "c = Conv<pads=[1,1]>(x, k3) p = Mul(c, c) l = Log(p) d = Div(row3, c) s = Add(l, d) y = Conv<pads=[2,2]>(s, k5)"
+    body = """c = Conv<pads=[1,1]>(x, k3) p = Mul(c, c) l = Log(p) d = Div(row3, c) s = Add(l, d)
+        y = Conv<pads=[2,2]>(s, k5)"""
     model, x = onnx2jax.compile(streamable(body, row3=normal(2, 1))), normal(1, 2, 6)
 
     streamed = jax.grad(lambda m, x: onnx2jax.pulsify(m, axis="T", size=4).scan(x).sum(), (0, 1))(model, x)

@@ -61,10 +61,13 @@ def _band(
     """The queries that a step answers, and the keys that they need."""
     queries, keys = (meeting.length for meeting in meetings)
     first, second = (m.length.least_delay if m.delay is None else m.delay for m in meetings)
+    why = f"max_context bounds the history of {call.ctx.label}"
+    if step.max_context is not None and step.timeline.longest is not None:
+        step.timeline.limit(keys, step.max_context, why)
     reach, relative, bounded = step.recall(Attention(step, weights, *axes, (first, second), sees).reach)
     if bounded:
         assert step.max_context is not None
-        step.timeline.limit(keys, step.max_context, f"max_context bounds the history of {call.ctx.label}")
+        step.timeline.limit(keys, step.max_context, why)
     step.widest = max(step.widest, int(np.prod(weights.shape)) * reach.count // keys.rate)
     return Span(queries, reach.delay, queries.rate, relative=relative), reach.span(keys, relative=relative)
 
@@ -77,7 +80,7 @@ def weighted_sum(step: Step, call: Call) -> Signal | None:
     axes = {"MatMul": labelling.matmul, "Einsum": labelling.einsum, "Gemm": labelling.gemm}[call.op.name](
         call
     )
-    args = [unmerged(step, x) if isinstance(x, Signal) else x for x in call.args]
+    args: list[Any] = [unmerged(step, x) if isinstance(x, Signal) else x for x in call.args]
     meetings, result = meet(step, args, axes), axes.of_output(0)
     pairs = [index for index, x in enumerate(args) if len(time_axes(x)) == 2]
     kept, summed = ([label for label in meetings if (label in result) == keep] for keep in (True, False))

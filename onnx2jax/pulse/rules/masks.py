@@ -22,7 +22,8 @@ HIDDEN = -1000  # a score this low has no weight in float32 or float64
 _SPARSE_ROWS = np.array([0, 1, 509, 2053, 4099, 6007, 7919, 8191])
 _SPARSE_KEYS = 16384
 _DENSE_ROWS = 2048
-_MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Concat", "Split"}
+_LONGEST_HISTORY = 2**17  # a stream that ends later than this needs max_context to bound its history
+_MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Split"}
 _UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
 
 Interval = tuple[np.ndarray, np.ndarray]
@@ -44,7 +45,7 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     return _product(a, (np.where(signed, 1 / b[1], -1), np.where(signed, 1 / b[0], 1)))
 
 
-def _monotone(function: Callable[..., np.ndarray]) -> Callable[..., Interval]:
+def _monotone(function: Callable[..., Any]) -> Callable[..., Interval]:
     return lambda *terms: (function(*(x[0] for x in terms)), function(*(x[1] for x in terms)))
 
 
@@ -104,7 +105,7 @@ class _Probe:
             return _INTERVALS[value.kind](*terms)
         if value.kind in ("Cast", "CastLike", "Dropout") and value.dtype.kind not in "biu":
             return terms[0]
-        if value.kind in _MOVES and value.kind != "Concat" and terms[0][1].ndim:
+        if value.kind in _MOVES and terms[0][1].ndim:
             shape = shape_on(*routes[0])
             low, high = (
                 value.compute([np.broadcast_to(x, shape), *value.operands[1:]], spans) for x in terms[0]
@@ -144,9 +145,11 @@ class Attention:
     def reach(self) -> tuple[Reach, bool, bool]:
         """The band; whether it is the same in every step; and whether only `max_context` bounds it."""
         rows, keys = (self.step.timeline.most_frames(length) for length in (self.queries, self.keys))
+        if (keys or 0) > _LONGEST_HISTORY:
+            rows = keys = None
         if rows is not None and keys is not None and max(rows, keys) <= _DENSE_ROWS:
             return self._within(np.arange(max(rows, 1)), max(keys, 1)), False, False
-        keys = min(keys or _SPARSE_KEYS * 2**10, self._keys_for(_SPARSE_KEYS))
+        keys = min(keys or np.inf, self._keys_for(_SPARSE_KEYS))
         sparse = _SPARSE_ROWS[self._keys_for(_SPARSE_ROWS) <= keys // 2]
         far_first, far_last, _ = self._ends(sparse, np.arange(keys))
         if np.any(far_last == keys - 1):

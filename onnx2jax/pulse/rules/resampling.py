@@ -88,6 +88,7 @@ def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.nda
     length = step.strided(x, x.axis, ratio.denominator, counts)
     if sampling.coordinates == "pytorch_half_pixel" and scale < 2:  # it treats a single result apart
         step.timeline.require_frames(length, 2)
+    weights: Any
     taps, weights = _taps(sampling, scale, ratio)
     rows = np.arange(length.rate + ratio.numerator)
 
@@ -147,7 +148,7 @@ def _indices(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
 def _extremes(step: Step, indices: Field, frames: Length) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows of `indices` that stand for all of them, with the least and the greatest index in each."""
     (length,) = indices.lengths.values()
-    items = np.prod(indices.shape) // length.rate
+    items = int(np.prod(indices.shape)) // length.rate
     sample = _indices(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
     far = _indices(step, indices, _FAR_ROWS)
     first, last = (Pattern.of(side, length, frames) for side in (sample.min(1), sample.max(1)))

@@ -9,6 +9,7 @@ from onnx2jax.call import Call
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.values import is_static
 from onnx2jax.pulse.dispatch import op, rule, setting
+from onnx2jax.pulse.rules.shapes import argument
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.values import Sizes, Stacked, Timed
 
@@ -39,7 +40,7 @@ def by_position(step: Step, call: Call) -> Any:
 
 @rule("SplitToSequence")
 def split(step: Step, call: Call) -> Any:
-    x, sizes = (*call.args, None)[:2]
+    x, sizes = call.args[0], argument(call, "split")
     axis = normalise(setting(call, "axis"), x.ndim)
     if not isinstance(x, Timed) or axis in x.lengths or isinstance(sizes, Sizes):
         return None

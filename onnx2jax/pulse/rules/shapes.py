@@ -190,9 +190,28 @@ def range_(step: Step, call: Call) -> Field:
     return counter(step, step.timeline.length(count), first, stride, start.dtype)
 
 
+@rule("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
+def padding_mask(step: Step, call: Call) -> Any:
+    """`position < length` holds for every frame, so it needs no length."""
+    name = call.op.name
+    at, total = call.args if name in ("Less", "GreaterOrEqual") else call.args[::-1]
+    if not (is_positional(at) and isinstance(total, Sizes) and len(at.lengths) == 1):
+        return None
+    ((axis, length),) = at.lengths.items()
+    rows = np.array([*range(64), 4099, 1_000_003])
+    rows = rows[rows < (step.timeline.most_frames(length) or np.inf)]
+    content = step.content(at, {axis: Span.over(length, rows)})
+    if content is None or np.any(np.moveaxis(content, axis, -1) != rows):
+        return None
+    if not step.timeline.holds(total.values >= length.values):
+        return None
+    beyond = np.zeros(total.shape, total.dtype)
+    return op(step, call, "GreaterOrEqual" if name in ("Less", "Greater") else "Less", at, beyond)
+
+
 @rule("Trilu")
 def trilu(step: Step, call: Call) -> Any:
-    x, k = (*call.args, None)[:2]
+    x, k = call.args[0], argument(call, "k")
     lengths = time_axes(x)
     if lengths.keys() != {x.ndim - 2, x.ndim - 1} or isinstance(k, Timed | Sizes):
         return None

@@ -182,6 +182,6 @@ def _positions_taken(call: Call, axis: int) -> np.ndarray | None:
             int(indices[1].flat[0]),
             (setting(call, "steps") or [1])[0],
         )
-        axes = setting(call, "axes") or range(indices[0].size)
+        axes = setting(call, "axes") or list(range(indices[0].size))
         frames = np.arange(start, end if abs(end - start) < _WIDEST_SLICE else start, stride)
     return frames if [normalise(own, x.ndim) for own in axes] == [axis] and frames.size else None

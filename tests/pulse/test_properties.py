@@ -6,6 +6,7 @@ from random import Random
 import jax
 import numpy as np
 import onnxruntime as ort
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -168,6 +169,10 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
         *random.sample(range(1, 40), 4),
         40 * math.ceil(builder.unit / 2) + 3,
     ):
-        if want := whole(model, every_layer, x := normal(1, 2, length)):
+        x = normal(1, 2, length)
+        if length < stream._plan.timeline.shortest:
+            with pytest.raises(onnx2jax.InvalidInput, match="needs at least"):
+                stream.scan(x)
+        elif want := whole(model, every_layer, x):
             assert_close(stepped(stream, {"x": x}, [want[0].shape]), want, rtol=1e-3, atol=1e-3)
             assert stream._plan.output_lengths(length) == [want[0].shape[2]]

@@ -76,6 +76,8 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     length = step.strided(x, x.axis, stride, last + 1)
     if np.any(before + after >= extent) or call.get("ceil_mode"):
         step.timeline.require_frames(x.length, 0)
+    if call.op.name in POOLS and stride > 1 and not call.get("ceil_mode"):
+        step.timeline.require_frames(length, 1)  # on less than one window, a pool may still give a frame
     frames, delay = step.slide(x, length, extent, stride, before, _outside(call, x))
     others = window.auto_padded(x.shape[first : first + len(kernel)], call.get("auto_pad", "NOTSET"))
     y = _run(call, frames, auto_pad="NOTSET", pads=_with_pads(others, index, (0, 0)))

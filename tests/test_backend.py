@@ -15,7 +15,6 @@ from onnx2jax import backend
 from tests.support import assert_close, graph, normal
 
 _DRAWS = "compares random draws with NumPy's"
-_NOISE = "expects NumPy's rounding error, 2e-7, where the exact answer and ours is 0"
 FAILING = {
     "test_attention_4d_causal_fp16_expanded": "expects the rounding of a softmax worked out in float16",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
@@ -27,14 +26,14 @@ FAILING = {
     "test_bernoulli_expanded": _DRAWS,
     "test_bernoulli_seed": _DRAWS,
     "test_bernoulli_seed_expanded": _DRAWS,
-    "test_dft_inverse": _NOISE,
-    "test_dft_inverse_opset19": _NOISE,
     "test_loop16_seq_none": "the runner cannot compare a sequence that holds a scalar",
     "test_training_dropout": _DRAWS,
     "test_training_dropout_default": _DRAWS,
     "test_training_dropout_default_mask": _DRAWS,
     "test_training_dropout_mask": _DRAWS,
 }
+# These expect NumPy's rounding error, 2e-7, where the exact answer is 0. Some builds of XLA share it.
+EITHER_WAY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 SHARDS = 24
 
 
@@ -70,13 +69,14 @@ def test_node_cases_pass_but_for_those_listed(shard):
     with jax.enable_x64(True):
         failures = {case.name: reason for case in cases if (reason := failure(case))}
     jax.clear_caches()
+    failures = {name: reason for name, reason in failures.items() if name not in EITHER_WAY}
 
     assert {name: reason for name, reason in failures.items() if name not in FAILING} == {}
     assert [case.name for case in cases if case.name in FAILING] == list(failures)
 
 
 def test_every_listed_case_exists():
-    assert FAILING.keys() <= {case.name for case in node_cases()}
+    assert FAILING.keys() | EITHER_WAY <= {case.name for case in node_cases()}
 
 
 def test_inputs_come_by_position_or_name_and_outputs_are_numpy():

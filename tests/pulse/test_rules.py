@@ -72,7 +72,8 @@ WINDOWS = [
     case(
         "dequantised, with and without a quantised input",
         """k = DequantizeLinear(w, scale, origin) a = Conv<pads=[2,0]>(x, k)
-        q = QuantizeLinear(a, scale, point) d = DequantizeLinear(q, scale, point) y = Conv<pads=[1,1]>(d, k)""",
+        q = QuantizeLinear(a, scale, point) d = DequantizeLinear(q, scale, point)
+        y = Conv<pads=[1,1]>(d, k)""",
         1,
         w=CODES,
         **QUANTISED,

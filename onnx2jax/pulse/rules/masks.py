@@ -149,7 +149,8 @@ class Attention:
             rows = keys = None
         if rows is not None and keys is not None and max(rows, keys) <= _DENSE_ROWS:
             return self._within(np.arange(max(rows, 1)), max(keys, 1)), False, False
-        keys = min(keys or np.inf, self._keys_for(_SPARSE_KEYS))
+        widest = int(self._keys_for(_SPARSE_KEYS))
+        keys = min(keys or widest, widest)
         sparse = _SPARSE_ROWS[self._keys_for(_SPARSE_ROWS) <= keys // 2]
         far_first, far_last, _ = self._ends(sparse, np.arange(keys))
         if np.any(far_last == keys - 1):

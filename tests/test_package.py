@@ -56,8 +56,8 @@ def test_the_interface_is_what_the_manual_names():
 def test_a_second_start_hits_the_persistent_cache(tmp_path):
     body = """c = Conv<pads=[1,1]>(x, k) q = MatMul(c, wq) v = MatMul(c, wv) s = Add(q, v) m = Greater(s, c)
         i = NonZero(m) y = Cast<to=1>(i) n = Shape<end=1>(x) trips = Mul(n, two)
-        z = Loop(trips, "", s) <body = step (int64 t, bool go, float[1,2,4] h) => (bool more, float[1,2,4] next) {
-            p = Mul(h, q) next = Add(p, v) more = Identity(go) }>"""
+        z = Loop(trips, "", s) <body = step (int64 t, bool go, float[1,2,4] h)
+        => (bool more, float[1,2,4] next) { p = Mul(h, q) next = Add(p, v) more = Identity(go) }>"""
     model = graph(
         body,
         "y, z",

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from onnx2jax.ops import products, winograd
 from onnx2jax.ops.context import Context
@@ -95,12 +96,34 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Arr
     return products.contract(ctx, convolve, x, untagged(w).reshape(*window.kernel, -1, w.shape[1]))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:
     """A sum of shifted products: XLA's grouped convolution is some fifty times slower."""
-    rows = w.reshape(-1, w.shape[-1]).astype(jnp.promote_types(x.dtype, np.float32))
-    x = jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
-    terms = [tap * rows[index] for index, tap in enumerate(window.taps(x, range(1, x.ndim - 1)))]
+    rows = jnp.unstack(w.reshape(-1, w.shape[-1]).astype(jnp.promote_types(x.dtype, np.float32)))
+    taps = window.taps(_per_output(x, w, group), range(1, x.ndim - 1))
+    terms = [tap * row for tap, row in zip(taps, rows, strict=True)]
     return sum(terms[1:], terms[0]).astype(x.dtype)
+
+
+def _per_output(x: Array, w: Array, group: int) -> Array:
+    return jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
+
+
+def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Reversed tap by tap, the sum would give XLA a reduction for each, and minutes of compiling."""
+    (x, w), (dx, dw) = primals, tangents
+    y, slopes = _depthwise(x, w, window, group), []
+    if not isinstance(dx, SymbolicZero):
+        slopes.append(_depthwise(jax.lax.optimization_barrier(dx), w, window, group))
+    if not isinstance(dw, SymbolicZero):
+        rows = dw.reshape(-1, dw.shape[-1])
+        inputs = jax.lax.optimization_barrier(_per_output(x, w, group))
+        taps = jnp.stack(list(window.taps(inputs, range(1, x.ndim - 1))), -2)
+        slopes.append((taps * rows).sum(-2).astype(x.dtype))
+    return y, jax.lax.optimization_barrier(sum(slopes[1:], slopes[0]))
+
+
+_depthwise.defjvp(_depthwise_jvp, symbolic_zeros=True)
 
 
 def _phase_window(window: Window) -> Window:

@@ -124,7 +124,7 @@ def concrete(value: Any) -> np.ndarray | None:
 
 
 def x64_enabled() -> bool:
-    return bool(jax.config.jax_enable_x64)
+    return bool(jax.enable_x64.value)
 
 
 def is_wide(dtype: Any) -> bool:

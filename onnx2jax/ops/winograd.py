@@ -33,8 +33,8 @@ def convolve(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     kernels = _both_ways(_spread_kernel, jnp.split(w.array, 9, 1) if by_columns else jnp.split(w, 9), 3)
     equation = "atc,aoc->ato" if by_columns else "atc,aco->ato"
     sums = products.einsum(ctx, equation, jnp.stack(tiles).reshape(16, -1, x.shape[-1]), jnp.stack(kernels))
-    y = _both_ways(_collect, list(sums.reshape(16, *tiles[0].shape[:3], -1)), 4)
-    y = jnp.stack([jnp.stack(y[:2], 3), jnp.stack(y[2:], 3)], 2)
+    corners = _both_ways(_collect, list(sums.reshape(16, *tiles[0].shape[:3], -1)), 4)
+    y = jnp.stack([jnp.stack(corners[:2], 3), jnp.stack(corners[2:], 3)], 2)
     return y.reshape(x.shape[0], height + height % 2, width + width % 2, -1)[:, :height, :width]
 
 

@@ -1,4 +1,3 @@
-
 from tests.ops.drawn import seeded
 from tests.support import ints
 

@@ -1,4 +1,3 @@
-
 from tests.ops.drawn import FLOATS, INTEGERS, NUMBERS, seeded
 
 _FLOAT_FUNCTIONS = (

@@ -2,6 +2,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from onnx2jax.ops.registry import OPERATORS
+
 jax.config.update("jax_num_cpu_devices", 2)
 
 settings.register_profile(
@@ -15,6 +17,14 @@ settings.register_profile(
 # pytest --hypothesis-profile=thorough
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=400)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_custom_operators():
+    built_in = set(OPERATORS)
+    yield
+    for key in OPERATORS.keys() - built_in:
+        del OPERATORS[key]
 
 
 @pytest.fixture(autouse=True, scope="module")

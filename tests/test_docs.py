@@ -7,7 +7,6 @@ import jax
 import onnx
 import pytest
 
-from onnx2jax.ops.registry import OPERATORS
 from tests.support import graph, normal
 
 ROOT = Path(__file__).parent.parent
@@ -19,19 +18,16 @@ def code_of(page):
 
 
 @pytest.fixture
-def process_restored():
-    """The pages register operators and set JAX's options."""
-    operators, options = {key: dict(forms) for key, forms in OPERATORS.items()}, dict(jax.config.values)
+def options_restored():
+    options = dict(jax.config.values)
     yield
-    OPERATORS.clear()
-    OPERATORS.update(operators)
     for name, value in options.items():
         if jax.config.values[name] != value:
             jax.config.update(name, value)
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, process_restored):
+def test_the_code_runs(page, tmp_path, monkeypatch, options_restored):
     dense = "m = MatMul(x, w) y = Add(m, b)"
     onnx.save(
         graph(dense, "float[batch,2] y", x="float[batch,4]", w=normal(4, 2), b=normal(2)),

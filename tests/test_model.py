@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 import onnx2jax
-from onnx2jax.ops.registry import OPERATORS
 from onnx2jax.weights import Packer
 from tests.networks import IMAGE, conv_net, dense
 from tests.support import assert_close, graph, normal, reference
@@ -30,8 +29,7 @@ def traces():
     """Counts how often the operator `local.Count` is traced."""
     seen = []
     onnx2jax.register_op("Count", domain="local")(lambda x: seen.append(1) or x)
-    yield seen
-    del OPERATORS["local", "Count"]
+    return seen
 
 
 def halved(model):
@@ -94,16 +92,23 @@ def test_inputs_may_be_named_like_the_methods_parameters():
     assert_close(onnx2jax.compile(proto).apply({}, rng=X, self=X, params=X), 3 * X)
 
 
-def test_a_registered_operator_takes_attributes_and_is_differentiable(request):
+def test_a_registered_operator_takes_attributes_and_is_differentiable():
     @onnx2jax.register_op("Scaled", domain="local")
     def scaled(x, *, by=1.0):
         return by * x, -x
 
-    request.addfinalizer(lambda: OPERATORS.pop(("local", "Scaled")))
     model = onnx2jax.compile(graph("y, z = local.Scaled<by=3.0>(x)", "y, z", x="float[3,4]"))
 
     assert_close(list(model(X)), [3 * X, -X])
     assert_close(jax.grad(lambda x: model(x)["y"].sum())(X), np.full_like(X, 3))
+
+
+def test_no_rewrite_takes_a_registered_operator_for_the_built_in_one():
+    onnx2jax.register_op("MatMul")(lambda a, b: a * b)
+    w, v = normal(3, 4, seed=1), normal(3, 4, seed=2)
+    body = "a = MatMul(x, w) b = MatMul(x, v) y = Add(a, b)"
+
+    assert_close(onnx2jax.compile(graph(body, x="float[3,4]", w=w, v=v))(X), X * w + X * v)
 
 
 def test_the_leaves_are_the_params_in_onnx_layout():

@@ -8,6 +8,7 @@ import onnx
 
 from onnx2jax.errors import InvalidModel, Unsupported, plain
 from onnx2jax.loading.tensors import text
+from onnx2jax.ops.custom import custom_name
 from onnx2jax.ops.registry import ML, Operator, define, find
 from onnx2jax.ops.values import AsIs
 
@@ -38,7 +39,7 @@ def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | Non
             f"{name!r} at opset {version} is older than opset {OLDEST}, the oldest supported. "
             "Convert the model with onnx.version_converter."
         )
-    return find(name, domain, version)
+    return find(custom_name(name), domain, version) or find(name, domain, version)
 
 
 def missing(name: str, domain: str) -> Operator:

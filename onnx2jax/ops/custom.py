@@ -7,6 +7,11 @@ from typing import Any
 from onnx2jax.ops.registry import Function, op
 
 
+def custom_name(name: str) -> str:
+    """A name of its own, so that no pass or rule takes a user's operator for the built-in one."""
+    return f"custom {name}"
+
+
 def register_op(name: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
     """Decorates a JAX function as the operator `name`, from version `since` of `domain` on.
 
@@ -22,7 +27,7 @@ def register_op(name: str, domain: str = "", since: int = 1) -> Callable[[Functi
     """
 
     def decorate(function: Function) -> Function:
-        @op(name, domain="" if domain == "ai.onnx" else domain, since=since)
+        @op(custom_name(name), domain="" if domain == "ai.onnx" else domain, since=since)
         @wraps(function)
         def listing_outputs(*inputs: Any, **attributes: Any) -> Any:
             result = function(*inputs, **attributes)

@@ -16,8 +16,8 @@ from onnx2jax.errors import (
 if TYPE_CHECKING:
     from onnx2jax.model import Model, compile
     from onnx2jax.ops.custom import register_op
-    from onnx2jax.ops.tagged import Padded
     from onnx2jax.outputs import Outputs
+    from onnx2jax.padded import Padded
     from onnx2jax.pulse import Stream, pulsify
 
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
 _HOMES = {
     "Model": "model",
     "Outputs": "outputs",
-    "Padded": "ops.tagged",
+    "Padded": "padded",
     "Stream": "pulse",
     "compile": "model",
     "pulsify": "pulse",

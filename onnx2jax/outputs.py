@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import listed
-from onnx2jax.ops.tagged import Padded
+from onnx2jax.ops import tagged
 from onnx2jax.ops.values import fits_32_bits, is_static, is_text, is_wide, traced
+from onnx2jax.padded import Padded
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -68,8 +69,8 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
     """A result in its public form. `from_x64` says that it was computed with x64 on, and x64 is off."""
     if isinstance(value, tuple):
         return [presented(item, from_x64=from_x64) for item in value]
-    if isinstance(value, Padded):
-        return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), value)
+    if isinstance(value, tagged.Padded):
+        return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), Padded(value.array, value.shape))
     if is_text(value):
         return value.astype(object)
     if from_x64 and hasattr(value, "dtype") and is_wide(value.dtype):

@@ -11,8 +11,8 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.ops.dtypes import is_float, is_integer
-from onnx2jax.ops.tagged import Padded
 from onnx2jax.ops.values import TEXT
+from onnx2jax.padded import Padded
 from onnx2jax.placement import private_copy
 
 

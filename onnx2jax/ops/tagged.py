@@ -149,11 +149,7 @@ class Wide(Tagged):
 
 @jax.tree_util.register_pytree_node_class
 class Padded(Tagged):
-    """A tensor whose size depends on values, padded to a bound so that it can pass through `jit`.
-
-    `array` has the padded shape. `shape` has the true size of each axis, as an integer scalar where
-    that depends on values. In a result, what lies past the true sizes is zero.
-    """
+    """A tensor padded to a bound, whose `shape` has the true sizes. Callers get `onnx2jax.Padded`."""
 
     def __init__(self, array: Array, shape: Sequence[Any]) -> None:
         object.__setattr__(self, "array", array)
@@ -212,9 +208,6 @@ class Padded(Tagged):
     def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "Padded":
         sizes = iter(leaves[1:])
         return cls(leaves[0], [next(sizes) if size is None else size for size in fixed])
-
-    def __repr__(self) -> str:
-        return f"Padded(array={self.array!r}, shape={self.shape!r})"
 
 
 def _is_fixed(size: Any) -> bool:

@@ -27,6 +27,10 @@ class NotStreamable(Error):
     """The graph needs the whole sequence."""
 
 
+class Bug(RuntimeError):
+    """An operator failed for a reason of its own. It is no `Error`, so nothing takes it for a bad input."""
+
+
 class PrecisionWarning(UserWarning):
     """A value may need 64 bits, and `jax_enable_x64` is off."""
 

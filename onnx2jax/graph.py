@@ -22,6 +22,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
     bound: int | None = None
+    exact: bool = False
 
     @property
     def kind(self) -> str:

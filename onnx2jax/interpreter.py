@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 
+from onnx2jax.blame import Located, is_located, located
 from onnx2jax.call import Call
-from onnx2jax.errors import Error, InvalidInput, InvalidModel, Unsupported, plain
+from onnx2jax.errors import Error, InvalidModel, NotStreamable
 from onnx2jax.graph import Graph, Node
 from onnx2jax.ops.context import Context, Settings
+from onnx2jax.ops.derivatives import standard_promotion
 from onnx2jax.ops.tagged import Padded, Pinned, Tagged
-from onnx2jax.ops.values import NeedsHost, NeedsValue, Role, describe
+from onnx2jax.ops.values import Failed, NeedsHost, NeedsValue, Role
 from onnx2jax.passes.static import content_inputs
 from onnx2jax.propagation import propagate
 
@@ -63,18 +65,22 @@ class Interpreter:
 
     def bind(self, node: Node, values: Mapping[str, Any]) -> Call:
         args = [
-            _unpinned(node, index, values[name]) if name else None for index, name in enumerate(node.inputs)
+            _as_input(node, index, values[name]) if name else None for index, name in enumerate(node.inputs)
         ]
         attributes = node.attributes
         if node.subgraphs:
             closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
             attributes = {**attributes, **closures}
         on_host = self.drive is not None
-        ctx = Context(self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live)
+        ctx = Context(
+            self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live, node.exact
+        )
         return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
 
 
-def _unpinned(node: Node, index: int, value: Any) -> Any:
+def _as_input(node: Node, index: int, value: Any) -> Any:
+    if isinstance(value, Failed):
+        raise value.kind(Located(value.message))
     if not isinstance(value, Pinned) or Pinned in node.op.accepts:
         return value
     return (
@@ -124,17 +130,12 @@ def blaming(node: Node, args: Any, values: Mapping[str, Any] | None = None) -> I
         raise Blocked(node, f"inside it, {inner}", _outer_cause(node, inner, values or {})) from None
     except NeedsHost as need:
         raise Blocked(node, need.reason) from None
-    except Warning:
+    except (Warning, NotStreamable):  # a stream names the node itself: the shapes of one chunk would mislead
         raise
     except Exception as error:
-        if getattr(error, "names_its_node", False):
+        if is_located(error):
             raise
-        kind = type(error) if isinstance(error, Error) else InvalidInput
-        kind = Unsupported if isinstance(error, NotImplementedError | MemoryError) else kind
-        reason = plain(" ".join(str(error).split())) or type(error).__name__
-        blamed = kind(f"{node.label} with inputs ({', '.join(map(describe, args))}): {reason}")
-        blamed.names_its_node = True  # type: ignore[attr-defined]
-        raise blamed from (None if isinstance(error, Error) else error)
+        raise located(error, node, args) from (None if isinstance(error, Error) else error)
 
 
 def _is_tag_on(value: Any, array: Any) -> bool:
@@ -161,11 +162,7 @@ def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, Any]) -> str |
 @contextlib.contextmanager
 def onnx_semantics(settings: Settings) -> Iterator[None]:
     """Sets the JAX options that operators rely on, whatever the caller's are."""
-    with (
-        jax.default_matmul_precision(_MATMUL_PRECISION[settings.precision]),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    with jax.default_matmul_precision(_MATMUL_PRECISION[settings.precision]), standard_promotion():
         yield
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import jax
@@ -19,6 +19,7 @@ from onnx2jax.ops.tracing import is_top_level
 from onnx2jax.ops.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.outputs import one_or_many, presented
 from onnx2jax.params import as_leaf, checked_leaves, is_frozen
+from onnx2jax.placement import placement_of
 from onnx2jax.program import Lowered, Program
 from onnx2jax.sharding import (
     entered,
@@ -183,7 +184,9 @@ class Model:
                 with entered(placed):
                     results = self._run_on_mesh(mesh, lowered, inputs, rng)
             else:
-                results = lowered.stages.run(inputs, self._weights(lowered), rng)
+                # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
+                place = None if self._leaves else placement_of(inputs.values())
+                results = lowered.stages.run(inputs, self._weights(lowered, place=place), rng)
             return jax.block_until_ready(results) if self._program.calls_back else results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
@@ -202,15 +205,16 @@ class Model:
     def _placed(self) -> Any:
         return first_on_explicit_axes(self._leaves)
 
-    def _weights(self, lowered: Lowered, mesh: Any = None) -> dict[str, Any]:
+    def _weights(self, lowered: Lowered, mesh: Any = None, place: Any = None) -> dict[str, Any]:
         """The packed weights, which are kept when the params are concrete and cannot change."""
-        key = lowered, x64_enabled(), mesh
+        key = lowered, x64_enabled(), mesh, place
         if key in self._packed:
             return self._packed[key]
+        pack = partial(lowered.pack, place=place)
         if not all(map(is_frozen, self._leaves)):
-            return with_auto_axes(mesh, lowered.pack, self._checked_params())
+            return with_auto_axes(mesh, pack, self._checked_params())
         with jax.core.eval_context():  # under an outer jit too, the cache gets arrays and no tracer
-            return self._packed.setdefault(key, with_auto_axes(mesh, lowered.pack, self._checked_params()))
+            return self._packed.setdefault(key, with_auto_axes(mesh, pack, self._checked_params()))
 
     def _checked_params(self) -> dict[str, Any]:
         """`jax.tree.map` can put anything in the leaves, so they are checked when they are used."""

@@ -10,7 +10,7 @@ from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.values import is_static, is_wide, x64_enabled
 from onnx2jax.placement import to_device
-from onnx2jax.signature import as_array
+from onnx2jax.signature import as_array, without_stale_width
 
 
 def checked_leaves(params: Mapping[str, Any], stored: Mapping[str, np.ndarray]) -> list[Any]:
@@ -37,6 +37,7 @@ def checked_leaves(params: Mapping[str, Any], stored: Mapping[str, np.ndarray]) 
 
 def as_leaf(value: Any) -> Any:
     """A JAX array; but float64 stays on the host while x64 is off, where it keeps its bits."""
+    value = without_stale_width(value)
     if is_static(value) and is_wide(value.dtype) and not x64_enabled():
         value.flags.writeable = False
         return value

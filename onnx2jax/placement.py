@@ -1,10 +1,12 @@
 """Puts host arrays on the device, without a second copy when the device is the CPU."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, Sharding
 
 from onnx2jax.ops.values import is_static, narrowed
 
@@ -34,6 +36,16 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def placement_of(values: Iterable[Any]) -> Sharding | None:
+    """A whole copy on each device that one of these arrays was put on, if any was."""
+    for x in values:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+            if isinstance(x.sharding, NamedSharding):
+                return NamedSharding(x.sharding.mesh, jax.P())
+            return x.sharding if len(x.sharding.device_set) == 1 else None
+    return None
 
 
 def to_device(value: Any, device: Any = None) -> Any:

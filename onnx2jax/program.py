@@ -10,7 +10,7 @@ from onnx2jax.graph import Graph
 from onnx2jax.loading import Loaded
 from onnx2jax.ops.context import Settings
 from onnx2jax.passes.bounds import assign_bounds
-from onnx2jax.passes.division import mark_exact_divisions
+from onnx2jax.passes.exactness import mark_exact
 from onnx2jax.passes.fusion import fold_batch_norms, fuse_projections
 from onnx2jax.passes.gradients import guard_unselected
 from onnx2jax.passes.idioms import restore_log_sum_exp
@@ -89,7 +89,7 @@ def lower(graph: Graph, stored: Stored, dtypes: Mapping[str, np.dtype | None], s
     graph = guard_unselected(rewrite_masking(graph, stored.constants), stored.constants)
     origins = find_static(graph, stored.constants).origins
     graph, needs_64_bits = mark_wide(graph, dtypes, weights | stored.constants, origins)
-    graph = mark_exact_divisions(graph)
+    graph = mark_exact(graph)
     graph = fuse_projections(fold_batch_norms(graph, stored.params), stored.params)
     packing, graph = split_packing(graph, stored.params, stored.buffers, stored.constants)
     packer = Packer(packing, stored.constants, stored.buffers, settings)

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.ops.dtypes import is_float, is_integer
-from onnx2jax.ops.values import TEXT
+from onnx2jax.ops.values import TEXT, is_wide, warn_narrowed, x64_enabled
 from onnx2jax.padded import Padded
 from onnx2jax.placement import private_copy
 
@@ -72,11 +72,23 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
     literal = False
     if not isinstance(value, jax.Array):
         literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)
+    elif value.dtype.itemsize >= 8:
+        value = without_stale_width(value)
     if spec.dtype is not None and value.dtype != spec.dtype:
         value = _cast(name, spec, value, literal)
     if spec.shape is not None and not _has_shape(spec.shape, value.shape):
         raise _misshapen(name, spec, value.shape)
     return value
+
+
+def without_stale_width(value: Any) -> Any:
+    """A 64-bit JAX array outlives `jax.enable_x64`, but JAX cannot compute with it then. The host can."""
+    if not isinstance(value, jax.Array) or x64_enabled() or not is_wide(value.dtype):
+        return value
+    if not isinstance(value, jax.core.Tracer):
+        return np.array(value)
+    warn_narrowed(f"a tensor of {value.dtype}")
+    return value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
 
 
 def convert_key(rng: Any) -> Any:

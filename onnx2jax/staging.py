@@ -26,6 +26,7 @@ from onnx2jax.passes.static import content_inputs, find_static
 
 # A larger input is data: what a shape needs of it is computed on the device, in a stage of its own.
 _LARGEST_HOSTED_INPUT = 2**16
+_HOST_ONLY = "XLA cannot hold"
 _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 
 
@@ -218,12 +219,15 @@ class _Run:
         graph, given = self.stages.graph, {**self.weights, **self.inputs}
         tracers = {key: [x for x in jax.tree.leaves(given[key]) if _is_tracer(x)] for key in given}
         hidden = {key for key in given if tracers[key]}
-        for node in graph.walk():
-            sized = self.stages.settings.bounded or node.subgraphs
-            read = [*content_inputs(node), *(node.reads if sized else ())]
+        hidden_sizes = {key for key, x in given.items() if key in hidden and isinstance(x, Padded)}
+        for node in graph.nodes:
             drawn = node.op.random or any(n.op.random for g in node.subgraphs.values() for n in g.walk())
-            if drawn or not hidden.isdisjoint(read):
+            read = node.reads if node.subgraphs else content_inputs(node)
+            inherits = not hidden_sizes.isdisjoint(node.reads)
+            if drawn or inherits or not hidden.isdisjoint(read):
                 hidden.update(filter(None, node.outputs))
+                if inherits or node.subgraphs or node.op.pads or node.bound is not None:
+                    hidden_sizes.update(filter(None, node.outputs))
         if name in hidden or any(is_symbolic(*x.shape) for leaves in tracers.values() for x in leaves):
             return None
         part = self.stages.part(name, lambda: prune(Graph(graph.inputs, graph.nodes, (name,))))
@@ -327,7 +331,9 @@ def _settled(value: Any) -> Any:
 
 def _not_static(node: Node, reason: str) -> NotStatic:
     advice = "Call the model outside jit and vmap, or close over the inputs that decide this."
-    if node.op.bounded and node.bound is None:
+    if node.op.host or _HOST_ONLY in reason:
+        advice += " Or leave its result out with compile(..., outputs=), naming the tensors before it."
+    elif node.op.bounded and node.bound is None:
         advice += f" To keep it traceable, give an upper bound: compile(..., bounds={{{node.name!r}: n}})."
     else:
         advice += " With compile(..., bounds=), value-dependent sizes stay traceable through most operators."

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.errors import InvalidModel
+from onnx2jax.ops import exponentials
 from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.reductions import log_sum_exp_from_peak
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array
 
@@ -110,14 +110,12 @@ def geglu(a: Array, b: Array, *, approximate: str = "none") -> Array:
 
 @op("Softmax", since=13, upcast=True)
 def softmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.softmax(x, normalise(axis, x.ndim))
+    return exponentials.softmax(x, normalise(axis, x.ndim))
 
 
 @op("LogSoftmax", since=13, upcast=True)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
-    axis = normalise(axis, x.ndim)
-    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
-    return shifted - log_sum_exp_from_peak(jnp, shifted, (axis,))
+    return exponentials.log_softmax(x, normalise(axis, x.ndim))
 
 
 @op("Hardmax", since=13)

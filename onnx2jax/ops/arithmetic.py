@@ -10,8 +10,10 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.derivatives import jvp_of
 from onnx2jax.ops.dtypes import is_float, is_half, is_integer, require_same_type
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import operand, quotient
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, to_namespace
 
 
@@ -22,10 +24,18 @@ def _binary(name: str, function: str) -> None:
         return getattr(xp, function)(a, b)
 
 
+def _rounding_binary(name: str, function: str) -> None:
+    @op(name, elementwise=True)
+    def binary(xp: Namespace, ctx: Context, a: Array, b: Array) -> Array:
+        require_same_type(a, b)
+        return getattr(xp, function)(operand(ctx, a), operand(ctx, b))
+
+
+_rounding_binary("Add", "add")
+_rounding_binary("Sub", "subtract")
+_rounding_binary("Mul", "multiply")
+
 for _name, _function in {
-    "Add": "add",
-    "Sub": "subtract",
-    "Mul": "multiply",
     "Less": "less",
     "LessOrEqual": "less_equal",
     "Greater": "greater",
@@ -49,12 +59,6 @@ def equal(xp: Namespace, a: Array, b: Array) -> Array:
     return xp.equal(a, b)
 
 
-def divide_exactly(a: Array, b: Array) -> Array:
-    """A correctly rounded quotient: the barrier keeps XLA from multiplying by 1 / b."""
-    shape = jnp.broadcast_shapes(a.shape, b.shape)
-    return a / jax.lax.optimization_barrier(jnp.broadcast_to(b, shape))
-
-
 def _nonzero(xp: Namespace, ctx: Context, divisor: Array) -> Array:
     if xp is np and np.any(divisor == 0):
         raise InvalidInput("integer division by zero")
@@ -64,11 +68,10 @@ def _nonzero(xp: Namespace, ctx: Context, divisor: Array) -> Array:
 
 
 @op("Div", elementwise=True)
-def div(xp: Namespace, ctx: Context, a: Array, b: Array, *, exact: int = 0) -> Array:
-    """`exact` is not ONNX's: a pass sets it where the last bit matters."""
+def div(xp: Namespace, ctx: Context, a: Array, b: Array) -> Array:
     require_same_type(a, b)
     if not is_integer(a.dtype):
-        return divide_exactly(a, b) if exact and xp is not np else a / b
+        return quotient(ctx, a, b)
     b = _nonzero(xp, ctx, b)
     if xp is not np:
         return jax.lax.div(*jnp.broadcast_arrays(a, b))
@@ -122,7 +125,7 @@ def root(x: Array) -> Array:
     return jnp.sqrt(x)
 
 
-@root.defjvp
+@jvp_of(root)
 def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     return root(x), dx * jnp.where(x == 0, 0, 0.5 * jax.lax.rsqrt(jnp.where(x == 0, 1, x)))
@@ -152,14 +155,14 @@ def minimum(xp: Namespace, first: Array, *others: Array) -> Array:
 
 
 @op("Sum", elementwise=True)
-def total(xp: Namespace, first: Array, *others: Array) -> Array:
+def total(xp: Namespace, ctx: Context, first: Array, *others: Array) -> Array:
     require_same_type(first, *others)
-    return sum(others, first)
+    return functools.reduce(lambda a, b: operand(ctx, a) + operand(ctx, b), others, first)
 
 
 @op("Mean", elementwise=True, upcast=True)
-def mean(xp: Namespace, first: Array, *others: Array) -> Array:
-    return total(xp, first, *others) / (1 + len(others))
+def mean(xp: Namespace, ctx: Context, first: Array, *others: Array) -> Array:
+    return quotient(ctx, total(xp, ctx, first, *others), 1 + len(others))
 
 
 @op("Clip", elementwise=True)

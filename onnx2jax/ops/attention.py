@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,6 +10,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import products
 from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.dtypes import available, is_float, is_half
+from onnx2jax.ops.exponentials import masked_softmax
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.tagged import untagged
@@ -58,14 +58,6 @@ def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
         raise InvalidInput(f"{heads} query heads do not share {groups} key and value heads evenly")
     stacked = a.reshape(batch, groups, heads // groups * rows, inner)
     return products.matmul(ctx, stacked, b).reshape(batch, heads, rows, b.shape[3])
-
-
-def masked_softmax(scores: Array) -> Array:
-    """A row with nothing but -inf gives zeros, and a gradient of zero."""
-    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
-    powers = jnp.exp(scores - jnp.where(peak == -np.inf, 0, peak))
-    total = powers.sum(-1, keepdims=True)
-    return powers / jnp.where(total == 0, 1, total)
 
 
 def attend(

@@ -47,7 +47,12 @@ class Subgraph(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """Passed to an operator that has a parameter named `ctx`."""
+    """Passed to an operator that has a parameter named `ctx`.
+
+    Attributes:
+        exact: The last bit of the result decides a rounding or a comparison; see `ops.rounding`.
+        real_count: For a mean along padded axes, how many of the items in each are real.
+    """
 
     settings: Settings
     label: str = ""
@@ -56,6 +61,8 @@ class Context:
     rng: Any = None
     on_host: bool = False
     live: Any = None
+    exact: bool = False
+    real_count: Array | None = None
 
     def wants(self, index: int) -> bool:
         """Whether anything reads this output. For one that nothing reads, return None or leave it out."""

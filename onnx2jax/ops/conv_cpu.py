@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from onnx2jax.ops import products, winograd
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.derivatives import jvp_of
 from onnx2jax.ops.tagged import untagged
 from onnx2jax.ops.values import Array, Namespace, is_symbolic, surely_at_most
 from onnx2jax.ops.windows import Window
@@ -109,6 +110,7 @@ def _per_output(x: Array, w: Array, group: int) -> Array:
     return jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
 
 
+@jvp_of(_depthwise, symbolic_zeros=True)
 def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Reversed tap by tap, the sum would give XLA a reduction for each, and minutes of compiling."""
     (x, w), (dx, dw) = primals, tangents
@@ -121,9 +123,6 @@ def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> t
         taps = jnp.stack(list(window.taps(inputs, range(1, x.ndim - 1))), -2)
         slopes.append((taps * rows).sum(-2).astype(x.dtype))
     return y, jax.lax.optimization_barrier(sum(slopes[1:], slopes[0]))
-
-
-_depthwise.defjvp(_depthwise_jvp, symbolic_zeros=True)
 
 
 def _phase_window(window: Window) -> Window:

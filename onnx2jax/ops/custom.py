@@ -4,12 +4,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from onnx2jax.ops.registry import Function, op
+from onnx2jax.ops.registry import Function, Operator, op
 
 
 def custom_name(name: str) -> str:
     """A name of its own, so that no pass or rule takes a user's operator for the built-in one."""
     return f"custom {name}"
+
+
+def is_custom(operator: Operator) -> bool:
+    return operator.name.startswith(custom_name(""))
 
 
 def register_op(name: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:

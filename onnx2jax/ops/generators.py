@@ -10,11 +10,11 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import flow
-from onnx2jax.ops.arithmetic import divide_exactly
 from onnx2jax.ops.axes import normalise, spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import available, int64, is_half, is_integer, require_same_type
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.tagged import Pinned, untagged
 from onnx2jax.ops.values import (
     Array,

@@ -9,8 +9,10 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import along, normalise, spread
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.derivatives import jvp_of
 from onnx2jax.ops.dtypes import int64, is_float, is_integer, require_same_type
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, is_symbolic, to_namespace
 
 # Each reduction as a method of JAX's `.at[]`, and as a NumPy function.
@@ -131,7 +133,9 @@ def _scatter_mean(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Ar
     wide = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float(x.dtype) else np.int32
     total = _scatter(xp, x.astype(wide), index, updates.astype(wide), "add")
     count = _scatter(xp, xp.ones(x.shape, wide), index, xp.ones(updates.shape, wide), "add")
-    return (total / count if is_float(x.dtype) else total // count).astype(x.dtype)
+    if not is_float(x.dtype):
+        return (total // count).astype(x.dtype)
+    return (total / count if xp is np else divide_exactly(total, count)).astype(x.dtype)
 
 
 def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
@@ -141,7 +145,7 @@ def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     def products(factors: Array, index: tuple[Array, ...]) -> Array:
         return jnp.ones(x.shape, x.dtype).at[index].multiply(factors, mode="drop")
 
-    @products.defjvp
+    @jvp_of(products)
     def slope(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         (factors, index), empty = primals, jnp.zeros(x.shape, x.dtype)
         is_zero = factors == 0

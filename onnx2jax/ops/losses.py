@@ -7,6 +7,7 @@ from onnx2jax.ops.activations import log_softmax
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.indexing import checked
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import quotient
 from onnx2jax.ops.values import Array
 
 
@@ -32,7 +33,7 @@ def negative_log_likelihood(
     losses = weights * jnp.where(counted, -jnp.take_along_axis(x, labels[:, None], 1, mode="fill")[:, 0], 0)
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
+    return losses.sum() if reduction == "sum" else quotient(ctx, losses.sum(), weights.sum())
 
 
 @op("SoftmaxCrossEntropyLoss", since=12, upcast=True)

@@ -34,6 +34,14 @@ def _trailing(x: Array, axis: int) -> tuple[int, ...]:
     return tuple(range(normalise(axis, x.ndim), x.ndim))
 
 
+def is_training(outputs: Sequence[str], training_mode: int | None) -> bool:
+    """Whether a batch normalisation takes its statistics from its input.
+
+    Before opset 14, further outputs ask for that, even if nothing reads them.
+    """
+    return bool(training_mode) or len(outputs) > 1
+
+
 @op("BatchNormalization", accepts=(Permuted,), upcast=True)
 def batch_normalization(
     ctx: Context,
@@ -48,9 +56,14 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Array]:
+    """With `spatial=0` each position has its own statistics; but MXNet writes that with one for a channel."""
+    spatial = spatial or scale.ndim == 1
+    expected = (x.shape[1:2] or (1,)) if spatial else x.shape[1:]
+    if any(term.shape != expected for term in (scale, bias, mean, variance)):
+        raise InvalidInput(f"its scale, bias, mean and variance must have the shape {list(expected)}")
     stored, axes = as_stored(x if spatial else untagged(x))
     channel, running = axes[1] if x.ndim > 1 else 0, []
-    if training_mode or len(ctx.outputs) > 1:  # before opset 14, the extra outputs ask for training
+    if is_training(ctx.outputs, training_mode):
         over = [axis for axis in axes if axis != channel] if spatial else [0]
         batch = [m.reshape(mean.shape) for m in moments(stored, over)]
         running = [

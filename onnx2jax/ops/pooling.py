@@ -14,7 +14,9 @@ from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.axes import spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import int64, lowest
+from onnx2jax.ops.reductions import mean_over
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import quotient
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.ops.values import Array, Static, is_symbolic
 from onnx2jax.ops.windows import Ints, Window
@@ -112,7 +114,7 @@ def average_pool(
         starts = jnp.arange(total.shape[axis])[:, None] * window.strides[index] - before
         positions = starts + jnp.arange(window.kernel[index]) * window.dilations[index]
         count = count * spread(((positions >= first) & (positions < end)).sum(1), axis, x.ndim)
-    return permuted(total / jnp.maximum(count, 1).astype(x.dtype), axes)
+    return permuted(quotient(ctx, total, jnp.maximum(count, 1).astype(x.dtype)), axes)
 
 
 def _lp_root(total: Array, p: int) -> Array:
@@ -142,9 +144,9 @@ def lp_pool(
 
 
 @op("GlobalAveragePool", accepts=(Permuted,), upcast=True)
-def global_average_pool(x: Array) -> Array:
+def global_average_pool(ctx: Context, x: Array) -> Array:
     stored, axes = as_stored(x)
-    return permuted(stored.mean(axes[2:], keepdims=True), axes)
+    return permuted(mean_over(jnp, ctx, stored, axes[2:]), axes)
 
 
 @op("GlobalMaxPool", accepts=(Permuted,))

@@ -1,21 +1,25 @@
-"""Sums of products at the precision that the user chose. Every matrix multiplication goes through here."""
+"""Sums of products at the precision that the user chose."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import is_half
+from onnx2jax.ops.derivatives import differentiated_as
+from onnx2jax.ops.dtypes import is_float, is_half
 from onnx2jax.ops.tagged import Permuted, untagged
 from onnx2jax.ops.values import Array, Namespace, surely_at_most
 
 _LARGE_MATRIX = 2**17  # items; a smaller one stays in the cache, where its layout hardly matters
 _FEW_ROWS = 64
+_FUSES_WRONGLY = jaxlib.__version__ == "0.10.2"
 
 
 @jax.tree_util.register_dataclass
@@ -46,11 +50,27 @@ def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Array:
     return ByColumns(w.T) if large and ctx.settings.platform == "cpu" else w
 
 
+def unfused(product: Callable[..., Array], *factors: Array) -> Array:
+    """`product(*factors)`, which jaxlib 0.10.2 must not fuse with a reduction on the CPU.
+
+    That fusion gives garbage if a factor is a broadcast constant, or the result is very wide. Rounding to the
+    precision that a tensor has already changes nothing, but ends a fusion. Derivatives are products too.
+    """
+    if not _FUSES_WRONGLY or not is_float(factors[0].dtype):
+        return product(*factors)
+    return _fence(product(*(differentiated_as(lambda x: x, _fence, x) for x in factors)))
+
+
+def _fence(x: Array) -> Array:
+    bits = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, bits.nexp, bits.nmant)
+
+
 def contract(ctx: Context, function: Callable[..., Array], first: Array, *others: Array) -> Array:
     """`function(*factors, preferred_element_type=)`, summed in float32 or wider, in the type of `first`."""
     factors = [factor(jnp, ctx, x) for x in (first, *others)]
     summed: Any = np.float32 if is_half(first.dtype) else first.dtype
-    return function(*factors, preferred_element_type=summed).astype(first.dtype)
+    return unfused(partial(function, preferred_element_type=summed), *factors).astype(first.dtype)
 
 
 def is_on_mesh(x: Array) -> bool:
@@ -64,7 +84,9 @@ def matmul(ctx: Context, a: Array, b: Array) -> Array:
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, ByColumns) and surely_at_most(rows.shape[0], _FEW_ROWS):
         # The barrier keeps XLA from swapping the operands back.
-        y = jax.lax.optimization_barrier(b.array @ rows.astype(b.dtype).T).T.astype(a.dtype)
+        y = jax.lax.optimization_barrier(unfused(jnp.matmul, b.array, rows.astype(b.dtype).T)).T.astype(
+            a.dtype
+        )
     else:
         y = contract(ctx, jnp.matmul, rows, untagged(b))
     return y.reshape(*a.shape[:-1], b.shape[1])

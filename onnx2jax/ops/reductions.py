@@ -11,12 +11,20 @@ import numpy as np
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.axes import along, normalise
+from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import highest, int64, is_float, is_integer, lowest
+from onnx2jax.ops.exponentials import log_sum_exp
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import quotient
 from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, to_namespace
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Namespace, Array, Axes], Array]
+
+
+def _chosen(x: Array, axes: list[int] | None, noop_with_empty_axes: int) -> Axes:
+    given = axes or (() if noop_with_empty_axes else range(x.ndim))
+    return tuple(sorted({normalise(axis, x.ndim) for axis in given}))
 
 
 def _reduction(name: str) -> Callable[[Reducer], Reducer]:
@@ -32,8 +40,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
             keepdims: int = 1,
             noop_with_empty_axes: int = 0,
         ) -> Array:
-            given = axes or (() if noop_with_empty_axes else range(x.ndim))
-            chosen = tuple(sorted({normalise(axis, x.ndim) for axis in given}))
+            chosen = _chosen(x, axes, noop_with_empty_axes)
             y = xp.asarray(reducer(xp, x, chosen)).astype(x.dtype)
             return y if keepdims else y.squeeze(chosen)
 
@@ -52,11 +59,29 @@ def _product(xp: Namespace, x: Array, axes: Axes) -> Array:
     return xp.prod(x, axes, keepdims=True)
 
 
-@_reduction("ReduceMean")
-def _mean(xp: Namespace, x: Array, axes: Axes) -> Array:
-    count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
+@op("ReduceMean", upcast=True)
+def reduce_mean(
+    xp: Namespace,
+    ctx: Context,
+    x: Array,
+    axes: Static[list[int]] | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Array:
+    chosen = _chosen(x, axes, noop_with_empty_axes)
+    y = xp.asarray(mean_over(xp, ctx, x, chosen)).astype(x.dtype)
+    return y if keepdims else y.squeeze(chosen)
+
+
+def mean_over(xp: Namespace, ctx: Context, x: Array, axes: Axes) -> Array:
+    """It keeps the reduced axes. Where they are padded with zeros, it counts `ctx.real_count` items."""
+    if ctx.real_count is None:
+        count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
+    else:
+        count = jnp.maximum(ctx.real_count, 1).astype(x.dtype)
     if not is_integer(x.dtype):
-        return _sum(xp, x, axes) / count
+        return quotient(ctx, _sum(xp, x, axes), count)
     if x.dtype == object or is_symbolic(count):
         total = _sum(xp, x, axes)
         return xp.sign(total) * (xp.abs(total) // count)
@@ -104,19 +129,7 @@ def _log_sum(xp: Namespace, x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceLogSumExp")
 def _log_sum_exp(xp: Namespace, x: Array, axes: Axes) -> Array:
-    x = x if is_float(x.dtype) else x.astype(float)
-    peak = _max(xp, x, axes)
-    peak = xp.where(xp.isfinite(peak), peak, 0)
-    peak = peak if xp is np else jax.lax.stop_gradient(peak)
-    return log_sum_exp_from_peak(xp, x - peak, axes) + peak
-
-
-def log_sum_exp_from_peak(xp: Namespace, x: Array, axes: Axes) -> Array:
-    """For `x` whose largest item is 0. Leaving out that item's 1 keeps the tiny loss of a confident score."""
-    powers = xp.exp(x)
-    total, rest = _sum(xp, powers, axes), _sum(xp, xp.where(x > -1, powers - 1, powers), axes)
-    confident = xp.abs(total - 1) < 0.25  # then only the peak is above -1
-    return xp.where(confident, xp.log1p(xp.where(confident, rest, 0)), xp.log(total))
+    return log_sum_exp(xp, x if is_float(x.dtype) else x.astype(float), axes)
 
 
 def _arg_extreme(name: str) -> None:

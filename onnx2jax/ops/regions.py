@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.arithmetic import divide_exactly
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.indexing import checked
 from onnx2jax.ops.registry import op
+from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.values import Array, AsIs
 
 

@@ -56,6 +56,7 @@ class Operator:
         host: Runs in NumPy, outside the compiled program.
         random: Draws on `ctx.key()`, so it never folds.
         bounded: The size of its result, or its trip count, can be limited with `bounds=`.
+        pads: Its result is padded even with no bound.
         accepts: The `Tagged` types that it takes as they are.
         widens: Set by a pass on int64 arithmetic, which then keeps 64 bits while x64 is off.
     """
@@ -70,6 +71,7 @@ class Operator:
     host: bool = False
     random: bool = False
     bounded: bool = False
+    pads: bool = False
     accepts: tuple[type, ...] = ()
     widens: bool = False
     injected: tuple[str, ...] = ()

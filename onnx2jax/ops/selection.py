@@ -45,7 +45,7 @@ def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
     return ctx.padded(*_coordinates(x, ctx.bound), axis=1)
 
 
-@op("NonZero", domain=INTERNAL, accepts=(Padded,))
+@op("NonZero", domain=INTERNAL, pads=True, accepts=(Padded,))
 def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None) -> Any:
     """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
     x = untagged(x)

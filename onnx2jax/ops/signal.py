@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import chirp
 from onnx2jax.ops.axes import along, normalise
 from onnx2jax.ops.dtypes import from_onnx
+from onnx2jax.ops.products import unfused
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Namespace, Static, is_symbolic, surely_at_most, to_namespace
 
@@ -107,7 +109,7 @@ def stft(
     short = frames.dtype == np.float32 and surely_at_most(frame_length, chirp.LONGEST)
     if short and frame_length.bit_count() > 1:  # not a power of two
         matrix = chirp.dft_matrix(frame_length)[:, : frame_length // 2 + 1 if onesided else None]
-        return jnp.tensordot(frames, matrix, 1, precision="highest")
+        return unfused(partial(jnp.tensordot, axes=1, precision="highest"), frames, matrix)
     return _spectrum(frames, frame_length, 2, onesided)
 
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import PrecisionWarning
+from onnx2jax.errors import Error, PrecisionWarning
 
 
 class Role(enum.Enum):
@@ -72,6 +72,15 @@ class NeedsHost(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Failed:
+    """Stands for a weight that could not be packed. That is no error in a branch that does not run."""
+
+    kind: type[Error]
+    message: str
 
 
 TEXT = np.dtypes.StringDType()

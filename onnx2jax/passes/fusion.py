@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2jax.graph import Graph, Node, derived, make_node
+from onnx2jax.ops.normalisation import is_training
 from onnx2jax.ops.registry import INTERNAL
 
 
@@ -16,7 +17,7 @@ def fold_batch_norms(graph: Graph, weights: Mapping[str, np.ndarray]) -> Graph:
         if conv is None or conv.kind != "Conv" or graph.readers.get(norm.inputs[0]) != [norm]:
             continue
         kernel, bias = (*conv.inputs, "")[1:3]
-        inference = len(norm.outputs) == 1 and not norm.attributes.get("training_mode")
+        inference = not is_training(norm.outputs, norm.attributes.get("training_mode"))
         local = conv in graph.readers.get(kernel, ())
         if not (
             inference and local and all(name in weights for name in (*conv.inputs[1:], *norm.inputs[1:]))

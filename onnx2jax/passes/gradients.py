@@ -27,7 +27,7 @@ _LONGEST_ARM = 48  # nested selections copy each other's copies
 
 
 @op("Guard", domain=INTERNAL, elementwise=True)
-def guard(xp: Namespace, condition: Array, x: Array, *, when: int) -> Array:
+def guard(xp: Namespace, x: Array, condition: Array, *, when: int) -> Array:
     """`x`, broadcast against `condition`, with a derivative only where that equals `when`."""
     return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))
 
@@ -67,7 +67,11 @@ class _Rewriter:
             if not arm:
                 continue
             self.changed, tag = True, derived(result, f"arm {index}")
-            if selector.kind == "Where":
+            if arm[0].kind == "Softmax":
+                # An item that is dropped still moves the others in its row, unless the whole row is NaN.
+                condition, when = derived(tag, "undefined"), False
+                yield make_node("IsNaN", arm[0].outputs, condition, name=selector.name)
+            elif selector.kind == "Where":
                 condition, when = inputs[0], index == 1
             else:
                 condition, when, value = derived(tag, "selected"), True, derived(tag, "value")
@@ -86,8 +90,7 @@ class _Rewriter:
             if name not in self.varying or name not in positions or positions[name] in found:
                 continue
             node = nodes[positions[name]]
-            # A fully masked row of a softmax is NaN as a whole, so there it selects item by item too.
-            if node.kind == "Softmax" and name == end and tested == {end}:
+            if node.kind == "Softmax" and name == end and end in tested:
                 return [node]
             if node.op.elementwise and len(node.outputs) == 1 and not node.op.random:
                 found.add(positions[name])
@@ -119,7 +122,7 @@ class _Rewriter:
                 if name in self.varying and name not in names:
                     guarded = stand_in(name)
                     yield make_node(
-                        "Guard", [condition, name], guarded, name=node.name, domain=INTERNAL, when=when
+                        "Guard", [name, condition], guarded, name=node.name, domain=INTERNAL, when=when
                     )
                 inputs[index] = names.get(name, name)
             yield node.replace(inputs=tuple(inputs), outputs=(stand_in(node.outputs[0]),))
@@ -127,7 +130,7 @@ class _Rewriter:
 
 def _operands(node: Node) -> range:
     """The inputs that are numbers and may be broadcast further."""
-    if node.op.name in ("Where", "Guard"):
+    if node.kind == "Where":
         return range(1, len(node.inputs))
     return range(len(node.inputs) if node.kind in _BROADCASTING else 1)
 

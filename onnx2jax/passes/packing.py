@@ -19,7 +19,8 @@ def split_packing(
     packed_once: dict[tuple[object, ...], str] = {}
 
     def is_ahead(node: Node) -> bool:
-        if not node.op.foldable or node.op.grows or node.op.bounded or weights.isdisjoint(node.inputs):
+        changes_size = node.op.grows or node.op.bounded or node.op.pads
+        if not node.op.foldable or changes_size or weights.isdisjoint(node.inputs):
             return False
         if (node.op.elementwise or node.kind.endswith("quantizeLinear")) and not small.isdisjoint(
             node.inputs
@@ -48,7 +49,8 @@ def split_packing(
     def rewrite(level: Graph) -> Graph:
         nodes = []
         for node in level.nodes:
-            if is_ahead(node):
+            # What fails ahead of time is reported by its reader, so it needs one.
+            if is_ahead(node) and set(level.outputs).isdisjoint(node.outputs):
                 hoisted.append(node)
                 weights.update(filter(None, node.outputs))
                 if not small.isdisjoint(node.inputs):

@@ -12,7 +12,6 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx2jax.graph import Graph, Node, derived, make_node
-from onnx2jax.ops.quantised.carriers import rounded_mul
 from onnx2jax.ops.quantised.codes import Codes
 from onnx2jax.ops.quantised.matmul import Matrix
 from onnx2jax.ops.registry import INTERNAL
@@ -64,13 +63,10 @@ def carry_codes(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Graph:
 def _with_rounded_products(graph: Graph) -> Graph:
     """ONNX rounds after each operator. XLA's fused multiply-add does not, which moves codes near a half."""
     quantised = graph.ancestors(name for node in graph.walk() if _quantises(node) for name in node.inputs)
-    terms = {name for node in quantised if node.kind in ("Add", "Sub", "Sum") for name in node.inputs}
-    products = {node.outputs for node in quantised if node.kind == "Mul" and node.outputs[0] in terms}
-    return graph.map_nodes(
-        lambda n: (
-            n.replace(op=dataclasses.replace(n.op, function=rounded_mul)) if n.outputs in products else n
-        )
-    )
+    products = {node.outputs[0] for node in quantised if node.kind == "Mul"}
+    sums = [node for node in quantised if node.kind in ("Add", "Sub", "Sum")]
+    exact = {node.outputs for node in sums if not products.isdisjoint(node.inputs)}
+    return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in exact else node)
 
 
 def _marked_per_tensor(node: Node, tensors: Mapping[str, np.ndarray]) -> Node:

@@ -186,7 +186,7 @@ def run_node(step: Step, node: Node, values: Mapping[str, Any]) -> dict[str, Any
         for name, graph in node.subgraphs.items()
     }
     step.node = node.name
-    with _refusing(node), blaming(node, call.args), jax.named_scope(scope_name(node)), _passing_refusals():
+    with _refusing(node), blaming(node, call.args), jax.named_scope(scope_name(node)):
         outputs = apply(step, replace(call, attributes={**call.attributes, **bodies}))
         if any(node.outputs[len(outputs) :]):
             raise NotStreamable("there is no rule to stream all of its outputs")
@@ -225,16 +225,6 @@ def _cuts(before: list[str], after: list[str]) -> str:
     if not ways:
         return "No cut with inputs= or outputs= leaves anything on its path to stream."
     return f"Cut the graph with compile(): {', or '.join(ways)}."
-
-
-@contextlib.contextmanager
-def _passing_refusals() -> Iterator[None]:
-    """Keeps `blaming` from rewording a refusal: the shapes of one chunk would only mislead."""
-    try:
-        yield
-    except NotStreamable as refusal:
-        refusal.names_its_node = True  # type: ignore[attr-defined]
-        raise
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import onnx2jax
 from onnx2jax.passes.gradients import guard_unselected
-from tests.support import assert_close, assert_matches, graph, ints, normal
+from tests.support import assert_close, assert_matches, graph, ints, normal, reference
 
 X = np.array([-2, 0, 0.5, 200], np.float32)
 W = np.array([1.5, 2, 3, 4], np.float32)
@@ -108,6 +108,32 @@ def test_a_fully_masked_softmax_row_has_no_gradient():
     body = "t = Add(x, w) s = Softmax(t) c = IsNaN(s) p = Where(c, zero, s) y = Mul(p, p)"
     model = assert_matches(built(body, x="float[?,4]"), {"x": x})
     assert_close(slopes(model, x)[1], slopes(model, x[:1])[1])
+
+
+DROPPED = "s = Softmax<axis=1>(x) n = IsNaN(s) drop = Or(n, mask) y = Where(drop, zero, s)"
+
+
+def test_a_softmax_keeps_its_axis_under_a_wider_condition():
+    assert_matches(built(DROPPED, x="float[3,4]", mask=normal(2, 3, 4) > 0), {"x": normal(3, 4)})
+
+
+def test_a_dropped_item_of_a_softmax_still_moves_the_others():
+    mask, x = np.array([[False, False, True, True]]), normal(1, 4)
+    model = onnx2jax.compile(built(DROPPED, x="float[1,4]", mask=mask))
+    assert_close(slopes(model, x)[0], jax.grad(lambda x: (jax.nn.softmax(x) * ~mask).sum())(x))
+
+
+@pytest.mark.parametrize(
+    "selection", ["c = Greater(b, k) y = Where(c, k, h)", "y = Max(h, b)", "y = Clip(h, k)"]
+)
+@pytest.mark.parametrize("singular", ["Mod(a, b)", "Div(a, b)", "Pow(b, k)"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_int64_stays_exact_in_an_arm(selection, singular, transform):
+    body = f"r = {singular} p = Mul(r, large) h = Mod(p, m) {selection}"
+    constants = {"large": np.int64(1103515245), "m": np.int64(1000003), "k": np.int64(1)}
+    proto = graph(body, a="int64[3]", b="int64[3]", **constants)
+    feeds = {"a": ints(100000, 3, 70000), "b": ints(70001, 1, 7)}
+    assert_close(transform(onnx2jax.compile(proto))(**feeds), reference(proto, feeds)[0])
 
 
 def test_a_condition_may_broadcast_against_the_arm():

@@ -12,6 +12,7 @@ from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.ml.tables import Floats, Ints, choice, floats, from_attributes, one_of, require_same_length
 from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.rounding import quotient
 from onnx2jax.ops.values import Array, AsIs, Namespace, traced
 
 _NORMS = {
@@ -42,13 +43,13 @@ def scaler(x: Array, scaling: Annotated[tuple, from_attributes(_scaling)]) -> Ar
 
 
 @op("Normalizer", domain=ML)
-def normalizer(x: Array, *, norm: str = "MAX") -> Array:
+def normalizer(ctx: Context, x: Array, *, norm: str = "MAX") -> Array:
     if x.ndim not in (1, 2):
         raise InvalidModel(f"the input must have rank 1 or 2, not {x.ndim}")
     x = x.astype(np.float32)
     size = choice("norm", norm, _NORMS)(x)
     size = jnp.where(size == 0, 1, size)
-    return x / (jnp.sqrt(size) if norm == "L2" else size)
+    return quotient(ctx, x, jnp.sqrt(size) if norm == "L2" else size)
 
 
 @op("Binarizer", domain=ML)

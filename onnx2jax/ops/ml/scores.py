@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.exponentials import peak_of, shifted, softmax
 from onnx2jax.ops.ml.tables import choice, take
 from onnx2jax.ops.values import Array
 
@@ -22,7 +23,7 @@ def _probit(p: Array) -> Array:
 
 def _softmax_zero(scores: Array) -> Array:
     """A softmax in which a score of zero stays zero."""
-    powers = jnp.exp(scores - scores.max(-1, keepdims=True))
+    powers = jnp.exp(shifted(jnp, scores, peak_of(jnp, scores, -1)))
     powers = jnp.where(abs(scores) > 1e-7, powers, scores * powers)
     return powers / powers.sum(-1, keepdims=True)
 
@@ -30,7 +31,7 @@ def _softmax_zero(scores: Array) -> Array:
 # In the order of their codes in TreeEnsemble.
 TRANSFORMS: dict[str, Callable[[Array], Array]] = {
     "NONE": lambda scores: scores,
-    "SOFTMAX": jax.nn.softmax,
+    "SOFTMAX": softmax,
     "LOGISTIC": jax.nn.sigmoid,
     "SOFTMAX_ZERO": _softmax_zero,
     "PROBIT": _probit,

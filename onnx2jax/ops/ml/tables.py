@@ -61,7 +61,7 @@ def take(ctx: Context, items: Any, index: Array) -> Array:
     """The items at `index` of what `stored` gave."""
     if not isinstance(items, OnHost):
         return traced(items)[index]
-    reason = "it gives text, which XLA cannot hold; compile(..., outputs=) can leave that out"
+    reason = "it gives text, which XLA cannot hold"
     if not ctx.on_host:
         raise NeedsHost(reason)
     if (known := concrete(index)) is None:

@@ -25,6 +25,7 @@ from onnx2jax.ops.ml.tables import (
     stored,
 )
 from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.values import TEXT, Array
 
 # In the order of their codes in TreeEnsemble.
@@ -35,7 +36,7 @@ _MODE_CODES = {"LEAF": _LEAF} | {name: code for code, name in enumerate(MODES)}
 
 def aggregated(forest: Forest, x: Array, aggregate_function: str) -> Array:
     scores, _ = evaluate(on_device(forest), x, choice("aggregate_function", aggregate_function, AGGREGATES))
-    return scores / forest.roots.size if aggregate_function == "AVERAGE" else scores
+    return divide_exactly(scores, forest.roots.size) if aggregate_function == "AVERAGE" else scores
 
 
 def _forest(

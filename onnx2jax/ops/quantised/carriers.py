@@ -6,16 +6,9 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import Unsupported
-from onnx2jax.ops.dtypes import require_same_type
-from onnx2jax.ops.quantised.codes import as_float, rounded_product, stepped
+from onnx2jax.ops.quantised.codes import as_float, stepped
 from onnx2jax.ops.registry import INTERNAL, op
 from onnx2jax.ops.values import Array, Namespace
-
-
-def rounded_mul(xp: Namespace, a: Array, b: Array) -> Array:
-    """Mul, ahead of a quantiser."""
-    require_same_type(a, b)
-    return rounded_product(xp, a, b)
 
 
 @op("Carry", domain=INTERNAL, elementwise=True)

@@ -4,7 +4,6 @@ An integer tensor carries no tangent. So `passes.quantisation` has quantisers gi
 float32 (it sets `carried`), and every operator that reads codes takes them in either form.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.arithmetic import divide_exactly
 from onnx2jax.ops.cast import convert
-from onnx2jax.ops.dtypes import is_float, is_integer
+from onnx2jax.ops.derivatives import straight_through
+from onnx2jax.ops.dtypes import is_integer
+from onnx2jax.ops.rounding import divide_exactly, rounded
 from onnx2jax.ops.values import Array, Namespace
 
 
@@ -49,34 +49,7 @@ def in_steps(xp: Namespace, x: Array, scale: Array) -> Array:
 def rounded_product(xp: Namespace, a: Array, b: Array) -> Array:
     """A product that XLA cannot fuse into the next sum, where its last bit could move a code."""
     y = xp.multiply(a, b)
-    if xp is np or not is_float(y.dtype):
-        return y
-    return _straight_through(y, jnp.where(y == 0, 0, y))  # changes -0, so no compiler can drop it
-
-
-@jax.custom_jvp
-def _straight_through(smooth: Array, value: Array) -> Array:
-    return value
-
-
-@_straight_through.defjvp
-def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _straight_through(*primals), tangents[0]
-
-
-def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array], *args: Any) -> Array:
-    """`exact(*args)` with the derivative of `smooth`, which is traced only for a derivative.
-
-    Neither function may close over a traced value.
-    """
-    function = jax.custom_jvp(exact)
-
-    @function.defjvp
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        with jax.numpy_rank_promotion("allow"):
-            return function(*primals), jax.jvp(smooth, primals, tangents)[1]
-
-    return function(*args)
+    return y if xp is np else rounded(y)
 
 
 def encode(
@@ -98,7 +71,7 @@ def encode(
 
 def stepped(xp: Namespace, smooth: Array, value: Array) -> Array:
     """`value`, with the derivative of `smooth`."""
-    return value if xp is np else _straight_through(smooth, value)
+    return value if xp is np else straight_through(smooth, value)
 
 
 def centred(xp: Namespace, codes: Array, zero_point: Array | None) -> Array:

@@ -4,6 +4,7 @@ XLA has no fast integer convolution, and a float32 one rounds once its sums pass
 """
 
 import dataclasses
+import functools
 import math
 from functools import partial
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import tagged
 from onnx2jax.ops.forwarding import only
+from onnx2jax.ops.products import unfused
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
     Matrix,
@@ -58,7 +60,9 @@ def _patches(window: Window, group: int, x: Array, fill: Any) -> Array:
 def _grouped(patches: Array, rows: Array) -> Array:
     *positions, group, depth = patches.shape
     columns = rows.reshape(depth, group, rows.shape[1] // group)
-    return jnp.einsum("...gk,kgm->...gm", patches, columns).reshape(*positions, rows.shape[1])
+    return unfused(functools.partial(jnp.einsum, "...gk,kgm->...gm"), patches, columns).reshape(
+        *positions, rows.shape[1]
+    )
 
 
 def _smooth(window: Window, group: int, x: Array, x_zero: Any, w: Matrix, w_zero: Any) -> Array:

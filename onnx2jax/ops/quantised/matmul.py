@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.products import is_on_mesh
+from onnx2jax.ops.derivatives import differentiated_as
+from onnx2jax.ops.products import is_on_mesh, unfused
 from onnx2jax.ops.quantised.codes import (
     Codes,
     as_float,
-    differentiated_as,
     divide,
     encode,
     is_carried,
@@ -100,7 +100,7 @@ def _exact(a: Array, a_zero: Array | None, b: Matrix, b_zero: Array | None) -> A
 
 
 def _smooth(a: Array, a_zero: Array | None, b: Matrix, b_zero: Array | None) -> Array:
-    return (as_float(jnp, a) - offset(a_zero, 0, np.float32)) @ real_matrix(b, b_zero)
+    return unfused(jnp.matmul, as_float(jnp, a) - offset(a_zero, 0, np.float32), real_matrix(b, b_zero))
 
 
 def per_row(parameter: Array | None) -> Array | None:

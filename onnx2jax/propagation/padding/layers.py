@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax.call import Call
 from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.dtypes import highest, is_half, is_integer, lowest
-from onnx2jax.ops.registry import find
+from onnx2jax.ops.dtypes import highest, lowest
+from onnx2jax.ops.normalisation import is_training
 from onnx2jax.ops.tagged import Padded, Size, untagged
 from onnx2jax.ops.values import traced
 from onnx2jax.propagation.padding.base import (
@@ -54,22 +53,9 @@ def _reduce(call: Call) -> list[Any]:
     given = call.get("axes") or (() if call.get("noop_with_empty_axes") else range(x.ndim))
     axes, array = {normalise(axis, x.ndim) for axis in given}, filled(x, _neutral(call.op.name, x.dtype))
     count = product([dims(x)[axis] for axis in axes])
-    if call.op.name == "ReduceMean" and varies(count):
-        summed = dataclasses.replace(call, op=dataclasses.replace(call.op, function=_function("ReduceSum")))
-        total = untagged(run(summed, array.astype(np.float32) if is_half(x.dtype) else array)[0])
-        divisor = jnp.maximum(count.value, 1).astype(total.dtype)
-        y = (jnp.sign(total) * (abs(total) // divisor) if is_integer(x.dtype) else total / divisor).astype(
-            x.dtype
-        )
-    else:
-        (y,) = run(call, array)
-    return [sized(y, _without(dims(x), axes, call.get("keepdims", 1)))]
-
-
-def _function(name: str) -> Any:
-    operator = find(name)
-    assert operator is not None
-    return operator.function
+    if varies(count):
+        call = dataclasses.replace(call, ctx=dataclasses.replace(call.ctx, real_count=count.value))
+    return [sized(run(call, array)[0], _without(dims(x), axes, call.get("keepdims", 1)))]
 
 
 @rule("ArgMax", "ArgMin")
@@ -142,11 +128,8 @@ def _layer_normalization(call: Call) -> list[Any]:
 @rule("BatchNormalization")
 def _batch_normalization(call: Call) -> list[Any]:
     x = call.args[0]
-    if (
-        call.get("training_mode")
-        or any(call.ctx.outputs[1:])
-        or varies(*dims(x)[1:2])
-        or not call.get("spatial", 1)
+    if is_training(call.ctx.outputs, call.get("training_mode")) or varies(
+        *dims(x)[1 : 1 + call.args[1].ndim]
     ):
         raise NoRule
     return [sized(run(call, filled(x, 0))[0], dims(x))]

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx2jax.call import Call
 from onnx2jax.ops.axes import normalise, normalise_all
+from onnx2jax.ops.normalisation import is_training
 from onnx2jax.ops.values import is_static
 from onnx2jax.pulse.dispatch import ELEMENTWISE, axes_of, setting
 from onnx2jax.pulse.framewise import Axes, Labels
@@ -122,9 +123,9 @@ def skip_normalisation(call: Call) -> Axes:
 
 @axes_of("BatchNormalization")
 def batch_normalisation(call: Call) -> Axes:
-    if setting(call, "training_mode"):
+    if is_training(call.ctx.outputs, call.get("training_mode")):
         return _NONE
-    return _across(call, range(1, min(2, _rank(call)) if setting(call, "spatial") else _rank(call)))
+    return _across(call, range(1, min(1 + _rank(call, 1), _rank(call))))
 
 
 @axes_of("LRN")

@@ -148,3 +148,16 @@ def test_two_processes_take_the_training_steps_of_one(tmp_path):
         trained = onnx2jax.compile(tmp_path / f"{rank}.onnx")
         assert_close(jax.tree.leaves(trained), jax.tree.leaves(want))
         assert "process_allgather" in json.loads((tmp_path / f"{rank}.json").read_text())["split save"]
+
+
+@pytest.mark.parametrize("has_leaves", [True, False])
+def test_weights_that_are_no_leaves_are_not_moved_on_each_call(has_leaves):
+    body = "q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z) f = Cast<to=1>(i) y = Add(f, b)"
+    bias = normal(64) if has_leaves else np.float32(1)
+    proto, x = graph(body, x="float[2,64]", w=(normal(64, 64) * 30).astype(np.int8), b=bias), normal(2, 64)
+    second = jax.devices()[1]
+    model, placed = jax.device_put((onnx2jax.compile(proto), x), second)
+    assert_close([model(placed)], reference(proto, {"x": x}))
+
+    with jax.transfer_guard_device_to_device("disallow"):
+        assert model(placed).devices() == {second}

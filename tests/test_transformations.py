@@ -8,7 +8,7 @@ from flax import nnx
 
 import onnx2jax
 from tests.networks import IMAGE, NETWORKS, conv_net, dense
-from tests.support import assert_close, normal, reference
+from tests.support import assert_close, graph, normal, reference
 
 X = normal(8, 4)
 TARGET = np.tanh(X @ normal(4, 2, seed=1))
@@ -163,3 +163,18 @@ def test_a_model_is_a_frozen_field_of_a_flax_module():
     network = Network(onnx2jax.compile(dense()))
     gradient = nnx.jit(nnx.grad(lambda network: error(network.head(network.body(X)))))(network)
     assert list(gradient) == ["head"]
+
+
+@pytest.mark.filterwarnings("ignore::onnx2jax.PrecisionWarning")
+@pytest.mark.parametrize(("kind", "shape"), [("Mul", (3,)), ("MatMul", (3, 3))])
+def test_float64_arrays_outlive_x64(kind, shape):
+    proto = graph(f"y = {kind}(x, w)", x="double[1,3]", w=normal(*shape).astype(float))
+    with jax.enable_x64(True):
+        model, x = onnx2jax.compile(proto), jnp.asarray(normal(1, 3), float)
+        want = jax.device_get(jax.grad(lambda m, x: m(x).sum(), (0, 1))(model, x))
+    narrow = normal(1, 3)
+
+    assert_close([model(x)], reference(proto, {"x": np.asarray(x)}), rtol=1e-12, atol=0)
+    np.testing.assert_allclose(jax.grad(lambda x: model(x).sum())(narrow), want[1], 1e-5)
+    slopes = jax.jit(jax.grad(lambda m: m(narrow).sum()))(model)
+    np.testing.assert_allclose(slopes.params["w"], want[0].params["w"], 1e-5)

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
+import pytest
 
 import onnx2jax
 from tests.ops.drawn import FLOATS, seeded
-from tests.support import assert_close, check, graph
+from tests.support import assert_close, assert_matches, check, graph, normal, reference
 
 
 def epsilon(draw):
@@ -71,3 +73,34 @@ def test_float16_squares_do_not_overflow():
     x, scale = np.float16([[300, -500, 700]]), np.ones(3, np.float16)
     body = "y = RMSNormalization(x, g) z = LayerNormalization(x, g)"
     check(body, {"x": x}, "y, z", g=scale, opset=23, rtol=2e-3)
+
+
+STATISTICS = {
+    "scale": normal(4),
+    "shift": normal(4, seed=1),
+    "mean": normal(4, seed=2),
+    "var": 1 + normal(4) ** 2,
+}
+FROM_THE_BATCH = "y, m, v, sm, sv = BatchNormalization({}, scale, shift, mean, var)"
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4, 4), (2, 4, 3), (3, 4)])
+def test_one_statistic_for_each_channel_is_spatial_whatever_the_attribute_says(shape):
+    body, x = "y = BatchNormalization<spatial={}>(x, scale, shift, mean, var)", normal(*shape)
+    declared, meant = (graph(body.format(flag), x="float[]", opset=8, **STATISTICS) for flag in (0, 1))
+    assert_close([onnx2jax.compile(declared)(x)], reference(meant, {"x": x}))
+
+
+def test_statistics_of_the_batch_never_count_padding():
+    body = "kept = Compress<axis=0>(x, keep) " + FROM_THE_BATCH.format("kept")
+    proto = graph(body, x="float[5,4]", keep="bool[5]", opset=12, **STATISTICS)
+    feeds = {"x": normal(5, 4), "keep": np.arange(5) < 3}
+    model = assert_matches(proto, feeds, bounds={"kept": 5})
+    with pytest.raises(onnx2jax.NotStatic, match="BatchNormalization"):
+        jax.jit(model.run)(feeds)
+
+
+def test_statistics_of_the_batch_do_not_stream():
+    model = onnx2jax.compile(graph(FROM_THE_BATCH.format("x"), x="float[1,4,T]", opset=12, **STATISTICS))
+    with pytest.raises(onnx2jax.NotStreamable, match="whole sequence"):
+        onnx2jax.pulsify(model, axis="T", size=4)

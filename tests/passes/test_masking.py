@@ -41,3 +41,21 @@ def test_masked_assignment_exports_with_a_symbolic_batch():
 
 def test_an_operator_that_needs_the_true_size_still_gets_it():
     assert_matches(assignment("u = Unique(g) v = Exp(u)"), {"x": normal(3, 4)})
+
+
+def test_the_count_of_a_traced_mask_is_never_taken_from_stand_ins():
+    body = """m = Greater(x, zero) nz = NonZero(m) i = Transpose(nz) v = GatherND(x, i) n = Shape(v)
+        t = Tile(x, n) k = ReduceSum(t) y = ScatterND(x, first, k)"""
+    proto, x = graph(body, x="float[4]", zero=np.float32(0), first=np.int64([[0]])), np.float32([1, -2, 3, 4])
+    model = assert_matches(proto, {"x": x})
+    with pytest.raises(onnx2jax.NotStatic, match="Tile"):
+        jax.jit(model)(x)
+
+
+def test_a_mask_made_of_weights_has_a_gradient():
+    body = """m = Greater(w, zero) nz = NonZero(m) i = Transpose(nz) v = GatherND(x, i) g = GatherND(w, i)
+        u = Mul(v, g) y = ScatterND(x, i, u)"""
+    proto = graph(body, x="float[4]", w=np.float32([0.5, -0.3, 0.7, -0.2]), zero=np.float32(0))
+    model, x = assert_matches(proto, {"x": normal(4)}), np.float32([1, 2, 3, 4])
+    for transform in (lambda f: f, jax.jit):
+        assert_close(transform(jax.grad(lambda m: m(x).sum()))(model).params["w"], np.float32([1, 0, 3, 0]))

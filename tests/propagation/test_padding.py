@@ -209,3 +209,10 @@ def test_a_detector_head_filters_suppresses_and_gathers():
     feeds = {"boxes": normal(20, 4), "scores": normal(20)}
     y = jax.jit(onnx2jax.compile(proto, bounds={"n": 18, "rows": 9}))(**feeds)
     assert_close([y.trim()], reference(proto, feeds))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_integer_mean_does_not_overflow_along_a_padded_axis(sign):
+    proto = graph("kept = Compress(t, keep) y = ReduceMean(kept)", t="int64[3]", keep="bool[3]")
+    feeds = {"t": sign * ints(1_700_000_000, 1_700_000_011, 5), "keep": np.array([True, True, False])}
+    assert_close([jax.jit(onnx2jax.compile(proto, bounds={"kept": 3}))(**feeds)], reference(proto, feeds))

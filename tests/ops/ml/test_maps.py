@@ -41,7 +41,7 @@ def test_gradients_reach_the_values_of_a_map(kind, attributes):
 
 def test_text_under_jit_names_the_cure():
     model = onnx2jax.compile(graph("y = Cast<to=8>(x)", x="float[3]"))
-    with pytest.raises(onnx2jax.NotStatic, match="Cast.*outputs=") as refusal:
+    with pytest.raises(onnx2jax.NotStatic, match=r"Cast.*outputs=") as refusal:
         jax.jit(model)(normal(3))
     assert "bounds=" not in str(refusal.value)
 

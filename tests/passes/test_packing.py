@@ -1,0 +1,29 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.support import assert_close, graph, normal
+
+W, X = normal(3), normal(3, seed=1)
+FAILING = {
+    "index": "g = Gather(w, far) b = Add(x, g)",
+    "chain": "g = Gather(w, far) n = Neg(g) b = Add(x, n)",
+    "output": "b = Gather(w, far)",
+    "packer": "b = Conv(x, w)",
+}
+
+
+def with_else_branch(nodes):
+    body = f"""y = If(c) <then_branch = yes () => (float[3] a) {{ a = Mul(x, w) }},
+        else_branch = no () => (float[3] b) {{ {nodes} }}>"""
+    return onnx2jax.compile(graph(body, x="float[3]", c="bool", w=W, far=np.int64(7)))
+
+
+@pytest.mark.parametrize("nodes", FAILING.values(), ids=FAILING)
+def test_work_on_weights_fails_only_in_a_branch_that_runs(nodes):
+    model = with_else_branch(nodes)
+    assert_close(model(X, True), X * W)
+    assert_close(jax.jit(jax.grad(lambda m: m(X, True).sum()))(model).params["w"], X)
+    with pytest.raises(onnx2jax.Error, match=r"^node '[gb]' .*(out of range|does not fit)"):
+        model(X, False)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import activations, flow, products
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.indexing import reversed_within
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Namespace, PackedBy
@@ -44,7 +45,7 @@ def pack_gates(xp: Namespace, ctx: Context, w: Array) -> tuple[Array, ...]:
 Gates = Annotated[tuple[Array, ...], PackedBy(pack_gates)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """The attributes that all three operators share."""
 
@@ -152,13 +153,8 @@ def _biases(b: Array | None, index: int) -> list[Any]:
     return [None, None] if b is None else jnp.split(b[index], 2)
 
 
-def _layer(attributes: dict[str, Any]) -> Layer:
-    if unknown := attributes.keys() - Layer.__dataclass_fields__.keys():
-        raise InvalidModel(f"there is no attribute {sorted(unknown)[0]!r}")
-    return Layer(**attributes)
-
-
 @op("RNN", upcast=True)
+@forwards(to=Layer)
 def rnn(
     ctx: Context,
     x: Array,
@@ -169,7 +165,7 @@ def rnn(
     initial_h: Array | None = None,
     **attributes: Any,
 ) -> list[Array]:
-    layer = _layer(attributes)
+    layer = Layer(**attributes)
 
     def make_cell(index: int) -> tuple[Cell, Array | None]:
         (f,) = layer.functions(index, "tanh")
@@ -183,6 +179,7 @@ def rnn(
 
 
 @op("GRU", upcast=True)
+@forwards(to=Layer)
 def gru(
     ctx: Context,
     x: Array,
@@ -195,7 +192,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Array]:
-    layer, split = _layer(attributes), 2 * r[0].shape[0]
+    layer, split = Layer(**attributes), 2 * r[0].shape[0]
 
     def make_cell(index: int) -> tuple[Cell, Array | None]:
         f, g = layer.functions(index, "sigmoid", "tanh")
@@ -220,6 +217,7 @@ def gru(
 
 
 @op("LSTM", upcast=True)
+@forwards(to=Layer)
 def lstm(
     ctx: Context,
     x: Array,
@@ -234,7 +232,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Array]:
-    layer = _layer(attributes)
+    layer = Layer(**attributes)
 
     def make_cell(index: int) -> tuple[Cell, Array | None]:
         f, g, squash = layer.functions(index, "sigmoid", "tanh", "tanh")

@@ -11,7 +11,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops import products
 from onnx2jax.ops.attention import Attended, attend, band, merge_heads, rotate, split_heads
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.forwarding import only
+from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.quantised.codes import Codes
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
@@ -128,6 +128,7 @@ def _self_attention(
 
 
 @op("Attention", domain=MICROSOFT, accepts=(products.ByColumns,))
+@forwards(to=_self_attention)
 def attention(
     ctx: Context,
     x: Array,
@@ -137,19 +138,16 @@ def attention(
     past: Array | None = None,
     attention_bias: Array | None = None,
     past_sequence_length: Array | None = None,
-    *,
-    num_heads: int,
     **attributes: Any,
 ) -> list[Array]:
     projected = products.matmul(ctx, x, weights)
     projected = projected if bias is None else projected + bias
     state = mask_index, past, attention_bias, past_sequence_length
-    return _self_attention(
-        ctx, projected, *state, num_heads=num_heads, **only(attributes, of=_self_attention)
-    )
+    return _self_attention(ctx, projected, *state, **attributes)
 
 
 @op("QAttention", domain=MICROSOFT)
+@forwards(to=_self_attention)
 def quantised_attention(
     ctx: Context,
     x: Codes,
@@ -161,15 +159,11 @@ def quantised_attention(
     x_zero: Array | None = None,
     weight_zero: Array | None = None,
     past: Array | None = None,
-    *,
-    num_heads: int,
     **attributes: Any,
 ) -> list[Array]:
     projected = product(x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
     projected = projected.astype(bias.dtype)
-    return _self_attention(
-        ctx, projected, mask_index, past, num_heads=num_heads, **only(attributes, of=_self_attention)
-    )
+    return _self_attention(ctx, projected, mask_index, past, **attributes)
 
 
 def _projections(query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops import flow, products
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.forwarding import only
+from onnx2jax.ops.forwarding import forwards, lacks
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 from onnx2jax.ops.registry import MICROSOFT, op
@@ -62,13 +62,10 @@ def _mixture(
     normalize_routing_weights: int = 0,
     swiglu_fusion: int = 0,
     swiglu_limit: float = math.inf,
-    use_sparse_mixer: int = 0,
 ) -> Array:
     gated = activation_type == "swiglu" and swiglu_fusion == 1
-    if use_sparse_mixer or not (gated or activation_type in _ACTIVATIONS):
-        raise Unsupported(
-            f"it supports {', '.join(_ACTIVATIONS)} and interleaved swiglu, without the sparse mixer"
-        )
+    if not (gated or activation_type in _ACTIVATIONS):
+        raise Unsupported(f"it supports {', '.join(_ACTIVATIONS)} and interleaved swiglu")
     tokens, count = as_float(jnp, x).reshape(-1, x.shape[-1]), len(first.weights)
     if logits.shape != (tokens.shape[0], count):
         raise InvalidInput(f"the router must score {count} experts for each token")
@@ -98,6 +95,8 @@ def _mixture(
 
 
 @op("MoE", domain=MICROSOFT)
+@lacks("fc3_experts_weights", "fc3_experts_bias", swiglu_limit_after_activation=0, use_sparse_mixer=0)
+@forwards(to=_mixture)
 def mixture_of_experts(
     ctx: Context,
     x: Array,
@@ -108,19 +107,26 @@ def mixture_of_experts(
     b2: Array | None = None,
     **attributes: Any,
 ) -> Array:
-    return _mixture(ctx, x, logits, _Layer(w1, b1), _Layer(w2, b2), **only(attributes, of=_mixture))
+    return _mixture(ctx, x, logits, _Layer(w1, b1), _Layer(w2, b2), **attributes)
 
 
 @op("QMoE", domain=MICROSOFT)
+@lacks(
+    *("fc3_zero_points", "router_weights", "fc1_global_scale", "fc2_global_scale"),
+    *("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale"),
+    swiglu_limit_after_activation=0,
+    use_sparse_mixer=0,
+)
+@forwards(to=_mixture)
 def quantised_mixture_of_experts(
     ctx: Context,
     x: Array,
     logits: Array,
     w1: Array,
-    scales1: Array,
+    scales1: Array | None,
     b1: Array | None,
     w2: Array,
-    scales2: Array,
+    scales2: Array | None = None,
     b2: Array | None = None,
     w3: Array | None = None,
     scales3: Array | None = None,
@@ -131,15 +137,25 @@ def quantised_mixture_of_experts(
     accuracy_level: int = 0,
     block_size: int = 0,
     expert_weight_bits: int = 4,
+    fc1_expert_weight_bits: int | None = None,
+    fc2_expert_weight_bits: int | None = None,
+    fc3_expert_weight_bits: int | None = None,
     quant_type: str = "int",
+    weights_prepacked: int = -1,
     **attributes: Any,
 ) -> Array:
     """`accuracy_level` is the least accuracy allowed for `x`, which we never lower."""
     bits = expert_weight_bits
     if quant_type != "int" or bits not in (2, 4, 8) or any(z is not None for z in (w3, scales3, b3)):
         raise Unsupported("it supports two layers of integer weights, of 2, 4 or 8 bits")
+    if {fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits} - {None, bits}:
+        raise Unsupported(f"every layer must have the {bits} bits of expert_weight_bits")
+    if weights_prepacked not in (-1, 0):
+        raise Unsupported("weights in a kernel's layout are not supported; export with weights_prepacked=0")
+    if scales1 is None or scales2 is None:
+        raise InvalidModel("integer weights need their scales")
     if scales1.ndim == 3 and scales1.shape[2] > 1 and scales1.shape[2] * block_size != x.shape[-1]:
         raise InvalidModel(f"the scales do not fit blocks of {block_size}")
     layers = _Layer(w1, b1, scales1, zeros1, bits), _Layer(w2, b2, scales2, zeros2, bits)
     attributes["normalize_routing_weights"] = 1  # as ONNX Runtime's CPU provider does, whatever the file says
-    return _mixture(ctx, x, logits, *layers, **only(attributes, of=_mixture))
+    return _mixture(ctx, x, logits, *layers, **attributes)

@@ -102,7 +102,8 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> list[Array]:
-    if {k_quant_type, v_quant_type} != {"NONE"} or k_scale is not None or v_scale is not None:
+    has_scales = k_scale is not None or v_scale is not None
+    if {k_quant_type, v_quant_type} != {"NONE"} or kv_cache_bit_width or has_scales:
         raise Unsupported(
             "a quantised key and value cache is not supported; export the model with a float one"
         )

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul
 from onnx2jax.ops.quantised.matmul import Matrix, pack_matrix
 from onnx2jax.ops.recurrent import lstm
@@ -38,6 +39,7 @@ Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]
 
 
 @op("DynamicQuantizeLSTM", domain=MICROSOFT)
+@forwards(to=lstm)
 def dynamic_quantize_lstm(
     ctx: Context,
     x: Array,

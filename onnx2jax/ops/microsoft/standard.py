@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from onnx2jax.errors import Unsupported
 from onnx2jax.ops import conv, generators, indexing, sampling, shape, stateful
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.forwarding import forwards, lacks
 from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.tagged import channels_first, channels_last
 from onnx2jax.ops.values import Array, Namespace, PackedBy, Static
@@ -14,7 +15,7 @@ from onnx2jax.ops.windows import Ints
 
 op("GatherND", domain=MICROSOFT)(indexing.gather_nd)
 op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)
-op("LinearAttention", domain=MICROSOFT)(stateful.linear_attention)
+op("LinearAttention", domain=MICROSOFT)(lacks(state_window=0)(stateful.linear_attention))
 op("Trilu", domain=MICROSOFT)(generators.trilu)
 
 
@@ -29,21 +30,20 @@ def inverse(x: Array) -> Array:
 
 
 @op("CausalConvWithState", domain=MICROSOFT, upcast=True)
+@lacks(channels_last=0, input_channel_offset=0, input_channels=0, ndim=1)
+@lacks(state_channels_last=-1, state_length=0, state_update_capacity=0, state_window=0)
+@forwards(to=stateful.causal_conv_with_state)
 def causal_conv_with_state(
+    ctx: Context,
     x: Array,
     weight: Array,
     bias: Array | None = None,
     past_state: Array | None = None,
-    *,
-    activation: str = "none",
-    dilation: int = 1,
-    ndim: int = 1,
+    **attributes: Any,
 ) -> list[Array]:
-    if ndim != 1:
-        raise Unsupported("only one spatial axis is supported")
-    return stateful.causal_conv_with_state(
-        x, weight, bias, past_state, activation=activation, dilation=dilation
-    )
+    if ctx.wants(2):
+        raise Unsupported("the output state_update is not supported")
+    return [*stateful.causal_conv_with_state(x, weight, bias, past_state, **attributes), None]
 
 
 def _pack_channels_last_kernel(

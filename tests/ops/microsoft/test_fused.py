@@ -75,6 +75,9 @@ def case(kind, inputs, outputs="y", **attributes):
             [X, normal(3, 1, 3), normal(3), normal(2, 3, 2)],
             "y, s",
             ndim=1,
+            channels_last=0,
+            state_channels_last=-1,
+            state_window=0,
             activation="silu",
         ),
         case(

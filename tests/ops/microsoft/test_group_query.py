@@ -98,7 +98,8 @@ def test_a_length_past_the_cache_is_no_answer():
         onnx2jax.compile(model, check=True)(**feeds)
 
 
-def test_a_quantised_cache_is_refused():
-    model, feeds = step("token", k_quant_type="PER_TENSOR")
+@pytest.mark.parametrize("options", [{"k_quant_type": "PER_TENSOR"}, {"kv_cache_bit_width": 4}])
+def test_a_quantised_cache_is_refused(options):
+    model, feeds = step("token", **options)
     with pytest.raises(onnx2jax.Unsupported, match="quantised key and value cache"):
         onnx2jax.compile(model)(**feeds)

@@ -13,12 +13,17 @@ from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array
 
 # Whether each rule takes (decay, beta).
-_RULES = {
+UPDATE_RULES = {
     "linear": (False, False),
     "gated": (True, False),
     "delta": (False, True),
     "gated_delta": (True, True),
 }
+
+
+def require_rule(name: str, decay: Array | None, beta: Array | None) -> None:
+    if UPDATE_RULES.get(name) != (decay is not None, beta is not None):
+        raise InvalidModel(f"the update_rule {name!r} does not fit the decay and beta that are given")
 
 
 def _by_token(x: Array, heads: int, dtype: Any) -> Array:
@@ -46,18 +51,40 @@ def linear_attention(
     v_num_heads: int = 0,
 ) -> list[Array]:
     """`chunk_size` is a hint that does not change the result."""
-    if _RULES.get(update_rule) != (decay is not None, beta is not None):
-        raise InvalidModel(f"the update_rule {update_rule!r} does not fit the decay and beta that are given")
-    heads, working = v_num_heads or kv_num_heads, jnp.promote_types(query.dtype, np.float32)
-    q, k = _by_token(query, q_num_heads, working), _by_token(key, kv_num_heads, working)
-    v = _by_token(value, heads, working)
-    if q_num_heads % kv_num_heads or heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
+    heads = v_num_heads or kv_num_heads
+    if kv_num_heads < 1 or q_num_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
         raise InvalidModel("q_num_heads or v_num_heads, not both, may be a multiple of kv_num_heads")
-    length, batch, _, width = k.shape
-    q, k = (jnp.repeat(x, heads // kv_num_heads, 2) for x in (q, k))
-    q = q.reshape(length, batch, heads, q_num_heads // kv_num_heads, width) * (scale or width**-0.5)
+    require_rule(update_rule, decay, beta)
+    counts = q_num_heads, kv_num_heads, heads
+    return attend_linearly(ctx, query, key, value, past_state, decay, beta, counts, scale)
+
+
+def attend_linearly(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    past_state: Array | None,
+    decay: Array | None,
+    beta: Array | None,
+    counts: tuple[int, int, int],
+    scale: float,
+) -> list[Array]:
+    """`counts` are the heads of the query, key and value. Each value head has a state of its own."""
+    working = jnp.promote_types(query.dtype, np.float32)
+    q, k, v = (_by_token(x, count, working) for x, count in zip((query, key, value), counts, strict=True))
+    (query_heads, key_heads, heads), (length, batch, _, width) = counts, k.shape
+    if heads % key_heads or (query_heads % heads and heads % query_heads):
+        raise InvalidModel(
+            f"{query_heads} query, {key_heads} key and {heads} value heads do not group evenly"
+        )
+    if not width or q.shape[3] != width:
+        raise InvalidInput("the heads of the query and the key must have the same size, of 1 or more")
+    readers = max(query_heads, heads)
+    q, k = jnp.repeat(q, readers // query_heads, 2), jnp.repeat(k, heads // key_heads, 2)
+    q = q.reshape(length, batch, heads, readers // heads, width) * (scale or width**-0.5)
     gates = None if decay is None else jnp.exp(_by_token(decay, heads, working))
-    rates = None if beta is None else _by_token(beta, beta.shape[-1], working)
+    rates = None if beta is None else _by_token(beta, 1 if beta.shape[-1:] == (1,) else heads, working)
     shape = (batch, heads, width, v.shape[3])
     initial = jnp.zeros(shape, query.dtype) if past_state is None else past_state
     if initial.shape != shape:

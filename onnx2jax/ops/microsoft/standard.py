@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.errors import Unsupported
+from onnx2jax.errors import InvalidInput, Unsupported
 from onnx2jax.ops import conv, generators, indexing, sampling, shape, stateful
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.forwarding import forwards, lacks
@@ -15,7 +15,6 @@ from onnx2jax.ops.windows import Ints
 
 op("GatherND", domain=MICROSOFT)(indexing.gather_nd)
 op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)
-op("LinearAttention", domain=MICROSOFT)(lacks(state_window=0)(stateful.linear_attention))
 op("Trilu", domain=MICROSOFT)(generators.trilu)
 
 
@@ -27,6 +26,34 @@ def expand_dims(xp: Namespace, x: Array, axis: Static[int]) -> Array:
 @op("Inverse", domain=MICROSOFT, upcast=True)
 def inverse(x: Array) -> Array:
     return jnp.linalg.inv(x)
+
+
+@op("LinearAttention", domain=MICROSOFT)
+@lacks(state_window=0)
+def linear_attention(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    past_state: Array | None = None,
+    decay: Array | None = None,
+    beta: Array | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+) -> list[Array]:
+    """`kv_num_heads` counts the value's heads; the key may have fewer. `chunk_size` is only a hint."""
+    # Unlike the standard, ONNX Runtime lets a node give an input that its rule does not read.
+    gated, delta = stateful.UPDATE_RULES.get(update_rule, (False, False))
+    decay, beta = decay if gated else None, beta if delta else None
+    stateful.require_rule(update_rule, decay, beta)
+    if query.ndim != 3 or key.ndim != 3 or not query.shape[2]:
+        raise InvalidInput("the query and the key must be [batch, time, heads * size]")
+    counts = q_num_heads, key.shape[2] * q_num_heads // query.shape[2], kv_num_heads
+    return stateful.attend_linearly(ctx, query, key, value, past_state, decay, beta, counts, scale)[:2]
 
 
 @op("CausalConvWithState", domain=MICROSOFT, upcast=True)

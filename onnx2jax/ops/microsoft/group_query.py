@@ -139,6 +139,7 @@ def group_query_attention(
     mask = (position < total)[:, None, None]
     if causal:
         mask &= band(queries, capacity, first - start, max(local_window_size - 1, -1), 0)
+        mask &= local_window_size != 0  # a window of no keys, where the band would have no limit
     elif local_window_size >= 0:
         raise InvalidModel("local_window_size needs causal attention")
     if attention_bias is not None:

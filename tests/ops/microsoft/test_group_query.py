@@ -57,6 +57,11 @@ def test_positions_biases_and_scores(name, qk_output):
     assert_matches(*step(name, extra, "y, k, v, qk", do_rotary=1, softcap=2.0, qk_output=qk_output))
 
 
+@pytest.mark.parametrize("window", [0, 1])
+def test_the_narrowest_windows(window):
+    assert_matches(*step("chunk", local_window_size=window))
+
+
 def test_padded_chunks_of_several_sequences():
     model, feeds = step((3, 8, (5, 4), 8), TABLES | {16: np.int32([3, 1])}, do_rotary=1)
     (y, k, _), (want, keys, _) = onnx2jax.compile(model)(**feeds), reference(model, feeds)

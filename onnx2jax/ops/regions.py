@@ -126,6 +126,8 @@ def _bin_masks(first: Array, last: Array, bins: int, size: int) -> Array:
 def max_roi_pool(
     ctx: Context, x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Array:
+    if len(pooled_shape) != 2:
+        raise InvalidModel("pooled_shape must be a height and a width")
     height, width = pooled_shape
 
     def pool(x: Array, image: Array, box: Array) -> Array:

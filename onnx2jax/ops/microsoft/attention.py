@@ -112,6 +112,8 @@ def _self_attention(
         raise InvalidModel(f"the weights' {projected.shape[-1]} columns are not a query, a key and a value")
     if past_present_share_buffer and past is not None and past_length is None:
         raise InvalidModel("past_present_share_buffer needs the input past_sequence_length")
+    if past is not None and past.shape[:1] != (2,):
+        raise InvalidInput("past must hold the keys and the values along its first axis")
     query, key, value = (split_heads(x, num_heads) for x in jnp.split(projected, np.cumsum(sizes[:2]), -1))
     past_key, past_value = (None, None) if past is None else past
     length = past_length if past_present_share_buffer and past is not None else None
@@ -179,7 +181,10 @@ def _projections(query: Array, key: Array | None, value: Array | None, bias: Arr
         query = query + biases[0]
         if key.ndim == 3:  # with heads, they come from a cache and have their bias already
             key, value = key + biases[1], value + biases[2]
-    return [split_heads(x, count) for x in (query, key, value)]
+    heads = [split_heads(x, count) for x in (query, key, value)]
+    if any(x.shape[1] != count for x in heads):
+        raise InvalidInput(f"the key and the value must have num_heads={count} heads")
+    return heads
 
 
 def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
@@ -283,7 +288,13 @@ def rotary_embedding(
 ) -> Array:
     """ONNX Runtime never reads `scale`, and `is_packed_batching` lifts a limit that we do not have."""
     pairs = rotary_embedding_dim // 2 or cos_cache.shape[1]
-    heads = split_heads(x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * pairs))
+    if pairs < 1:
+        raise InvalidModel("it rotates nothing: cos_cache is empty, or rotary_embedding_dim is negative")
+    heads = split_heads(x, num_heads or (0 if rotary_embedding_dim else x.shape[-1] // (2 * pairs)))
+    if not rotary_embedding_dim and heads.shape[3] // 2 != pairs:
+        raise InvalidModel(
+            f"heads of size {heads.shape[3]} need rotary_embedding_dim to rotate {pairs} pairs"
+        )
     if position_ids.ndim < 2:  # the position of the first item
         position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2])
     # ONNX Runtime reads a wider table as if its rows had this width.

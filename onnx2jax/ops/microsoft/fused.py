@@ -7,7 +7,7 @@ from typing import Annotated
 
 import jax.numpy as jnp
 
-from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 from onnx2jax.ops import activations, conv, linalg, products
 from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.context import Context
@@ -38,9 +38,13 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
 def _activation(name: str, *in_order: float, **by_name: float | None) -> Callable[[Array], Array]:
     if name not in _ACTIVATIONS:
         raise Unsupported(f"the fused activation {name!r} is not supported")
-    names = list(inspect.signature(_ACTIVATIONS[name]).parameters)[1:]
-    given = dict(zip(names, in_order, strict=False)) | {k: v for k, v in by_name.items() if k in names}
-    return partial(_ACTIVATIONS[name], **{key: value for key, value in given.items() if value is not None})
+    function = _ACTIVATIONS[name]
+    names = list(inspect.signature(function).parameters)[1:]
+    given = dict(zip(names, in_order, strict=False))
+    given |= {key: value for key, value in by_name.items() if key in names and value is not None}
+    if missing := [key for key in names if key not in given | (function.__kwdefaults__ or {})]:
+        raise InvalidModel(f"the fused activation {name!r} lacks its {listed(missing)}")
+    return partial(function, **given)
 
 
 @op("Gelu", domain=MICROSOFT, elementwise=True, upcast=True)

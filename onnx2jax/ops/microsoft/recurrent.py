@@ -56,6 +56,8 @@ def dynamic_quantize_lstm(
     r_zero: Array,
     **attributes: Any,
 ) -> list[Array]:
+    if any(x.shape[:1] != (len(w),) for x in (w_scale, w_zero, r_scale, r_zero)) or len(r) != len(w):
+        raise InvalidModel("each direction needs its weights, scales and zero points")
     inputs, states = (
         tuple(_Projection(*parts) for parts in zip(*weights, strict=True))
         for weights in ((w, w_scale, w_zero), (r, r_scale, r_zero))

@@ -133,3 +133,16 @@ def test_a_decoder_attends_to_an_encoders_cache():
 def test_rotary_embedding(shape, positions, pairs, attributes):
     inputs = [normal(*shape), np.int64(positions), normal(6, pairs), normal(6, pairs, seed=1)]
     check_node("com.microsoft.RotaryEmbedding", inputs, fed=(0, 1), **attributes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "reason"),
+    [
+        ("RotaryEmbedding", [normal(2, 3, 16), np.int64([0]), normal(4, 2), normal(4, 2)], "heads of size 8"),
+        ("MultiHeadAttention", [normal(2, 3, 8), normal(2, 1, 5, 4), normal(2, 1, 5, 4)], "num_heads=2"),
+        ("Attention", [normal(1, 3, 4), normal(4, 12), None, None, normal(3, 1, 2, 1, 2)], "past must hold"),
+    ],
+)
+def test_tensors_that_contradict_the_heads_are_refused(kind, inputs, reason):
+    with pytest.raises(onnx2jax.Error, match=reason):
+        run(f"com.microsoft.{kind}", inputs, num_heads=2)

@@ -133,3 +133,9 @@ def test_more_tokens_than_position_embeddings_are_refused():
     model, feeds = node("com.microsoft.EmbedLayerNormalization", inputs)
     with pytest.raises(onnx2jax.InvalidInput, match="4 positions"):
         onnx2jax.compile(model).run(feeds)
+
+
+def test_a_fused_activation_without_its_parameters_is_refused():
+    model, feeds = node("com.microsoft.FusedConv", [X, normal(4, 3, 3)], activation="Clip")
+    with pytest.raises(onnx2jax.InvalidModel, match="lacks its 'low', 'high'"):
+        onnx2jax.compile(model)(**feeds)

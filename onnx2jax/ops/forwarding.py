@@ -14,6 +14,9 @@ def _declare(function: Any, added: list[Parameter]) -> Any:
     """Puts `added` into the signature that the registry reads, in place of any `**attributes`."""
     own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
     function.__signature__ = inspect.Signature(sorted(own + added, key=lambda p: p.kind))
+    # Pulse rules look up an attribute's default here.
+    keywords = [p for p in own + added if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
+    function.__kwdefaults__ = {p.name: p.default for p in keywords}
     return function
 
 
@@ -42,7 +45,6 @@ def lacks(*inputs: str, **defaults: int) -> Callable[[Function], Function]:
                     raise Unsupported(f"the attribute {name!r} is supported only at {default}, not {value!r}")
             return function(*args[:taken], **attributes)
 
-        checked.__kwdefaults__ = (function.__kwdefaults__ or {}) | defaults
         return _declare(checked, added)
 
     return decorate

@@ -9,13 +9,14 @@ import zlib
 import jax
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 from onnx.backend.test.loader import load_model_tests
 
 import onnx2jax
 from onnx2jax.ops.registry import INTERNAL, OPERATORS
 from onnx2jax.ops.values import Role
 from tests.ops.derivative_cases import NOT_DIFFERENTIABLE, WRITTEN
-from tests.support import normal
+from tests.support import assert_close, attributes, declared, graph, ints, normal
 
 importlib.import_module("onnx2jax.model")  # registers every operator
 
@@ -126,3 +127,72 @@ def test_derivatives_match_finite_differences(name):
     cases = cases_of(name)
     assert cases, "add a case to WRITTEN, or a reason to NOT_DIFFERENTIABLE, in derivative_cases.py"
     check_derivatives(*as_function(*cases[0]), second_order=zlib.crc32(name.encode()) % 3 == 0)
+
+
+# Near a kink, or where a slope is all but zero, the float32 differences above cannot judge.
+
+
+def of_one_input(body, x, **others):
+    return onnx2jax.compile(graph(body, x=declared(x), **others))
+
+
+def curvature(model, x):
+    return jax.hessian(lambda x: model(x).ravel()[0])(x).reshape(x.size, x.size)
+
+
+def test_mean_variance_normalization_of_close_values():
+    x = 1 + 1e-3 * normal(1, 1, 1, 4).astype(float)
+    with jax.enable_x64(True):
+        model = of_one_input("y = MeanVarianceNormalization(x)", x)
+        check_grads(model, (x,), 2, eps=1e-7, atol=1e-6, rtol=1e-6)
+
+
+def test_mean_variance_normalization_of_a_constant_has_the_slope_that_epsilon_sets():
+    x = np.ones((1, 1, 1, 2), np.float32)
+    model = of_one_input("y = MeanVarianceNormalization(x)", x)
+    assert_close(jax.jacrev(model)(x).reshape(2, 2), np.float32([[0.5, -0.5], [-0.5, 0.5]]) * 1e9)
+    assert np.isfinite(curvature(model, x)).all()
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 1e-14), (np.float32, 2e-6)])
+def test_a_saturated_rnn_has_its_curvature_to_the_rounding_of_tanh(dtype, error):
+    x, one = dtype([[[3], [5], [7], [-9], [30]]]), np.ones((1, 1, 1), dtype)
+    with jax.enable_x64(dtype is np.float64):
+        model = of_one_input("y = RNN<hidden_size=1>(x, w, w)", x, w=one)
+        got = np.diag(jax.hessian(lambda x: model(x).sum())(x).reshape(5, 5))
+    exact = x.ravel().astype(float)
+    np.testing.assert_allclose(got, -2 * np.tanh(exact) / np.cosh(exact) ** 2, 0, error)
+
+
+def test_a_saturated_rnn_carries_its_curvature_between_steps():
+    x, weights = 3 + normal(3, 2, 2).astype(float), np.ones((2, 2, 2))
+    with jax.enable_x64(True):
+        model = of_one_input('y = RNN<direction="bidirectional">(x, w, r)', x, w=weights / 2, r=weights)
+        check_grads(model, (x,), 2, modes=["rev"], eps=1e-4, atol=1e-9, rtol=1e-6)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_the_maximum_of_roi_align_has_a_slope_to_its_boxes(ratio):
+    """The step is too short to move a sample across a pixel, or the maximum to another corner."""
+    boxes, image = np.array([[0.3, 0.9, 4.4, 3.7], [2.2, 1.1, 7.3, 4.6]]), normal(1, 2, 6, 6).astype(float)
+    options = attributes(mode="max", output_height=2, output_width=2, sampling_ratio=ratio)
+    with jax.enable_x64(True):
+        model = of_one_input(f"y = RoiAlign{options}(image, x, i)", boxes, image=image, i=ints(0, 0))
+        check_grads(jax.jit(model), (boxes,), 1, eps=1e-6, atol=1e-7, rtol=1e-7)
+        assert jax.grad(lambda x: model(x).sum())(boxes).all()
+
+
+@pytest.mark.parametrize("bounds", [None, {"y": 3}])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_unique_gives_its_gradient_to_the_first_of_equal_slices(axis, bounds):
+    """Parting equal slices changes the result's shape, so finite differences say nothing here."""
+    rows, seeds, want = [[2, 1], [0, 5], [2, 1]], [[1, 2], [3, 4]], [[3, 4], [1, 2], [0, 0]]
+    x, seeds, want = (np.moveaxis(np.float32(z), 0, axis) for z in (rows, seeds, want))
+    model = onnx2jax.compile(graph(f"y = Unique<axis={axis}>(x)", x=declared(x)), bounds=bounds)
+
+    def total(x):
+        y = model(x)
+        return ((y.array if isinstance(y, onnx2jax.Padded) else y)[:2, :2] * seeds).sum()
+
+    slope = jax.jit(jax.grad(total)) if bounds else jax.grad(total)
+    assert_close(slope(x), want)

@@ -48,10 +48,3 @@ def lacks(*inputs: str, **defaults: int) -> Callable[[Function], Function]:
         return _declare(checked, added)
 
     return decorate
-
-
-def only(attributes: dict[str, Any], *, of: Callable[..., Any]) -> dict[str, Any]:
-    """`attributes`, provided that each is an optional keyword of the function."""
-    if unknown := attributes.keys() - (of.__kwdefaults__ or {}).keys():
-        raise Unsupported(f"the attribute {listed(sorted(unknown))} is not supported")
-    return attributes

@@ -1,6 +1,7 @@
 """Pooling over regions of interest. Each region is handled alone, and each of its axes apart."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.indexing import checked
+from onnx2jax.ops.products import unfused
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.values import Array, AsIs
@@ -58,7 +60,8 @@ def _mean_of_many(x: Array, image: Array, rows: _Samples, columns: _Samples) -> 
             .add(samples.weights / samples.count)
         )
 
-    return jnp.einsum("ih,hwc,jw->ijc", matrix(rows, x.shape[1]), x[image], matrix(columns, x.shape[2]))
+    factors = matrix(rows, x.shape[1]), x[image], matrix(columns, x.shape[2])
+    return unfused(partial(jnp.einsum, "ih,hwc,jw->ijc"), *factors)
 
 
 def _largest_term(x: Array, image: Array, rows: _Samples, columns: _Samples) -> Array:

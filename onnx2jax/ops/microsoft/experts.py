@@ -11,6 +11,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops import flow, products
 from onnx2jax.ops.context import Context
+from onnx2jax.ops.exponentials import softmax
 from onnx2jax.ops.forwarding import forwards, lacks
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
@@ -69,7 +70,7 @@ def _mixture(
     tokens, count = as_float(jnp, x).reshape(-1, x.shape[-1]), len(first.weights)
     if logits.shape != (tokens.shape[0], count):
         raise InvalidInput(f"the router must score {count} experts for each token")
-    shares, chosen = jax.lax.top_k(jax.nn.softmax(as_float(jnp, logits)), k)
+    shares, chosen = jax.lax.top_k(softmax(as_float(jnp, logits)), k)
     shares = shares / shares.sum(1, keepdims=True) if normalize_routing_weights else shares
 
     def activate(h: Array) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import tagged
-from onnx2jax.ops.forwarding import only
+from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.products import unfused
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
@@ -121,6 +121,7 @@ def _sums(
 
 
 @op("ConvInteger", accepts=(Permuted,))
+@forwards(to=_sums)
 def conv_integer(
     x: Codes,
     w: PackedKernel,
@@ -130,12 +131,13 @@ def conv_integer(
     carried: int = 0,
     **geometry: Any,
 ) -> Array:
-    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, carried, **only(geometry, of=_sums))
+    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, carried, **geometry)
     return tagged.channels_first(y)
 
 
 @op("QLinearConv", accepts=(Permuted,))
 @op("QLinearConv", domain=MICROSOFT, accepts=(Permuted,))
+@forwards(to=_sums)
 def qlinear_conv(
     x: Codes,
     x_scale: Array,
@@ -153,7 +155,7 @@ def qlinear_conv(
 ) -> Array:
     x = untagged(x) if channels_last else tagged.channels_last(x)
     scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w), single(y_scale))
-    steps = _sums(x, x_zero, w, w_zero, b, True, **only(geometry, of=_sums)) * scale
+    steps = _sums(x, x_zero, w, w_zero, b, True, **geometry) * scale
     y = encode(jnp, steps, single(y_zero), y_zero.dtype, carried)
     return y if channels_last else tagged.channels_first(y)
 

@@ -10,7 +10,6 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import onnx2jax
-from onnx2jax.ops.quantised import conv
 from onnx2jax.ops.registry import MICROSOFT, OPERATORS, find
 from tests.ops.derivative_cases import WRITTEN, M, call, codes, int32
 from tests.ops.quantised.support import node
@@ -68,8 +67,7 @@ def functions_of(operator):
 
 
 def our_defaults(operator):
-    functions = functions_of(operator) + ([conv._sums] if operator.name == "QLinearConv" else [])
-    parameters = [p for function in functions for p in inspect.signature(function).parameters.values()]
+    parameters = [p for f in functions_of(operator) for p in inspect.signature(f).parameters.values()]
     return [(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY]
 
 

@@ -52,7 +52,7 @@ def _needs_fixed_size(error: Exception) -> bool:
 
 def _is_library_refusal(error: Exception) -> bool:
     """Whether JAX or NumPy found that shapes or types do not fit, which operators leave to them."""
-    if not isinstance(error, TypeError | ValueError | IndexError | OverflowError):
+    if not isinstance(error, TypeError | ValueError | IndexError | ArithmeticError):
         return False
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):  # a misused tracer
         return False

@@ -93,7 +93,10 @@ def split_to_sequence(
     if size < 1:
         raise InvalidInput(f"the parts must be longer than {size}")
     parts = pieces(x, [min(size, length - start) for start in range(0, length, size)], axis)
-    return tuple(part.squeeze(axis) if split is None and not keepdims else part for part in parts)
+    # The standard ignores keepdims once there is a split. ONNX Runtime heeds it for a scalar one, and
+    # PyTorch's unbind relies on that. Longer parts, which ONNX Runtime refuses, follow the standard.
+    drops_axis = not keepdims and min(size, length) == 1
+    return tuple(part.squeeze(axis) if drops_axis else part for part in parts)
 
 
 @op("ConcatFromSequence")

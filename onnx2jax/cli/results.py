@@ -1,6 +1,7 @@
 """A model's outputs as NumPy arrays, and the files that hold them."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 import zipfile
@@ -16,6 +17,8 @@ from onnx2jax.ops.dtypes import is_float
 from onnx2jax.saving import replacing
 from onnx2jax.signature import Spec
 
+_LONGEST_KEY = 16_000  # characters; a zip holds names of 65,535 bytes
+
 
 def as_arrays(name: str, value: Any, spec: Spec | None = None) -> dict[str, np.ndarray]:
     """A sequence becomes `name.0`, `name.1`, ...; ZipMap's dicts a matrix, labelled by `name.keys`."""
@@ -29,6 +32,24 @@ def as_arrays(name: str, value: Any, spec: Spec | None = None) -> dict[str, np.n
     return {
         k: x for index, item in enumerate(value) for k, x in as_arrays(f"{name}.{index}", item, spec).items()
     }
+
+
+def saved_names(arrays: Sequence[tuple[str, str]]) -> list[str]:
+    """A key under which `np.load` finds each array, given as the name of its output and its own.
+
+    Of two that collide, a whole output keeps its name, and the other gets a number.
+    """
+    keys = [name.replace("\0", "\\x00")[:_LONGEST_KEY] for _, name in arrays]  # a zip ends a name at a NUL
+    reserved, taken = set(keys), set()
+    for index in sorted(range(len(keys)), key=lambda index: arrays[index][0] != keys[index]):
+        key = keys[index]
+        is_shadowed = key.endswith(".npy") and key.removesuffix(".npy") in reserved  # np.load tries both
+        if key in taken or is_shadowed:
+            numbered = (f"{key}#{number}" for number in itertools.count(2))
+            keys[index] = next(new for new in numbered if reserved.isdisjoint([new, f"{new}.npy"]))
+        taken.add(keys[index])
+        reserved.add(keys[index])
+    return keys
 
 
 def portable(value: Any, spec: Spec | None = None) -> np.ndarray:

@@ -20,10 +20,13 @@ def run_model(path: Path, entries: Sequence[str], target: Path | None, seed: int
         model = compile(path, **options)
     results.require_target(target, list(model.outputs), ".npy")
     feeds = read_inputs(model, entries)
-    arrays: dict[str, np.ndarray] = {}
     with progress("Compiling and running"):
-        for name, value in model.run(feeds, rng=jax.random.key(seed)).items():
-            arrays |= results.as_arrays(name, value, model.outputs[name])
+        found = {
+            (output, name): array
+            for output, value in model.run(feeds, rng=jax.random.key(seed)).items()
+            for name, array in results.as_arrays(output, value, model.outputs[output]).items()
+        }
+    arrays = dict(zip(results.saved_names(list(found)), found.values(), strict=True))
     if target is not None:
         results.save(target, arrays)
     types = {name: "string" if x.dtype.kind == "U" else x.dtype.name for name, x in arrays.items()}

@@ -49,11 +49,13 @@ def stream_model(
         arrays = {
             name: spools.get(name) or results.portable(y, model.outputs[name]) for name, y in outputs.items()
         }
-        results.save(target, arrays, rate)
+        keys = results.saved_names([(name, name) for name in arrays])
+        saved = dict(zip(keys, arrays.values(), strict=True))
+        results.save(target, saved, rate)
     data: dict[str, Any] = stream_facts(stream) | {"file": str(target), "rate": rate}
     for name, y in arrays.items():
         data["outputs"][name] |= {"dtype": y.dtype.name, "shape": list(y.shape)}
-    lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in arrays.items()])
+    lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in saved.items()])
     return Report(data, ["Outputs", *lines, f"Wrote {target}" + (f" at {rate} Hz" if rate else "")])
 
 

@@ -86,3 +86,23 @@ def test_a_failed_write_leaves_the_old_file(cli, monkeypatch):
     monkeypatch.setattr(os, "fsync", full_disk)
     assert "No space" in cli("run m.onnx both.npz -o y.npz", SUBTRACT, code=1).stderr
     assert (Path("y.npz").read_text(), set(os.listdir())) == ("old", before)
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (["s.0", "s.0#2"], ["s.0#3", "s.0", "s.0#2"]),
+        (["file", "allow_pickle"], ["s.0", "file", "allow_pickle"]),
+        (["y.npy", "y"], ["s.0", "y.npy#2", "y"]),
+        (["y\0a", "y\0b"], ["s.0", "y\\x00a", "y\\x00b"]),
+        (["y" * 70_000, "y" * 70_001], ["s.0", "y" * 16_000, "y" * 16_000 + "#2"]),
+    ],
+    ids=["item", "keyword", "suffix", "nul", "long"],
+)
+def test_no_output_replaces_another(cli, names, keys):
+    model = graph("s = SequenceConstruct(a) p = Neg(a) q = Abs(a)", "s, p, q", a="float[2,3]")
+    for node, output, name in zip(model.graph.node[1:], model.graph.output[1:], names, strict=True):
+        node.output[0] = output.name = name
+    result = cli("run m.onnx a.npy -o y.npz --json", model)
+    assert list(json.loads(result.stdout)["outputs"]) == keys
+    assert_close([np.load("y.npz")[key] for key in keys], [A, -A, abs(A)])

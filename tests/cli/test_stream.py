@@ -114,3 +114,11 @@ def test_a_sample_rate_that_the_model_records_is_enforced(cli):
     soundfile.write("x.wav", SOUND[:, 0], 44100)
     (model := conv(1, 1)).metadata_props.add(key="sample_rate", value="16000")
     assert "takes 16000 Hz" in cli("stream m.onnx x.wav -o y.wav", model, code=2).stderr
+
+
+def test_no_output_replaces_another(cli):
+    np.save("x.npy", x := normal(5))
+    model = graph("y = Neg(x) z = Abs(x)", "y, z", x="float[T]")
+    model.graph.node[1].output[0] = model.graph.output[1].name = "y.npy"
+    cli("stream m.onnx x.npy --axis T -o y.npz", model)
+    assert_close([np.load("y.npz")[key] for key in ("y", "y.npy#2")], [-x, abs(x)])

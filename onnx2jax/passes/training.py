@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnx2jax import limits
 from onnx2jax.errors import InvalidModel, listed
 from onnx2jax.graph import Graph, Node, derived, make_node
 from onnx2jax.ops.randomness import dropout
@@ -14,27 +15,50 @@ from onnx2jax.passes.prune import prune
 
 def attach_gradient_bodies(graph: Graph) -> Graph:
     """Gives each Gradient node a copy of the nodes that it differentiates."""
-    for node in graph.nodes:
-        if node.op.function is gradient:
-            # One at a time, so that a later Gradient can differentiate an earlier one.
-            attached = node.replace(attributes={**node.attributes, "body": _body(graph, node)})
-            graph = graph.with_nodes(attached if other is node else other for other in graph.nodes)
-    return graph
+    if not any(node.op.function is gradient for node in graph.nodes):
+        return graph
+    attached: dict[Node, Node] = {}
+    # In order, so that a later Gradient can differentiate an earlier one.
+    for index, (node, part) in enumerate(_differentiated(graph).items()):
+        nodes = tuple(attached.get(other, other) for other in part.nodes)
+        body = _copied(prune(part.with_nodes(nodes)), f"gradient {index}")
+        attached[node] = node.replace(attributes={**node.attributes, "body": body})
+    return graph.with_nodes(attached.get(node, node) for node in graph.nodes)
 
 
-def _body(graph: Graph, node: Node) -> Graph:
-    inputs = (*node.attributes.get("xs", ()), *node.attributes.get("zs", ()))
-    target = node.attributes.get("y", "")
-    known = {*graph.inputs, *graph.captures, *graph.producers}
-    if unknown := [name for name in (*inputs, target) if name not in known]:
-        raise InvalidModel(f"{node.label}: the graph has no tensor {listed(unknown)}")
-    body = prune(Graph(inputs, graph.nodes, (target,)))
-    defined = {
-        *inputs,
-        *body.producers,
-        *(n for x in body.walk() for g in x.subgraphs.values() for n in g.inputs),
-    }
-    return _renamed(body, {name: derived(name, next(filter(None, node.outputs), "")) for name in defined})
+def _differentiated(graph: Graph) -> dict[Node, Graph]:
+    """The part of the graph behind each Gradient node. The copies are counted before any is made."""
+    places = {name: place for place, node in enumerate(graph.nodes) for name in node.outputs if name}
+    known = {*graph.inputs, *graph.captures, *places}
+    sizes = {node: sum(1 for _ in graph.with_nodes([node]).walk()) for node in graph.nodes}
+    orders: dict[Node, int] = {}
+    parts, total = {}, 0
+    for node in (node for node in graph.nodes if node.op.function is gradient):
+        inputs = (*node.attributes.get("xs", ()), *node.attributes.get("zs", ()))
+        target = node.attributes.get("y", "")
+        if unknown := [name for name in (*inputs, target) if name not in known]:
+            raise InvalidModel(f"{node.label}: the graph has no tensor {listed(unknown)}")
+        found, pending, given = set(), [target], set(inputs)
+        while pending:
+            name = pending.pop()
+            if name in places and name not in given and places[name] not in found:
+                found.add(places[name])
+                pending += graph.nodes[places[name]].reads
+        nodes = tuple(graph.nodes[place] for place in sorted(found))
+        orders[node] = 1 + max((orders.get(other, 0) for other in nodes), default=0)
+        limits.enforce(orders[node], limits.GRADIENT_ORDER, "Gradient nodes that differentiate one another")
+        sizes[node] += sum(sizes[other] for other in nodes)
+        total += sizes[node]
+        limits.enforce(total, limits.DIFFERENTIATED_NODES, "nodes that Gradient nodes differentiate")
+        parts[node] = Graph(inputs, nodes, (target,))
+    return parts
+
+
+def _copied(body: Graph, purpose: str) -> Graph:
+    """With new names, which are numbers so that copies do not multiply long ones."""
+    inner = (name for node in body.walk() for graph in node.subgraphs.values() for name in graph.inputs)
+    defined = (*body.inputs, *body.producers, *inner)
+    return _renamed(body, {name: derived(str(number), purpose) for number, name in enumerate(defined)})
 
 
 def _renamed(graph: Graph, names: Mapping[str, str]) -> Graph:

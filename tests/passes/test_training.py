@@ -33,3 +33,26 @@ def test_a_dropout_at_inference_leaves_no_randomness_in_the_program(outputs):
     stored = {"ratio": np.float32(0.5), "training": False}
     model = onnx2jax.compile(graph("y, mask = Dropout(x, ratio, training)", outputs, x="float[3]", **stored))
     assert "random" not in str(jax.make_jaxpr(model)(normal(3)))
+
+
+def chained(step, count):
+    """Each step has the gradient of the one before it."""
+    slope = "g{j} = " + GRADIENT + '<xs=["x"], y="t{i}">(x) '
+    steps = " ".join((slope + step).format(i=i, j=i + 1) for i in range(count))
+    return graph(f"t0 = Sin(x) {steps}", f"t{count}", x="float[3]")
+
+
+def test_a_fourth_derivative():
+    assert_close(onnx2jax.compile(chained("t{j} = Identity(g{j})", 4))(normal(3)), np.sin(normal(3)))
+
+
+@pytest.mark.parametrize(
+    ("step", "count", "says"),
+    [
+        ("t{j} = Add(t{i}, g{j})", 40, "differentiate one another"),
+        ("t{j} = Sin(t{i})", 500, "nodes that Gradient"),
+    ],
+)
+def test_gradient_nodes_that_multiply_are_refused(step, count, says):
+    with pytest.raises(onnx2jax.Unsupported, match=f"past the limit on .*{says}"):
+        onnx2jax.compile(chained(step, count))

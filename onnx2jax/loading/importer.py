@@ -3,11 +3,12 @@
 It reads the proto itself, because onnx-ir cannot read the map types that ZipMap exports declare.
 """
 
+import hashlib
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -26,6 +27,9 @@ from onnx2jax.ops.values import TEXT
 from onnx2jax.signature import Spec
 
 _LITERALS: dict[str, Any] = {"value_int": np.int64, "value_float": np.float32, "value_string": TEXT}
+_LONGEST_INLINED_NAME = 1024
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -81,7 +85,8 @@ class _Importer:
         self.functions = LocalFunctions(skeleton.proto.functions)
         # The main graph's names are the user's, so they are claimed before any subgraph's.
         self.taken = dict.fromkeys(map(_escaped, defined_names(skeleton.proto.graph)), 1)
-        self.node_count = 0
+        self.node_count = self.inlined_bytes = 0
+        self.decoded: dict[Hashable, tuple[object, Any]] = {}
 
     def run(self) -> Loaded:
         model = self.loaded.skeleton.proto
@@ -100,12 +105,30 @@ class _Importer:
     def _count(self, nodes: int) -> None:
         limits.enforce(nodes, limits.EXPANDED_NODES, "nodes after function expansion")
 
+    def _once(self, proto: object, what: Hashable, read: Callable[[], T]) -> T:
+        """What is read from a function's body is shared by all of its calls."""
+        key = id(proto), what
+        if key not in self.decoded:
+            self.decoded[key] = proto, read()  # the proto is kept, so that its id stays its own
+        return self.decoded[key][1]
+
+    def _count_bytes(self, size: int) -> None:
+        self.inlined_bytes += size
+        what = "the bytes of names and attributes after function expansion"
+        limits.enforce(self.inlined_bytes, limits.EXPANDED_BYTES, what)
+
+    def _qualified(self, name: str, scope: _Scope) -> str:
+        if not scope.calls:
+            return text(name)
+        self._count_bytes(len(scope.prefix) + len(name))
+        return _shortened(scope.prefix + text(name))
+
     def _define(self, name: str, scope: _Scope) -> str:
         if not name:
             return ""
         if name in scope.names.maps[0]:
             raise InvalidModel(f"the name {name!r} is defined twice")
-        unique = stem = _escaped(scope.prefix + text(name))
+        unique = stem = _escaped(self._qualified(name, scope))
         if scope.depth or scope.calls:
             while unique in self.taken:
                 self.taken[stem] += 1
@@ -128,18 +151,25 @@ class _Importer:
             self._node(node, scope, nodes)
         outputs = tuple(_produced(value.name, scope) for value in graph.output)
         for value in (*graph.input, *graph.output):
-            self.loaded.specs.setdefault(scope.names[value.name], read_spec(value.type))
+            self.loaded.specs.setdefault(scope.names[value.name], self._spec(value))
         return Graph(inputs, tuple(nodes), outputs)
+
+    def _spec(self, value: onnx.ValueInfoProto) -> Spec:
+        return self._once(value, "spec", lambda: read_spec(value.type))
 
     def _node(self, node: onnx.NodeProto, scope: _Scope, nodes: list[Node]) -> None:
         self.node_count += 1
         self._count(self.node_count)
-        name = scope.prefix + text(node.name or next(filter(None, node.output), node.op_type))
+        name = self._qualified(node.name or next(filter(None, node.output), node.op_type), scope)
         if undefined := [value for value in node.input if value and value not in scope.names]:
             raise InvalidModel(f"node {name!r} reads {undefined[0]!r}, which nothing defines")
         inputs = [scope.names[value] if value else "" for value in node.input]
-        attributes = _resolved(node, scope)
-        kind, domain = text(node.op_type), opsets.domain_of(node)
+        attributes = self._resolved(node, scope)
+        kind, domain = self._once(node, "kind", lambda: (text(node.op_type), opsets.domain_of(node)))
+        if scope.calls:
+            protos = (attribute.proto for attribute in attributes.values())
+            sizes = (self._once(a, "size", a.ByteSize) for a in protos if a.type != a.GRAPH)
+            self._count_bytes(sum(sizes) + sum(map(len, (kind, domain, *node.input, *attributes))))
         function = self.functions.called_by(node)
         operator = None if function else opsets.resolve(kind, domain, scope.opsets)
         if function is None and operator is None and (domain, kind) != ("", "Constant"):
@@ -160,6 +190,15 @@ class _Importer:
         while inputs and not inputs[-1]:
             inputs.pop()
         nodes.append(Node(name, operator or opsets.missing(kind, domain), tuple(inputs), outputs, values))
+
+    def _resolved(self, node: onnx.NodeProto, scope: _Scope) -> dict[str, _Attribute]:
+        """A node's attributes. One that refers to an attribute which the caller left out is left out too."""
+        written = self._once(node, "attributes", lambda: {text(a.name): a for a in node.attribute})
+        found = {
+            name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else _Attribute(a, scope)
+            for name, a in written.items()
+        }
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
 
     def _standard_function(
         self, node: onnx.NodeProto, inputs: list[str], attributes: Mapping[str, _Attribute], scope: _Scope
@@ -185,10 +224,10 @@ class _Importer:
             raise InvalidModel(f"node {name!r} has more inputs than the function that it calls")
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
         versions = {**scope.opsets, **opsets.read_opsets(function.opset_import)}
-        inner = _Scope(ChainMap(names), versions, {}, f"{name}/", scope.calls + 1, scope.depth)
+        inner = _Scope(ChainMap(names), versions, {}, f"{_shortened(name)}/", scope.calls + 1, scope.depth)
         defaults = {default.name: _Attribute(default, inner) for default in function.attribute_proto}
         inner = replace(inner, attributes=defaults | dict(attributes))
-        for node in in_order(function.node):
+        for node in self._once(function, "order", lambda: in_order(function.node)):
             self._node(node, inner, nodes)
         return [_produced(output, inner) for output in function.output]
 
@@ -200,7 +239,8 @@ class _Importer:
         values = {}
         for key, attribute in attributes.items():
             try:
-                values[key] = read_attribute(attribute.proto, types.get(key), self._array)
+                read = partial(read_attribute, attribute.proto, types.get(key), self._array)
+                values[key] = self._once(attribute.proto, types.get(key), read)
             except InvalidModel as error:
                 raise InvalidModel(f"{label}: attribute {key!r} {error}") from None
             if isinstance(values[key], onnx.GraphProto):
@@ -223,7 +263,8 @@ class _Importer:
         if len(values) != 1 or len(outputs) != 1 or (kind != "value" and literal is None):
             raise InvalidModel(f"node {name!r} (Constant) must have one value and one output")
         if literal is not None:
-            self.loaded.tensors[outputs[0]] = np.array(values[kind], literal)
+            array = self._once(attributes[kind].proto, kind, lambda: np.array(values[kind], literal))
+            self.loaded.tensors[outputs[0]] = array
         elif (stored := self._store(outputs[0], attributes[kind].proto.t)) != outputs[0]:
             return [make_node("Identity", [stored], outputs[0], name=name)]
         return []
@@ -237,12 +278,21 @@ class _Importer:
 
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
         slot = slot_of(tensor)
-        return decode(tensor) if slot is None else self.loaded.skeleton.arrays[slot]
+        if slot is not None:
+            return self.loaded.skeleton.arrays[slot]
+        return self._once(tensor, "array", lambda: decode(tensor))
 
 
 def _counts_in_a_vector(body: onnx.GraphProto) -> bool:
     """ONNX Runtime gives a loop's body its counter in the rank that the body declares."""
     return bool(body.input) and len(body.input[0].type.tensor_type.shape.dim) == 1
+
+
+def _shortened(name: str) -> str:
+    """Every name inside a function repeats those of the calls around it, so a huge one is cut short."""
+    if len(name) <= _LONGEST_INLINED_NAME:
+        return name
+    return f"{name[:64]}...{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def _escaped(name: str) -> str:
@@ -254,12 +304,3 @@ def _produced(name: str, scope: _Scope) -> str:
     if not scope.names.get(name):
         raise InvalidModel(f"nothing produces the output {name!r}")
     return scope.names[name]
-
-
-def _resolved(node: onnx.NodeProto, scope: _Scope) -> dict[str, _Attribute]:
-    """A node's attributes. One that refers to an attribute which the caller left out is left out too."""
-    found = {
-        text(a.name): scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else _Attribute(a, scope)
-        for a in node.attribute
-    }
-    return {name: attribute for name, attribute in found.items() if attribute is not None}

@@ -187,6 +187,9 @@ class _Importer:
         if (domain, kind) == ("", "Constant"):
             nodes += self._constant(name, outputs, attributes, values)
             return
+        if operator and operator.name in ("Loop", "Scan") and "declared" in operator.attributes:
+            specs = map(self._spec, attributes["body"].proto.g.output if "body" in attributes else ())
+            values["declared"] = tuple((spec.dtype, spec.shape) for spec in specs)
         while inputs and not inputs[-1]:
             inputs.pop()
         nodes.append(Node(name, operator or opsets.missing(kind, domain), tuple(inputs), outputs, values))

@@ -1,15 +1,18 @@
 """What the control-flow operators share."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import InvalidModel, NotStatic
+from onnx2jax.errors import Error, InvalidModel, NotStatic
 from onnx2jax.ops.tagged import Padded, Wide, untagged
-from onnx2jax.ops.values import Array, concrete, describe, is_static, traced, warn_narrowed
+from onnx2jax.ops.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
+
+Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
+"""The type and sizes that a body declares for each of its outputs, as far as it does."""
 
 
 class Irregular(Exception):
@@ -80,3 +83,34 @@ def stacked(rows: Sequence[Any], index: int) -> Array:
                 f"{describe(rows[0])}, then {describe(row)}"
             )
     return np.stack(rows) if is_static(rows[0]) else jnp.stack(rows)
+
+
+def no_rows(first_trip: Callable[[], Sequence[Any]], declared: Declared) -> list[Any]:
+    """The scan outputs of zero trips. `first_trip` gives the rows of a trip that never runs.
+
+    As in ONNX Runtime, a declared size counts. Any other is that of the trip, or 0 if there is none.
+    """
+    try:
+        rows = first_trip()
+    except InvalidControlFlow:
+        raise
+    except (Error, NeedsHost) as obstacle:  # the body need not fit inputs that it never sees
+        is_declared = all(shape is not None and _are_numbers(shape) for _, shape in declared)
+        if isinstance(obstacle, NeedsHost) and not is_declared:
+            raise
+        return [_as_declared(np.zeros((0,) * (1 + len(s or ())), t or np.float32), s) for t, s in declared]
+    return [
+        None if y is None else _as_declared(stacked([y], index)[:0], shape)
+        for index, (y, (_, shape)) in enumerate(zip(rows, declared, strict=True))
+    ]
+
+
+def _are_numbers(sizes: Sequence[int | str | None]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _as_declared(empty: Array, shape: Sequence[int | str | None] | None) -> Array:
+    if shape is None or 1 + len(shape) != empty.ndim:
+        return empty
+    pairs = zip(shape, empty.shape[1:], strict=True)
+    return empty.reshape(0, *(size if isinstance(size, int) else found for size, found in pairs))

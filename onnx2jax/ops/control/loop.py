@@ -13,12 +13,14 @@ from onnx2jax.errors import Error
 from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.control.common import (
+    Declared,
     InvalidControlFlow,
     Irregular,
     carriable,
     carried,
     decided,
     layout_of,
+    no_rows,
     single_boolean,
     stacked,
 )
@@ -55,11 +57,12 @@ def loop(
     condition: PreferStatic | None = None,
     *state: AsIs,
     body: Subgraph,
+    declared: Declared,
     counter_rank: int = 0,
 ) -> list[Any]:
     """The body's condition always counts, even if the node omits its own, as in ONNX Runtime.
 
-    `counter_rank` is not ONNX's: the loader sets it where the body declares its counter as a vector.
+    The loader adds `declared`, and sets `counter_rank` where the body declares its counter as a vector.
     """
     if (
         body.input_count != 2 + len(state)
@@ -73,7 +76,7 @@ def loop(
     if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
         raise InvalidControlFlow(f"the trip count must be a single integer, not {describe(trips)}")
     go = _TRUE if condition is None else condition
-    running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank)
+    running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared)
     single_boolean(running.condition)
     if ctx.on_host or running.never_runs:
         return running.one_by_one()
@@ -103,6 +106,7 @@ class _Loop:
     condition: Any
     state: list[Any]
     counter_shape: tuple[int, ...]
+    declared: Declared
 
     @property
     def most_trips(self) -> Any:
@@ -217,15 +221,11 @@ class _Loop:
         return decided(condition)
 
     def _no_rows(self) -> list[Any]:
-        """Empty scan outputs, whose other sizes are those that a first trip would give."""
         if not any(self.ctx.outputs[len(self.state) :]):
             return []
         counter = self._swept(jnp.zeros((), int64()), 0)
-        try:
-            inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
-            rows = self._wanted(self.body(*inputs, *self.state, step=0)[1:])
-        except InvalidControlFlow:
-            raise
-        except Error:  # the body need not fit inputs that it never sees
-            return [np.zeros(0, np.float32) for _ in self.ctx.outputs[len(self.state) :]]
-        return [None if y is None else stacked([y], index)[:0] for index, y in enumerate(rows)]
+        inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
+        return no_rows(
+            lambda: self._wanted(self.body(*inputs, *self.state, step=0)[1:]),
+            self.declared[1 + len(self.state) :],
+        )

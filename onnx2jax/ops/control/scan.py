@@ -11,7 +11,15 @@ from onnx2jax.errors import InvalidInput
 from onnx2jax.ops import flow
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.control.common import InvalidControlFlow, carriable, carried, layout_of, stacked
+from onnx2jax.ops.control.common import (
+    Declared,
+    InvalidControlFlow,
+    carriable,
+    carried,
+    layout_of,
+    no_rows,
+    stacked,
+)
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Static, describe, is_static
 
@@ -23,6 +31,7 @@ def scan(
     ctx: Context,
     *inputs: Array,
     body: Subgraph,
+    declared: Declared,
     num_scan_inputs: int,
     scan_input_axes: Ints = None,
     scan_input_directions: Ints = None,
@@ -43,8 +52,12 @@ def scan(
     frames = [jnp.moveaxis(x, normalise(axis, x.ndim), 0)[:: -1 if back else 1] for x, axis, back in layout]
     if any(x.shape[0] != frames[0].shape[0] for x in frames):
         raise InvalidInput("the scanned inputs differ in length")
-    run = _one_by_one if ctx.on_host and frames[0].shape[0] else _traced
-    state, rows = run(body, list(inputs[:count]), frames)
+    state = list(inputs[:count])
+    if frames[0].shape[0] == 0:
+        blanks = [jnp.zeros(x.shape[1:], x.dtype) for x in frames]
+        rows = no_rows(lambda: body(*state, *blanks, step=0)[count:], declared[count:])
+    else:
+        state, rows = (_one_by_one if ctx.on_host else _traced)(body, state, frames)
     layout = zip(rows, *_geometry(scan_output_axes, scan_output_directions, len(rows)), strict=True)
     return [
         *state,
@@ -92,6 +105,7 @@ def batched_scan(
     lengths: Static[list[int]] | None = None,
     *inputs: Array,
     body: Subgraph,
+    declared: Declared,
     num_scan_inputs: int,
     directions: Ints = None,
 ) -> list[Array]:
@@ -99,7 +113,14 @@ def batched_scan(
     count, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
 
     def one(*item: Array) -> list[Any]:
-        return scan(ctx, *item, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        return scan(
+            ctx,
+            *item,
+            body=body,
+            declared=declared,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
 
     if lengths is None and not ctx.on_host:
         return jax.vmap(one)(*inputs)

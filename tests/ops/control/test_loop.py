@@ -192,3 +192,26 @@ def test_a_long_loop_that_appends_runs_from_the_host(trips, wrap):
     nodes = f"e = SequenceEmpty() z, s = Loop(m, yes, x, e) <body = {body}> y = ConcatFromSequence<axis=0>(s)"
     proto = graph(nodes, x="float[2]", m=np.int64(trips), **CONSTANTS)
     assert_close([wrap(onnx2jax.compile(proto))(X)], reference(proto, {"x": X}))
+
+
+@pytest.mark.parametrize(
+    ("row", "step"),
+    [
+        ("float[3]", "s = Gather(x, first)"),
+        ("int32[K]", "r = Gather(x, first) p = Cast<to=9>(r) u = Compress(r, p) s = Cast<to=6>(u)"),
+        ("float[1,3]", "a = Unsqueeze(i, zero) e = Add(a, one) s = Slice(x, a, e)"),
+        ("int64[2,3]", "s = NonZero(x)"),
+    ],
+    ids=["no fit", "type", "other size", "host"],
+)
+@pytest.mark.parametrize(
+    ("inputs", "wrap"), [("first, yes", jax.jit), ("n, yes", None), ("counted, yes", None), ('"", go', None)]
+)
+def test_zero_trips_give_the_rows_that_the_body_declares(row, step, inputs, wrap):
+    nodes = f"""r0 = Relu(x) total = ReduceSum<keepdims=0>(r0) counted = Cast<to=7>(total)
+        go = Cast<to=9>(total)
+        y = Loop({inputs}) <body = g (int64 i, bool c) => (bool k, {row} s) {{ k = Identity(c) {step} }}>"""
+    proto = graph(nodes, x="float[N,3]", n="int64", first=np.int64(0), **CONSTANTS)
+    feeds = {"x": normal(0, 3), "n": np.array(0)}
+    run = onnx2jax.compile(proto).run
+    assert_close([(wrap(run) if wrap else run)(feeds)["y"]], reference(proto, feeds))

@@ -57,3 +57,12 @@ def test_second_derivatives():
 def test_a_malformed_scan_is_named_with_the_cause(proto, cause):
     with pytest.raises(onnx2jax.InvalidModel, match=f"'sweep'.*{cause}"):
         onnx2jax.compile(proto)(normal(2), normal(3, 2))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("step", ["r = Reshape(f, lengths)", "r = Compress(f, keep)"])
+def test_no_frames_give_the_rows_that_the_body_declares(step, wrap):
+    body = f"g (f) => (int32[3,1] s) {{ keep = Cast<to=9>(f) {step} s = Cast<to=6>(r) }}"
+    nodes = f"y = Scan(x) <num_scan_inputs=1, scan_output_axes=[1], body = {body}>"
+    model = onnx2jax.compile(graph(nodes, x="float[?,?]", lengths=ints(3, 1)))
+    assert_close(wrap(model)(normal(0, 2)), np.zeros((3, 0, 1), np.int32))

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.control.common import whole
+from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.indexing import checked
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.shape import pieces
@@ -88,11 +90,14 @@ def split_to_sequence(
 ) -> Tensors:
     axis = normalise(axis, x.ndim)
     if split is not None and split.ndim:
+        limits.enforce(split.size, limits.SPLIT_PARTS, "the parts of a SplitToSequence")
         return tuple(pieces(x, split.tolist(), axis))
     size, length = 1 if split is None else split.item(), x.shape[axis]
     if size < 1:
         raise InvalidInput(f"the parts must be longer than {size}")
-    parts = pieces(x, [min(size, length - start) for start in range(0, length, size)], axis)
+    starts = range(0, length, size)
+    limits.enforce(len(starts), limits.SPLIT_PARTS, "the parts of a SplitToSequence")
+    parts = pieces(x, [min(size, length - start) for start in starts], axis)
     # The standard ignores keepdims once there is a split. ONNX Runtime heeds it for a scalar one, and
     # PyTorch's unbind relies on that. Longer parts, which ONNX Runtime refuses, follow the standard.
     drops_axis = not keepdims and min(size, length) == 1
@@ -112,13 +117,15 @@ def concat_from_sequence(
 
 
 @op("SequenceMap")
-def sequence_map(sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]:
+def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]:
     if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
         raise InvalidInput("the sequences must be equally long")
-    rows = [
-        body(item, *(other[index] if isinstance(other, tuple) else other for other in others), step=index)
-        for index, item in enumerate(sequence)
-    ]
+    rows = []
+    with in_nest(ctx) as history:
+        for index, item in enumerate(sequence):
+            history.count_trace()
+            rest = (other[index] if isinstance(other, tuple) else other for other in others)
+            rows.append(body(item, *rest, step=index))
     return [tuple(whole(row[index]) for row in rows) for index in range(body.output_count)]
 
 

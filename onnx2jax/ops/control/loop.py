@@ -24,6 +24,7 @@ from onnx2jax.ops.control.common import (
     single_boolean,
     stacked,
 )
+from onnx2jax.ops.control.nest import History, in_nest
 from onnx2jax.ops.control.while_loop import Step, while_loop
 from onnx2jax.ops.dtypes import int64, is_integer
 from onnx2jax.ops.registry import op
@@ -47,6 +48,7 @@ from onnx2jax.ops.values import (
 _ENDLESS = 2**31 - 1  # exporters write "while" as a trip count of INT64_MAX or INT32_MAX
 _LARGEST_BUFFER = 2**26  # items of scan outputs to set aside for trips that may never run
 _SHORT = 32  # XLA takes minutes over a long unrolled chain, where the host can run one compiled body
+_PATIENCE = 8  # enough for every way to trace or unroll four loops inside one another
 _TRUE = np.array(True)
 
 
@@ -76,17 +78,30 @@ def loop(
     if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
         raise InvalidControlFlow(f"the trip count must be a single integer, not {describe(trips)}")
     go = _TRUE if condition is None else condition
-    running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared)
-    single_boolean(running.condition)
-    if ctx.on_host or running.never_runs:
-        return running.one_by_one()
+    single_boolean(go)
+    with in_nest(ctx) as history:
+        running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared, history)
+        return running.one_by_one() if ctx.on_host or running.never_runs else _traced_or_unrolled(running)
+
+
+def _traced_or_unrolled(running: "_Loop") -> list[Any]:
+    trips, condition, history = running.trips, running.condition, running.history
+    can_unroll = is_static(condition) and running.is_short
+    # Trying both ways at every level of a nest would double the work with each, so a loop learns.
+    if can_unroll and history.failures >= _PATIENCE:
+        if history.blocked_by is not None:
+            raise NeedsHost(history.blocked_by)
+        return running.unrolled()
     try:
-        return running.traced()
+        results = running.traced()
+        history.failures = 0
+        return results
     except (Irregular, NeedsHost, NeedsValue) as obstacle:
         if trips is not None and getattr(obstacle, "value", None) is trips:
             raise
-        if is_static(running.condition) and running.is_short:
-            return running.one_by_one()
+        if can_unroll:
+            history.failures += 1
+            return running.unrolled()
         if isinstance(obstacle, Irregular):
             raise NeedsHost("the shapes that it carries change") from None
         raise
@@ -107,6 +122,7 @@ class _Loop:
     state: list[Any]
     counter_shape: tuple[int, ...]
     declared: Declared
+    history: History
 
     @property
     def most_trips(self) -> Any:
@@ -164,6 +180,7 @@ class _Loop:
 
         def step(index: Array, live: Array, old: list[Any]) -> tuple[Array, list[Any], list[Any]]:
             nonlocal always_true
+            self.history.count_trace()
             more, *results = self.body(
                 self._counter(index), _TRUE.reshape(self.condition.shape), *old, step=index, live=live
             )
@@ -191,6 +208,14 @@ class _Loop:
     def _wanted(self, results: Sequence[Any]) -> list[Any]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]
 
+    def unrolled(self) -> list[Any]:
+        self.history.blocked_by = None
+        try:
+            return self.one_by_one()
+        except NeedsHost as need:
+            self.history.blocked_by = need.reason
+            raise
+
     def one_by_one(self) -> list[Any]:
         """Unrolls the loop while tracing; on the host, runs the compiled body once for each trip."""
         if self.never_runs:
@@ -202,6 +227,7 @@ class _Loop:
             raise NeedsHost("its shapes change or depend on values, and its trip count is symbolic")
         rows: list[list[Any]] = []
         while (count is None or len(rows) < count) and self._goes_on(more, len(rows), state):
+            self.history.count_trace()
             index = np.full(self.counter_shape, len(rows), np.int64)
             more, *results = self.body(index, _TRUE.reshape(self.condition.shape), *state, step=len(rows))
             state = results[: len(state)]

@@ -20,6 +20,7 @@ from onnx2jax.ops.control.common import (
     no_rows,
     stacked,
 )
+from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, Static, describe, is_static
 
@@ -125,8 +126,10 @@ def batched_scan(
     if lengths is None and not ctx.on_host:
         return jax.vmap(one)(*inputs)
     items = []
-    for index, length in enumerate(lengths or [longest] * inputs[0].shape[0]):
-        results = one(*(x[index] for x in inputs[:count]), *(x[index, :length] for x in inputs[count:]))
-        filled = (jnp.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:])
-        items.append([*results[:count], *filled])
+    with in_nest(ctx) as history:
+        for index, length in enumerate(lengths or [longest] * inputs[0].shape[0]):
+            history.count_trace()
+            results = one(*(x[index] for x in inputs[:count]), *(x[index, :length] for x in inputs[count:]))
+            filled = (jnp.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:])
+            items.append([*results[:count], *filled])
     return [jnp.stack(column) for column in zip(*items, strict=True)]

@@ -10,6 +10,7 @@ from onnx2jax.call import Call
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.control.common import single_boolean
+from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.values import is_static
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.rules.sequences import stack
@@ -63,15 +64,17 @@ def scan(step: Step, call: Call) -> list[Any]:
         return along_time(step, call, lambda old, frames: plain(*old, *frames), state, inputs, axes, out_axes)
     trips, rows = inputs[0].shape[axes[0]], []
     limits.enforce(trips, limits.UNROLLED_TRIPS, "trips of a Scan unrolled in a stream")
-    for trip in range(trips):
-        places = [np.array(trips - 1 - trip if back else trip) for back in backward]
-        frames = [
-            op(step, call, "Gather", x, at, axis=axis)
-            for x, at, axis in zip(inputs, places, axes, strict=True)
-        ]
-        results = body(*state, *frames)
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
+    with in_nest(call.ctx) as history:
+        for trip in range(trips):
+            history.count_trace()
+            places = [np.array(trips - 1 - trip if back else trip) for back in backward]
+            frames = [
+                op(step, call, "Gather", x, at, axis=axis)
+                for x, at, axis in zip(inputs, places, axes, strict=True)
+            ]
+            results = body(*state, *frames)
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
     return [*state, *_stacked(step, call, rows, len(state), out_axes, out_backward)]
 
 
@@ -97,10 +100,12 @@ def loop(step: Step, call: Call) -> list[Any]:
     if trips is not None and not is_static(trips):
         raise NotStreamable("its trip count is computed from data")
     rows: list[Any] = []
-    while (trips is None or len(rows) < trips.item()) and decided(going):
-        limits.enforce(len(rows), limits.UNROLLED_TRIPS, "trips of a Loop unrolled in a stream")
-        going, *results = body(np.array(len(rows)), TRUE, *state)
-        state = results[: len(state)]
-        rows.append(results[len(state) :])
+    with in_nest(call.ctx) as history:
+        while (trips is None or len(rows) < trips.item()) and decided(going):
+            history.count_trace()
+            limits.enforce(len(rows), limits.UNROLLED_TRIPS, "trips of a Loop unrolled in a stream")
+            going, *results = body(np.array(len(rows)), TRUE, *state)
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
     zeros = [0] * len(call.ctx.outputs)
     return [*state, *_stacked(step, call, rows, len(state), zeros, zeros)]

@@ -9,6 +9,8 @@ from onnx2jax.loading.tensors import text
 from onnx2jax.ops.dtypes import from_onnx
 from onnx2jax.signature import Spec
 
+_MOST_FOLLOWED = 2**22
+
 
 def read_spec(declared: onnx.TypeProto) -> Spec:
     match declared.WhichOneof("value"):
@@ -37,7 +39,11 @@ def inferred_types(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     bare.CopyFrom(proto)
     bare.graph.ClearField("value_info")
     try:
-        bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+        shaped = onnx.shape_inference.infer_shapes(bare)
+        shapes = (declared.tensor_type.shape.dim for _, declared in _types(shaped.graph))
+        # To follow values too, ONNX makes an object for every item of every vector.
+        items = sum(max(shape[0].dim_value, 0) for shape in shapes if len(shape) == 1)
+        bare = shaped if items > _MOST_FOLLOWED else onnx.shape_inference.infer_shapes(bare, data_prop=True)
     except (
         onnx.shape_inference.InferenceError,
         onnx.checker.ValidationError,

@@ -1,6 +1,7 @@
 """One operator applied to ordinary values: on the host where it folds, else in the traced program."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import is_half
+from onnx2jax.ops.hosting import NOTABLE, made_on_host
 from onnx2jax.ops.registry import Operator
 from onnx2jax.ops.tagged import Padded, Tagged
 from onnx2jax.ops.values import (
@@ -87,26 +89,32 @@ class Call:
         return parameter.role
 
     def _run(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
-        operands = [x for x, role in zip(args, roles, strict=True) if x is not None and role not in _NOT_DATA]
+        operands = _operands(args, roles)
         if self.op.host or any(map(is_text, operands)):
             if not self.ctx.on_host:
                 raise NeedsHost("it works on text or maps, which XLA cannot hold")
             if self.op.host or self.op.foldable:
-                return self._fold([_fetched(x) for x in args], attributes)
+                args = [_fetched(x) for x in args]
+                operands = _operands(args, roles)
+                size = self._size(args, roles, attributes)
+                return made_on_host(self.ctx, lambda: self._fold(args, attributes), size, operands)
         known = all(map(is_static, operands)) and not self.op.random
         if (known and self.op.foldable) or self.op.grows:
-            size = self._size(args, operands, attributes)
+            size = self._size(args, roles, attributes)
             if known and self.op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
-                if size > max((x.size for x in operands), default=0):
-                    limits.enforce(size, limits.FOLDED_ELEMENTS, "the items of a constant folded on the host")
+                fold = functools.partial(self._fold, self._restored(args, roles, operands), attributes)
                 try:
-                    return self._fold(self._restored(args, roles, operands), attributes)
+                    return made_on_host(self.ctx, fold, size, operands)
                 except jax.errors.InconclusiveDimensionOperation:
                     pass  # symbolic dimensions: the program decides
         if known and self.must_fold and not self.op.foldable and not any(map(callable, attributes.values())):
-            with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-                return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
+            size = self._traced_size(args, roles, attributes)
+            return made_on_host(self.ctx, lambda: self._eagerly(args, roles, attributes), size, operands)
         return self._trace(args, roles, attributes)
+
+    def _eagerly(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
 
     def _restored(self, args: list[Any], roles: list[Role], operands: list[Any]) -> list[Any]:
         """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known."""
@@ -121,16 +129,47 @@ class Call:
             for x, role in zip(args, roles, strict=True)
         ]
 
-    def _size(self, args: list[Any], operands: list[Any], attributes: dict[str, Any]) -> Any:
+    def _size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
         """About how many items the result has, before anything is allocated."""
         if self.op.grows is not None:
             size = math.prod(self.op.grows(*args, **attributes))
             if not is_symbolic(size):
                 limits.enforce(size, limits.TENSOR_ELEMENTS, "the items of one tensor")
             return size
+        operands = list(filter(is_static, _operands(args, roles)))
         if self.op.elementwise:
             return math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
-        return max((x.size for x in operands), default=0)
+        sizes = [x.size for x in operands]
+        size = sum(sizes) if sum(sizes) > NOTABLE else max(sizes, default=0)
+        if self.op.host or self.op.bounded or not operands:
+            return size
+        # A trace takes a millisecond, so cheap bounds rule out most calls first.
+        if (
+            _most_items(*operands) > max(size, NOTABLE)
+            or size * _stretch(attributes) > limits.FOLDED_ELEMENTS
+        ):
+            found = self._traced_size(args, roles, attributes)
+            return max(size, found) if found > NOTABLE else size
+        return size
+
+    def _traced_size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> int:
+        """The items of the largest tensor that the operator makes, from a trace that computes nothing."""
+        abstract = {
+            index: jax.ShapeDtypeStruct(x.shape, _STAND_INS.get(x.dtype.kind, x.dtype))
+            for index, (x, role) in enumerate(zip(args, roles, strict=True))
+            if is_static(x) and (role is Role.ARRAY or (is_text(x) and role is Role.AS_IS))
+        }
+
+        def run(tensors: dict[int, Any]) -> None:
+            self._invoke(jnp, [tensors.get(index, x) for index, x in enumerate(args)], attributes)
+
+        try:
+            with jax.enable_x64(True):
+                equations = jax.make_jaxpr(run)(abstract).eqns
+        except (NeedsHost, NeedsValue, jax.errors.JAXTypeError):  # it needs to see values
+            return 0
+        sizes = (getattr(y.aval, "size", 0) for equation in equations for y in equation.outvars)
+        return max((size for size in sizes if not is_symbolic(size)), default=0)
 
     def _invoke(self, xp: Any, args: list[Any], attributes: dict[str, Any]) -> Any:
         injected = [xp if name == "xp" else self.ctx for name in self.op.injected]
@@ -155,6 +194,30 @@ class Call:
 
 _WIDER = {np.dtype(f"{kind}4"): np.dtype(f"{kind}8") for kind in "iuf"}
 _NOT_DATA = (Role.STATIC, Role.SHAPED)
+_MOST_AXES = 64
+_STAND_INS = {"O": np.dtype(np.int64), "T": np.dtype(np.uint8)}
+
+
+def _operands(args: list[Any], roles: list[Role]) -> list[Any]:
+    return [x for x, role in zip(args, roles, strict=True) if x is not None and role not in _NOT_DATA]
+
+
+def _most_items(first: np.ndarray, *others: np.ndarray) -> int:
+    """A cheap bound on what can outgrow all operands together: indices that pick slices of the first.
+
+    An empty axis counts as one item, since a reduction over it, or an empty index, leaves the rest whole.
+    """
+    whole = math.prod(filter(None, first.shape))
+    piece = whole // max(min(first.shape, default=1), 1)
+    indices = (x for x in others if x.dtype in (np.int32, np.int64))
+    bounds = (math.prod(filter(None, x.shape)) * (piece if x.size else whole) for x in indices)
+    return max([whole, *bounds])
+
+
+def _stretch(attributes: Mapping[str, Any]) -> int:
+    """A cheap bound on how many times larger strides, dilations and the like can make a weight."""
+    lists = (x for x in attributes.values() if isinstance(x, list) and len(x) <= _MOST_AXES)
+    return math.prod(n for items in lists for n in items if isinstance(n, int) and n > 1)
 
 
 def _literal(value: Any) -> np.ndarray:

@@ -37,7 +37,7 @@ def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
     return jnp.stack(coordinates[::-1]), count
 
 
-@op("NonZero", bounded=True)
+@op("NonZero", bounded=True, grows=lambda x: (x.ndim, int(np.count_nonzero(x))) if is_static(x) else ())
 def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
     if ctx.bound is None or is_static(x):

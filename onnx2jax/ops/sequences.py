@@ -1,5 +1,6 @@
 """Sequences, which are tuples of tensors, and optionals, which are a value or None."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.control.common import whole
 from onnx2jax.ops.control.nest import in_nest
+from onnx2jax.ops.hosting import joined
 from onnx2jax.ops.indexing import checked
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.shape import pieces
@@ -112,8 +114,9 @@ def concat_from_sequence(
         raise InvalidInput("the sequence is empty")
     if ctx.on_host and not any(isinstance(x, jax.core.Tracer) for x in sequence):
         sequence = tuple(map(np.asarray, sequence))  # XLA would compile a program with one argument for each
-    xp, parts = (np, sequence) if all(map(is_static, sequence)) else (jnp, traced(sequence))
-    return xp.stack(parts, axis) if new_axis else xp.concatenate(parts, axis)
+    xp = np if all(map(is_static, sequence)) else jnp
+    join = partial(xp.stack if new_axis else xp.concatenate, axis=axis)
+    return joined(ctx, join, sequence) if xp is np else join(traced(sequence))
 
 
 @op("SequenceMap")

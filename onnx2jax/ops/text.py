@@ -37,7 +37,7 @@ def _regex(pattern: str, *, longest: bool = False) -> Any:
         raise InvalidModel(f"the pattern {pattern!r} is not valid RE2: {error}") from None
 
 
-@op("StringConcat", host=True)
+@op("StringConcat", host=True, grows=lambda x, y: np.broadcast_shapes(x.shape, y.shape))
 def string_concat(x: Array, y: Array) -> Array:
     x, y = np.broadcast_arrays(x, y)
     return np.array([a + b for a, b in zip(_items(x), _items(y), strict=True)], TEXT).reshape(x.shape)

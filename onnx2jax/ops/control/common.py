@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import Error, InvalidModel, NotStatic
+from onnx2jax.ops.context import Context
+from onnx2jax.ops.hosting import joined
 from onnx2jax.ops.tagged import Padded, Wide, untagged
 from onnx2jax.ops.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
 
@@ -67,7 +69,7 @@ def layout_of(values: Any) -> Any:
     return tree, [(x.shape, x.dtype) for x in leaves]
 
 
-def stacked(rows: Sequence[Any], index: int) -> Array:
+def stacked(ctx: Context, rows: Sequence[Any], index: int) -> Array:
     """One scan output, from iterations that ran one by one."""
     rows = [whole(row) for row in rows]
     if not all(map(is_static, rows)):
@@ -82,10 +84,10 @@ def stacked(rows: Sequence[Any], index: int) -> Array:
                 f"scan output {index} differs in shape or type between iterations: "
                 f"{describe(rows[0])}, then {describe(row)}"
             )
-    return np.stack(rows) if is_static(rows[0]) else jnp.stack(rows)
+    return joined(ctx, np.stack, rows) if is_static(rows[0]) else jnp.stack(rows)
 
 
-def no_rows(first_trip: Callable[[], Sequence[Any]], declared: Declared) -> list[Any]:
+def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Any]], declared: Declared) -> list[Any]:
     """The scan outputs of zero trips. `first_trip` gives the rows of a trip that never runs.
 
     As in ONNX Runtime, a declared size counts. Any other is that of the trip, or 0 if there is none.
@@ -100,7 +102,7 @@ def no_rows(first_trip: Callable[[], Sequence[Any]], declared: Declared) -> list
             raise
         return [_as_declared(np.zeros((0,) * (1 + len(s or ())), t or np.float32), s) for t, s in declared]
     return [
-        None if y is None else _as_declared(stacked([y], index)[:0], shape)
+        None if y is None else _as_declared(stacked(ctx, [y], index)[:0], shape)
         for index, (y, (_, shape)) in enumerate(zip(rows, declared, strict=True))
     ]
 

@@ -235,7 +235,10 @@ class _Loop:
         if not rows:
             return [*state, *self._no_rows()]
         columns = enumerate(zip(*rows, strict=True))
-        return [*state, *(None if column[0] is None else stacked(column, index) for index, column in columns)]
+        return [
+            *state,
+            *(None if column[0] is None else stacked(self.ctx, column, index) for index, column in columns),
+        ]
 
     def _goes_on(self, condition: Any, trips: int, state: list[Any]) -> bool:
         if trips == limits.UNROLLED_TRIPS + 1 and any(concrete(x) is None for x in jax.tree.leaves(state)):
@@ -252,6 +255,7 @@ class _Loop:
         counter = self._swept(jnp.zeros((), int64()), 0)
         inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
         return no_rows(
+            self.ctx,
             lambda: self._wanted(self.body(*inputs, *self.state, step=0)[1:]),
             self.declared[1 + len(self.state) :],
         )

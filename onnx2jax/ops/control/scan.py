@@ -56,9 +56,11 @@ def scan(
     state = list(inputs[:count])
     if frames[0].shape[0] == 0:
         blanks = [jnp.zeros(x.shape[1:], x.dtype) for x in frames]
-        rows = no_rows(lambda: body(*state, *blanks, step=0)[count:], declared[count:])
+        rows = no_rows(ctx, lambda: body(*state, *blanks, step=0)[count:], declared[count:])
+    elif ctx.on_host:
+        state, rows = _one_by_one(ctx, body, state, frames)
     else:
-        state, rows = (_one_by_one if ctx.on_host else _traced)(body, state, frames)
+        state, rows = _traced(body, state, frames)
     layout = zip(rows, *_geometry(scan_output_axes, scan_output_directions, len(rows)), strict=True)
     return [
         *state,
@@ -91,13 +93,15 @@ def _traced(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list
     return flow.scan(step, carriable(state), (jnp.arange(frames[0].shape[0]), frames))
 
 
-def _one_by_one(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
+def _one_by_one(
+    ctx: Context, body: Subgraph, state: list[Any], frames: list[Array]
+) -> tuple[list[Any], list[Array]]:
     rows = []
     for index in range(frames[0].shape[0]):
         results = body(*state, *(x[index] for x in frames), step=index)
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    return state, [stacked(column, index) for index, column in enumerate(zip(*rows, strict=True))]
+    return state, [stacked(ctx, column, index) for index, column in enumerate(zip(*rows, strict=True))]
 
 
 @op("Scan")

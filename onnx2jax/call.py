@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import is_half
 from onnx2jax.ops.hosting import NOTABLE, made_on_host
@@ -187,8 +188,11 @@ class Call:
         return self._invoke(jnp, args, attributes)
 
     def _fold(self, args: list[Any], attributes: dict[str, Any]) -> Any:
-        with np.errstate(all="ignore"):
-            result = self._invoke(np, args, attributes)
+        try:
+            with np.errstate(all="ignore"):
+                result = self._invoke(np, args, attributes)
+        except (ValueError, IndexError) as error:  # NumPy refuses shapes from C, with no frame to tell by
+            raise InvalidInput(str(error)) from error
         return list(map(_as_static, result)) if isinstance(result, list) else _as_static(result)
 
 

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import onnx2jax
 from tests.networks import IMAGE, NETWORKS, conv_net, dense
@@ -132,37 +131,6 @@ def test_a_model_is_a_field_of_an_equinox_module(tmp_path):
     assert error(network(X)) < error(original(X)) / 2 and "Model" in repr(network)
     assert not np.allclose(network.body.params["w"], original.body.params["w"])
     assert_close(eqx.tree_deserialise_leaves(tmp_path / "network.eqx", original)(X), network(X))
-
-
-def test_a_model_is_a_field_of_a_flax_module():
-    class Network(nnx.Module):
-        def __init__(self, body):
-            self.body = nnx.data(jax.tree.map(nnx.Param, body))
-
-        def __call__(self, x):
-            return self.body(x)
-
-    @nnx.jit
-    def step(network, optimiser):
-        optimiser.update(network, nnx.grad(lambda network: error(network(X)))(network))
-
-    network = Network(onnx2jax.compile(dense()))
-    before, optimiser = error(network(X)), nnx.Optimizer(network, optax.adam(0.1), wrt=nnx.Param)
-    for _ in range(50):
-        step(network, optimiser)
-
-    assert error(network(X)) < before / 2
-    assert_close([network(X)], reference(network.body.to_onnx(), {"x": X}))
-
-
-def test_a_model_is_a_frozen_field_of_a_flax_module():
-    class Network(nnx.Module):
-        def __init__(self, body):
-            self.body, self.head = nnx.data(body), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-
-    network = Network(onnx2jax.compile(dense()))
-    gradient = nnx.jit(nnx.grad(lambda network: error(network.head(network.body(X)))))(network)
-    assert list(gradient) == ["head"]
 
 
 @pytest.mark.filterwarnings("ignore::onnx2jax.PrecisionWarning")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax import limits
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.ml.tables import Strings, choice
 from onnx2jax.ops.registry import MICROSOFT, op
@@ -22,6 +23,8 @@ def _items(x: Array) -> list[str]:
 
 def _padded(rows: Sequence[list[str]], shape: tuple[int, ...], pad: str) -> np.ndarray:
     width = max(map(len, rows), default=0)
+    most = limits.FOLDED_ELEMENTS + limits.FOLDED_GROWTH * sum(map(len, rows))
+    limits.enforce(len(rows) * width, most, "the items of a tensor made on the host")
     return np.array([row + [pad] * (width - len(row)) for row in rows], TEXT).reshape(*shape, width)
 
 

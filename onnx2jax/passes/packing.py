@@ -3,15 +3,17 @@
 XLA would repeat that work on every call, and in every iteration of a loop.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from onnx2jax.graph import Graph, Node, derived
-from onnx2jax.ops.values import Role
+from onnx2jax.ops.values import Role, is_text
 from onnx2jax.passes.prune import prune
 
 
 def split_packing(
-    graph: Graph, params: Collection[str], buffers: Collection[str], constants: Collection[str]
+    graph: Graph, params: Collection[str], buffers: Collection[str], constants: Mapping[str, np.ndarray]
 ) -> tuple[Graph, Graph]:
     """The packing graph, whose outputs are the weights that the second graph captures."""
     weights, small = {*params, *buffers}, set(buffers)
@@ -27,7 +29,9 @@ def split_packing(
         ):
             return False  # quantised weights stay small
         return all(
-            not name or name in constants or (name in weights and _is_data(node, index))
+            not name
+            or (name in constants and not is_text(constants[name]))
+            or (name in weights and _is_data(node, index))
             for index, name in enumerate(node.inputs)
         )
 

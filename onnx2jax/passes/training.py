@@ -1,5 +1,6 @@
 """Prepares the two operators that need to see the graph around them: Gradient and Dropout."""
 
+import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,6 +18,7 @@ def attach_gradient_bodies(graph: Graph) -> Graph:
     """Gives each Gradient node a copy of the nodes that it differentiates."""
     if not any(node.op.function is gradient for node in graph.nodes):
         return graph
+    graph = graph.map_nodes(_seeded)
     attached: dict[Node, Node] = {}
     # In order, so that a later Gradient can differentiate an earlier one.
     for index, (node, part) in enumerate(_differentiated(graph).items()):
@@ -24,6 +26,13 @@ def attach_gradient_bodies(graph: Graph) -> Graph:
         body = _copied(prune(part.with_nodes(nodes)), f"gradient {index}")
         attached[node] = node.replace(attributes={**node.attributes, "body": body})
     return graph.with_nodes(attached.get(node, node) for node in graph.nodes)
+
+
+def _seeded(node: Node) -> Node:
+    """A random node takes its key from its names, but its copy must draw the same numbers."""
+    if not node.op.random or "seed" in node.attributes:
+        return node
+    return node.replace(attributes={**node.attributes, "seed": zlib.crc32(repr(node.outputs).encode())})
 
 
 def _differentiated(graph: Graph) -> dict[Node, Graph]:

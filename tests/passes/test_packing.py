@@ -27,3 +27,8 @@ def test_work_on_weights_fails_only_in_a_branch_that_runs(nodes):
     assert_close(jax.jit(jax.grad(lambda m: m(X, True).sum()))(model).params["w"], X)
     with pytest.raises(onnx2jax.Error, match=r"^node '[gb]' .*(out of range|does not fit)"):
         model(X, False)
+
+
+def test_text_is_not_packed_with_its_stored_indices():
+    proto = graph("y = Gather(words, at)", words=np.array(["no", "yes"], object), at=np.arange(2000) % 2)
+    assert onnx2jax.compile(proto)().tolist() == ["no", "yes"] * 1000

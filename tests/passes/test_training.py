@@ -56,3 +56,9 @@ def test_a_fourth_derivative():
 def test_gradient_nodes_that_multiply_are_refused(step, count, says):
     with pytest.raises(onnx2jax.Unsupported, match=f"past the limit on .*{says}"):
         onnx2jax.compile(chained(step, count))
+
+
+def test_a_gradient_is_that_of_the_numbers_that_were_drawn():
+    body = 'n = RandomNormalLike(x) y = Mul(x, n) g = ai.onnx.preview.training.Gradient<xs=["x"], y="y">(x)'
+    y, slope = onnx2jax.compile(graph(body, "y, g", x="float[5]"))(np.ones(5, np.float32))
+    assert_close(slope, y)

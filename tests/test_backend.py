@@ -1,13 +1,15 @@
-"""The standard's node suite through `onnx2jax.backend`, with every case that fails listed beside why."""
+"""The standard's suites through `onnx2jax.backend`, with every case that fails listed beside why."""
 
+import dataclasses
 import functools
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.loader import DATA_DIR, load_model_tests
 from onnx.backend.test.runner import Runner
 
 import onnx2jax
@@ -45,6 +47,32 @@ def node_cases():
         return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
+def stored_cases(kind):
+    """Their models stay on disk until a test runs."""
+    cases = sorted(load_model_tests(kind=kind), key=lambda case: case.name)
+    return [pytest.param(case, id=case.name) for case in cases]
+
+
+def with_stored_data(case):
+    def tensors(folder, role):
+        return [onnx.load_tensor(path) for path in sorted(folder.glob(f"{role}_*.pb"))]
+
+    folders = sorted(Path(case.model_dir).glob("test_data_set_*"))
+    data_sets = [(tensors(folder, "input"), tensors(folder, "output")) for folder in folders]
+    assert data_sets
+    return dataclasses.replace(case, model=onnx.load(Path(case.model_dir, "model.onnx")), data_sets=data_sets)
+
+
+def with_light_model(case):
+    """A real network whose weights are all one constant, with the input that onnx's runner makes for it."""
+    stem = Path(DATA_DIR, "light", f"light_{case.model_name}")
+    model = onnx.load(f"{stem}.onnx")
+    initializers = {x.name for x in model.graph.initializer}
+    inputs = [Runner.generate_dummy_data(x) for x in model.graph.input if x.name not in initializers]
+    outputs = [onnx.load_tensor(f"{stem}_output_{index}.pb") for index in range(len(model.graph.output))]
+    return dataclasses.replace(case, model=model, data_sets=[(inputs, outputs)])
+
+
 def as_array(value):
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
@@ -75,8 +103,26 @@ def test_node_cases_pass_but_for_those_listed(shard):
     assert [case.name for case in cases if case.name in FAILING] == list(failures)
 
 
+def assert_passes_unless_listed(case):
+    with jax.enable_x64(True):
+        reason = failure(case)
+    jax.clear_caches()
+    assert (reason is not None) == (case.name in FAILING), reason or "it passes, but is listed as failing"
+
+
+@pytest.mark.parametrize("case", stored_cases("simple"))
+def test_simple_models_pass_but_for_those_listed(case):
+    assert_passes_unless_listed(with_stored_data(case))
+
+
+@pytest.mark.parametrize("case", stored_cases("real"))
+def test_light_models_pass_but_for_those_listed(case):
+    assert_passes_unless_listed(with_light_model(case))
+
+
 def test_every_listed_case_exists():
-    assert FAILING.keys() | EITHER_WAY <= {case.name for case in node_cases()}
+    cases = [*node_cases(), *load_model_tests(kind="simple"), *load_model_tests(kind="real")]
+    assert FAILING.keys() | EITHER_WAY <= {case.name for case in cases}
 
 
 def test_inputs_come_by_position_or_name_and_outputs_are_numpy():

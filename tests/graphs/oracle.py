@@ -97,7 +97,9 @@ def disagreement(got, expected):
     if got.shape != want.shape:
         return f"has shape {got.shape}, not {want.shape}" if expected.has_sure_shape else None
     if want.dtype.kind == "f":
-        allowed = HEADROOM * expected.noise + np.finfo(want.dtype).tiny  # XLA flushes subnormals
+        # A quotient has to be exact only on its way to a rounding, and XLA flushes subnormals.
+        last_bit = np.finfo(want.dtype).eps * np.abs(want) + np.finfo(want.dtype).tiny
+        allowed = HEADROOM * expected.noise + last_bit
         with np.errstate(invalid="ignore"):
             wrong = expected.judged & ~(np.abs(got.astype(np.float64) - want) <= allowed)
     else:

@@ -58,6 +58,7 @@ class Interpreter:
         """One node's outputs by name."""
         call = self.bind(node, values)
         with blaming(node, call.args, values), jax.named_scope(scope_name(node)):
+            node.op.check_inputs(call.args)
             outputs = propagate(call)
             if any(node.outputs[len(outputs) :]):
                 raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives only {len(outputs)}")

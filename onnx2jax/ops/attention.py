@@ -54,7 +54,7 @@ def band(queries: Any, keys: Any, offset: Any = 0, left: int = -1, right: int = 
 def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` by head, where neighbouring heads of `a` share one of `b`, which is not copied."""
     (batch, heads, rows, inner), groups = a.shape, b.shape[1]
-    if heads % groups:
+    if not groups or heads % groups:
         raise InvalidInput(f"{heads} query heads do not share {groups} key and value heads evenly")
     stacked = a.reshape(batch, groups, heads // groups * rows, inner)
     return products.matmul(ctx, stacked, b).reshape(batch, heads, rows, b.shape[3])
@@ -77,6 +77,8 @@ def attend(
     `bias` is added to the scores, and `mask` is true where a query sees a key; both broadcast to
     `[batch, heads, queries, keys]`. Scores are float32 or wider, and the output has the query's type.
     """
+    if query.shape[3] == 0 and scale is None:
+        raise InvalidInput("the heads are empty")
     working = np.float32 if is_half(query.dtype) else query.dtype
     scale = query.shape[3] ** -0.5 if scale is None else scale
     scaled = grouped_product(ctx, query.astype(working), key.astype(working).mT) * scale
@@ -201,7 +203,7 @@ def _modified(scores: Array, modifier: Subgraph | None) -> Array:
     return results[0]
 
 
-@op("FlexAttention", domain="ai.onnx.preview")
+@op("FlexAttention", domain="ai.onnx.preview", ranks={"q": 4, "k": 4, "v": 4})
 def flex_attention(
     ctx: Context,
     q: Array,
@@ -213,9 +215,6 @@ def flex_attention(
     score_mod: Subgraph | None = None,
     softmax_precision: int | None = None,
 ) -> Array:
-    if (q.ndim, k.ndim, v.ndim) != (4, 4, 4):
-        raise InvalidInput("Q, K and V must have rank 4")
-
     def softmax(scores: Array) -> Array:
         stated = scores.astype(available(jnp, softmax_precision or scores.dtype))
         stated = _modified(stated, score_mod)

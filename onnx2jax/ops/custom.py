@@ -31,7 +31,7 @@ def register_op(name: str, domain: str = "", since: int = 1) -> Callable[[Functi
     """
 
     def decorate(function: Function) -> Function:
-        @op(custom_name(name), domain="" if domain == "ai.onnx" else domain, since=since)
+        @op(custom_name(name), domain="" if domain == "ai.onnx" else domain, since=since, takes_anything=True)
         @wraps(function)
         def listing_outputs(*inputs: Any, **attributes: Any) -> Any:
             result = function(*inputs, **attributes)

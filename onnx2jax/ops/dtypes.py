@@ -67,3 +67,9 @@ def require_same_type(*tensors: Any) -> None:
     types = {np.dtype(np.int64) if x.dtype == object else x.dtype for x in tensors}
     if len(types) > 1:
         raise InvalidModel(f"the inputs must have one type, not {' and '.join(sorted(map(str, types)))}")
+
+
+def require_integers(name: str, tensor: Any) -> None:
+    """An empty tensor passes whatever its type: exporters write one for an input that they omit."""
+    if not is_integer(tensor.dtype) and not any(type(size) is int and not size for size in tensor.shape):
+        raise InvalidModel(f"{name} must be integers, not {tensor.dtype}")

@@ -13,7 +13,7 @@ from onnx2jax.ops import flow
 from onnx2jax.ops.axes import normalise, spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import available, int64, is_half, is_integer, require_same_type
-from onnx2jax.ops.registry import op
+from onnx2jax.ops.registry import at_least, op
 from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.tagged import Pinned, untagged
 from onnx2jax.ops.values import (
@@ -115,21 +115,27 @@ def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Ar
     return ctx.guarded(count, ok, "delta is zero, or an input is NaN")
 
 
-@op("EyeLike", grows=lambda x, **_: x.shape)
+@op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape)
 def eye_like(xp: Namespace, x: Shaped, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return xp.eye(rows, columns, k, dtype=available(xp, dtype or x.dtype))
 
 
-@op("Trilu")
+@op("Trilu", ranks={"x": at_least(2)})
 def trilu(xp: Namespace, x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     rows, columns = x.shape[-2:]
     offset, diagonal = xp.arange(columns) - xp.arange(rows)[:, None], 0 if k is None else k.reshape(())
     return xp.where(offset >= diagonal if upper else offset <= diagonal, x, xp.zeros((), x.dtype))
 
 
-@op("OneHot", grows=lambda indices, depth, values, **_: (*indices.shape, depth))
-def one_hot(xp: Namespace, indices: Array, depth: Static[int], values: Array, *, axis: int = -1) -> Array:
+def _classes(depth: Any) -> int:
+    """OneHot's depth may have any numeric type."""
+    return depth if is_symbolic(depth) else int(np.nan_to_num(depth))
+
+
+@op("OneHot", grows=lambda indices, depth, values, **_: (*indices.shape, _classes(depth)))
+def one_hot(xp: Namespace, indices: Array, depth: Static[float], values: Array, *, axis: int = -1) -> Array:
+    depth = _classes(depth)
     if depth < 1 or values.size != 2:
         raise InvalidInput("depth must be positive, and values must have two items")
     axis = normalise(axis, indices.ndim + 1)

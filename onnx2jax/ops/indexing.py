@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.axes import along, normalise, spread
+from onnx2jax.ops.axes import along, normalise, normalise_all, spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.derivatives import jvp_of
 from onnx2jax.ops.dtypes import int64, is_float, is_integer, require_same_type
-from onnx2jax.ops.registry import op
+from onnx2jax.ops.registry import at_least, op
 from onnx2jax.ops.rounding import divide_exactly
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, is_symbolic, to_namespace
 
@@ -83,7 +83,7 @@ def _tuple_index(
     xp: Namespace, ctx: Context, x: Array, indices: Any, batch_dims: int = 0
 ) -> tuple[Array, ...]:
     depth = indices.shape[-1]
-    if batch_dims + depth > x.ndim or batch_dims >= indices.ndim:
+    if batch_dims + depth > x.ndim or not 0 <= batch_dims < indices.ndim:
         raise InvalidInput(f"indices of depth {depth} do not fit the data's rank")
     if indices.shape[:batch_dims] != x.shape[:batch_dims]:
         raise InvalidInput(f"the data and the indices must agree in their first {batch_dims} axes")
@@ -91,7 +91,7 @@ def _tuple_index(
     return (*batch, *(checked(xp, ctx, indices[..., i], x.shape[batch_dims + i]) for i in range(depth)))
 
 
-@op("GatherND")
+@op("GatherND", ranks={"indices": at_least(1)})
 def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, batch_dims: int = 0) -> Array:
     if not (index := _tuple_index(xp, ctx, x, indices, batch_dims)):
         return xp.broadcast_to(x, (*indices.shape[:-1], *x.shape))
@@ -174,7 +174,7 @@ def scatter_elements(
     return _scatter(xp, x, _element_index(xp, ctx, x, indices, axis), updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", ranks={"indices": at_least(1)})
 def scatter_nd(
     xp: Namespace, ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none"
 ) -> Array:
@@ -199,6 +199,8 @@ def tensor_scatter(
     axis = normalise(axis, cache.ndim)
     if mode not in ("linear", "circular") or not axis:
         raise InvalidModel("mode must be linear or circular, and axis cannot be the batch's")
+    if update.ndim != cache.ndim:
+        raise InvalidInput("the update must have the rank of the cache")
     batch, length = cache.shape[0], cache.shape[axis]
     starts = jnp.zeros(batch, int64()) if write_indices is None else write_indices
     positions = starts[:, None] + jnp.arange(update.shape[axis], dtype=starts.dtype)
@@ -217,7 +219,7 @@ def reversed_within(x: Array, lengths: Array, xp: Namespace = jnp) -> Array:
 def reverse_sequence(
     xp: Namespace, ctx: Context, x: Array, lengths: AsIs, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
-    axes = (time_axis, batch_axis)
+    axes = normalise_all((time_axis, batch_axis), x.ndim)
     if lengths.shape != (x.shape[batch_axis],):
         raise InvalidInput("there must be one length for each sequence of the batch")
     lengths = checked(xp, ctx, lengths, x.shape[time_axis] + 1)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.errors import InvalidInput
+from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.axes import spread
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.shape import identity
 from onnx2jax.ops.slicing import slice_
 from onnx2jax.ops.values import Array
 
-op("DynamicSlice")(slice_)
+op("DynamicSlice", integers=("starts", "ends"))(slice_)
 op("MemcpyFromHost")(identity)
 op("MemcpyToHost")(identity)
 
@@ -42,9 +42,11 @@ def image_scaler(x: Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0
     return scale * x + spread(jnp.array(bias, x.dtype), 1, x.ndim)
 
 
-@op("Crop")
+@op("Crop", ranks={"x": 4})
 def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] | None = None) -> Array:
     """`border` is left, top, right and bottom; `scale` is the height and width to keep."""
+    if len(border) != 4 or (scale and len(scale) != 2):
+        raise InvalidModel("border must have 4 items, and scale 2")
     (_, _, height, width), (left, top, right, bottom) = x.shape, border
     rows, columns = scale or (height - top - bottom, width - left - right)
     if min(*border, rows, columns) < 0 or top + rows > height or left + columns > width:

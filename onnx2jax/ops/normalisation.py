@@ -12,7 +12,7 @@ from onnx2jax.ops.arithmetic import root
 from onnx2jax.ops.axes import normalise, normalise_all, spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import from_onnx
-from onnx2jax.ops.registry import op
+from onnx2jax.ops.registry import at_least, op
 from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.ops.values import Array
 
@@ -76,7 +76,7 @@ def batch_normalization(
     return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
 
 
-@op("InstanceNormalization", accepts=(Permuted,), upcast=True)
+@op("InstanceNormalization", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)})
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     stored, axes = as_stored(x)
     mean, variance = moments(stored, axes[2:])
@@ -113,7 +113,7 @@ def rms_normalization(
     return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
 
 
-@op("GroupNormalization", upcast=True)
+@op("GroupNormalization", upcast=True, ranks={"x": at_least(2)})
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
@@ -121,6 +121,8 @@ def group_normalization(
     batch, channels = x.shape[:2]
     if num_groups < 1 or channels % num_groups or scale.size not in (channels, num_groups):
         raise InvalidInput(f"{channels} channels and {scale.size} scales do not fit {num_groups} groups")
+    if not scale.size or not bias.size:
+        raise InvalidInput("the scale or the bias is empty")
     groups = x.reshape(batch, num_groups, math.prod(x.shape[1:]) // num_groups)
     mean, variance = moments(groups, [2])
     scale, bias = (spread(jnp.repeat(term, channels // term.size), 1, x.ndim) for term in (scale, bias))
@@ -147,7 +149,7 @@ def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total) ** (1 / p))
 
 
-@op("LRN", accepts=(Permuted,), upcast=True)
+@op("LRN", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)}, positive=("size",))
 def local_response_normalization(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:

@@ -161,7 +161,7 @@ def global_lp_pool(x: Array, *, p: int = 2) -> Array:
     return permuted(_lp_root((jnp.abs(stored) ** p).sum(axes[2:], keepdims=True), p), axes)
 
 
-@op("MaxUnpool")
+@op("MaxUnpool", integers=("indices",))
 def max_unpool(
     x: Array,
     indices: Array,
@@ -172,6 +172,7 @@ def max_unpool(
     strides: Ints = None,
 ) -> Array:
     window = Window.of(kernel_shape, strides, None, pads)
+    window.require_axes(x.shape[2:])
     geometry = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     shape = output_shape or (
         *x.shape[:2],

@@ -35,10 +35,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
 }
 
 
+def require_directions(w: Array) -> None:
+    if w.ndim != 3 or w.shape[0] not in (1, 2):
+        raise InvalidModel(f"the weights must have rank 3 and 1 or 2 directions, not shape {list(w.shape)}")
+
+
 def pack_gates(xp: Namespace, ctx: Context, w: Array) -> tuple[Array, ...]:
     """For each direction, the matrix of all gates, ready to multiply from the right."""
-    if w.ndim != 3:
-        raise InvalidModel(f"the weights must have rank 3, not {w.ndim}")
+    require_directions(w)
     return tuple(products.factor(xp, ctx, w[index].T) for index in range(w.shape[0]))
 
 
@@ -94,7 +98,7 @@ class Layer:
         """`make_cell` gives a direction's cell, and the bias that goes with its input's projection."""
         w, r = weights
         hidden = r[0].shape[0]
-        if x.ndim != 3 or len(w) != len(self.reversals) or self.hidden_size not in (None, hidden):
+        if x.ndim != 3 or not len(w) == len(r) == len(self.reversals) or self.hidden_size not in (None, hidden):
             raise InvalidInput("the input's rank, the direction or hidden_size does not fit the weights")
         x = x.swapaxes(0, 1) if self.layout else x
         zeros = jnp.zeros((len(w), x.shape[1], hidden), x.dtype)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from onnx2jax.errors import InvalidModel, Unsupported, listed
-from onnx2jax.ops.values import PackedBy, Role
+from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
+from onnx2jax.ops.dtypes import require_integers
+from onnx2jax.ops.values import Array, PackedBy, Role, describe
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -19,6 +21,11 @@ INTERNAL = "onnx2jax"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _INJECTED = ("xp", "ctx")
+
+
+def at_least(rank: int) -> range:
+    """For `ranks=`: this rank or any higher one."""
+    return range(rank, sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Parameter:
         item = typing.get_args(self.type)[0] if listing else self.type
         if item not in (int, float, bool):
             return value
+        if item is int:
+            require_integers(self.name, value)
         items = value.ravel().tolist() if value.dtype == object else list(map(item, value.ravel().tolist()))
         if not listing and len(items) != 1:
             raise InvalidModel(f"{self.name} must be a single value, not of shape {list(value.shape)}")
@@ -58,6 +67,10 @@ class Operator:
         bounded: The size of its result, or its trip count, can be limited with `bounds=`.
         pads: Its result is padded even with no bound.
         accepts: The `Tagged` types that it takes as they are.
+        ranks: By input, the rank that it must have, or `at_least(rank)`.
+        integers: The inputs that must be integers, besides the static ones annotated so.
+        positive: The attributes that must be 1 or more.
+        takes_anything: Its inputs may be sequences, maps or omitted, whatever their annotations.
         widens: Set by a pass on int64 arithmetic, which then keeps 64 bits while x64 is off.
     """
 
@@ -73,6 +86,10 @@ class Operator:
     bounded: bool = False
     pads: bool = False
     accepts: tuple[type, ...] = ()
+    ranks: Mapping[str, int | range] = dataclasses.field(default_factory=dict)
+    integers: tuple[str, ...] = ()
+    positive: tuple[str, ...] = ()
+    takes_anything: bool = False
     widens: bool = False
     injected: tuple[str, ...] = ()
     inputs: tuple[Parameter, ...] = ()
@@ -106,10 +123,33 @@ class Operator:
             expected |= {parameter.name: False} | dict(
                 parameter.packer.attributes if parameter.packer else {}
             )
+        if self.variadic and self.variadic.required and not self.takes_anything:
+            if omitted := [index for index in range(len(self.inputs), len(present)) if not present[index]]:
+                raise InvalidModel(f"its input {omitted[0]} is missing")
         if missing := [name for name, required in expected.items() if required and name not in attributes]:
             raise InvalidModel(f"it lacks the attribute {listed(missing)}")
         if not self.open_attributes and (unknown := attributes.keys() - expected.keys()):
             raise Unsupported(f"the attribute {listed(sorted(unknown))} is not supported")
+        for name in self.positive:
+            if np.any(np.less(attributes.get(name, 1), 1)):
+                raise InvalidModel(f"{name} must be positive, not {attributes[name]}")
+
+    def check_inputs(self, args: Sequence[Any]) -> None:
+        """Refuses values that the signature and the traits rule out. They may be tagged or packed."""
+        for index, x in enumerate(args):
+            parameter = self.parameter(index)
+            name, is_tensor = parameter.name, parameter.role is Role.ARRAY and parameter.type is Array
+            if isinstance(x, tuple | dict) and is_tensor and not self.takes_anything:
+                raise InvalidInput(f"{name} must be a tensor, not a {describe(x)}")
+            if not hasattr(x, "shape"):
+                continue
+            if name in self.integers:
+                require_integers(name, x)
+            rank, wanted = len(x.shape), self.ranks.get(name, at_least(0))
+            if isinstance(wanted, int) and rank != wanted:
+                raise InvalidInput(f"{name} must have rank {wanted}, not {rank}")
+            if isinstance(wanted, range) and rank not in wanted:
+                raise InvalidInput(f"{name} must have rank {wanted.start} or more, not {rank}")
 
     def prepacked(self, index: int) -> "Operator":
         """This operator, for a node whose input `index` has been through its packer."""

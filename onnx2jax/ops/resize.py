@@ -154,6 +154,8 @@ def _resample(
     sampling: Sampling,
 ) -> Array:
     cropping = sampling.coordinates == "tf_crop_and_resize"
+    if roi and cropping and len(roi) != 2 * len(axes):
+        raise InvalidInput(f"roi must have {2 * len(axes)} items, not {len(roi)}")
     regions = (
         list(zip(roi[: len(axes)], roi[len(axes) :], strict=True))
         if roi and cropping

@@ -15,7 +15,7 @@ from onnx2jax.ops import products
 from onnx2jax.ops.axes import spread
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import is_float
-from onnx2jax.ops.registry import op
+from onnx2jax.ops.registry import at_least, op
 from onnx2jax.ops.values import Array, Static
 from onnx2jax.ops.windows import Ints, Window
 
@@ -75,7 +75,7 @@ def grid_sample(
 ) -> Array:
     if mode not in _MODES or padding_mode not in ("zeros", "border", "reflection"):
         raise InvalidModel(f"there is no mode {mode!r} with padding_mode {padding_mode!r}")
-    if x.ndim < 3 or (grid.ndim, grid.shape[0], grid.shape[-1]) != (x.ndim, x.shape[0], x.ndim - 2):
+    if x.ndim < 3 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
         raise InvalidInput("the grid must have the image's rank and batch, and one coordinate for each axis")
     taps = []
     for size, unit in zip(x.shape[2:], jnp.unstack(grid, axis=-1)[::-1], strict=True):
@@ -89,11 +89,11 @@ def grid_sample(
     return jnp.moveaxis(_blend(jnp.moveaxis(image, 1, -1), taps), -1, 1).astype(x.dtype)
 
 
-@op("AffineGrid", since=20, upcast=True, grows=lambda theta, size, **_: [size[0], *size[2:]])
+@op("AffineGrid", since=20, upcast=True, grows=lambda theta, size, **_: [*size[:1], *size[2:]])
 def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0) -> Array:
     rank = len(size) - 2
-    if theta.shape != (size[0], rank, rank + 1):
-        raise InvalidInput(f"theta must have the shape {[size[0], rank, rank + 1]}")
+    if theta.shape != (expected := (*size[:1], rank, rank + 1)):
+        raise InvalidInput(f"theta must have the shape {list(expected)}")
     columns = theta.reshape(size[0], *[1] * rank, rank, rank + 1)
     grid = columns[..., rank]
     for axis, count in enumerate(size[2:]):
@@ -113,7 +113,7 @@ def _window_positions(window: Window, counts: Sequence[Any]) -> list[Array]:
     ]
 
 
-@op("DeformConv", since=19, upcast=True)
+@op("DeformConv", since=19, upcast=True, ranks={"x": at_least(3)}, positive=("group", "offset_group"))
 def deform_conv(
     ctx: Context,
     x: Array,
@@ -147,7 +147,7 @@ def deform_conv(
     return y if bias is None else y + spread(bias, 1, y.ndim)
 
 
-@op("Col2Im", since=18, upcast=True, grows=lambda x, image_shape, *_, **__: [x.shape[0], *image_shape])
+@op("Col2Im", since=18, upcast=True, ranks={"x": 3}, grows=lambda x, image_shape, *_, **__: [x.shape[0], *image_shape])
 def col2im(
     x: Array,
     image_shape: Static[list[int]],
@@ -158,8 +158,10 @@ def col2im(
     strides: Ints = None,
 ) -> Array:
     window, area = Window.of(block_shape, strides, dilations, pads), math.prod(block_shape)
+    if len(image_shape) != len(block_shape):
+        raise InvalidInput("image_shape and block_shape must be equally long")
     counts = window.output_sizes(image_shape)
-    if x.ndim != 3 or x.shape[1] % area or x.shape[2] != math.prod(counts):
+    if x.shape[1] % area or x.shape[2] != math.prod(counts):
         raise InvalidInput(f"the input must be [batch, channels * {area}, {math.prod(counts)}]")
     image = jnp.zeros((x.shape[0], x.shape[1] // area, *image_shape), x.dtype)
     patches = x.reshape(*image.shape[:2], *block_shape, *counts)

@@ -56,7 +56,7 @@ def sequence_length(xp: Namespace, sequence: Shaped) -> Array:
     return np.array(len(sequence), np.int64)
 
 
-@op("SequenceAt")
+@op("SequenceAt", integers=("position",))
 def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferStatic) -> Array:
     if (
         not is_static(position)
@@ -86,14 +86,14 @@ def sequence_erase(xp: Namespace, sequence: AsIs, position: Static[int] | None =
     return (*sequence[:at], *sequence[at + 1 :])
 
 
-@op("SplitToSequence")
+@op("SplitToSequence", integers=("split",))
 def split_to_sequence(
     xp: Namespace, x: Array, split: Static[np.ndarray] | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Tensors:
     axis = normalise(axis, x.ndim)
     if split is not None and split.ndim:
         limits.enforce(split.size, limits.SPLIT_PARTS, "the parts of a SplitToSequence")
-        return tuple(pieces(x, split.tolist(), axis))
+        return tuple(pieces(x, split.ravel().tolist(), axis))
     size, length = 1 if split is None else split.item(), x.shape[axis]
     if size < 1:
         raise InvalidInput(f"the parts must be longer than {size}")

@@ -35,7 +35,7 @@ def reshape(xp: Namespace, x: Array, shape: Static[list[int]], *, allowzero: int
     if any(not is_symbolic(size) and size < -1 for size in shape):
         raise InvalidInput(f"the shape {shape} has a negative size")
     if not allowzero:
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+        shape = [x.shape[normalise(axis, x.ndim)] if size == 0 else size for axis, size in enumerate(shape)]
     if not x.size and -1 in shape and 0 in shape:  # ONNX Runtime leaves the zeros out of the count
         rest = math.prod(size for size in shape if size not in (0, -1))
         shape = [math.prod(filter(None, x.shape)) // rest if size == -1 else size for size in shape]
@@ -132,7 +132,7 @@ def _channels_last_in_block(mode: str) -> bool:
     return mode == "DCR"
 
 
-@op("DepthToSpace")
+@op("DepthToSpace", ranks={"x": 4}, positive=("blocksize",))
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
@@ -143,7 +143,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return x.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@op("SpaceToDepth")
+@op("SpaceToDepth", ranks={"x": 4}, positive=("blocksize",))
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     x = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)

@@ -87,7 +87,7 @@ def _frames(signal: Array, length: Any, step: int) -> Array:
     return frame(starts)
 
 
-@op("STFT", upcast=True)
+@op("STFT", upcast=True, ranks={"window": 1})
 def stft(
     signal: Array,
     frame_step: Static[int],

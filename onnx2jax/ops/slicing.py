@@ -55,7 +55,7 @@ def traced_window(
     return jnp.take(x, start + jnp.arange(room) * step, axis, mode="clip"), count
 
 
-@op("Slice", accepts=(Swept,), bounded=True)
+@op("Slice", accepts=(Swept,), bounded=True, integers=("starts", "ends"))
 def slice_(
     xp: Namespace,
     ctx: Context,
@@ -182,6 +182,8 @@ def pad(
 @op("CenterCropPad", grows=lambda x, shape, **_: shape)
 def center_crop_pad(x: Array, shape: Static[list[int]], *, axes: Sequence[int] | None = None) -> Array:
     chosen = normalise_all(range(x.ndim) if axes is None else axes, x.ndim)
+    if len(shape) != len(chosen):
+        raise InvalidInput(f"shape must have {len(chosen)} items, not {len(shape)}")
     extra = [size - x.shape[axis] for axis, size in zip(chosen, shape, strict=True)]
     before = [amount // 2 if amount >= 0 else -(-amount // 2) for amount in extra]
     return pad(jnp, x, [*before, *np.subtract(extra, before).tolist()], axes=list(chosen))

@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops import flow
 from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import int64
+from onnx2jax.ops.dtypes import int64, is_float
 from onnx2jax.ops.registry import op
 from onnx2jax.ops.values import Array, AsIs, Namespace, is_static, traced
 
@@ -30,6 +30,8 @@ def non_max_suppression(
         raise InvalidModel(f"center_point_box must be 0 or 1, not {center_point_box}")
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise InvalidInput("boxes must be [batch, count, 4], and scores [batch, classes, count]")
+    if not is_float(boxes.dtype) or not is_float(scores.dtype):
+        raise InvalidInput("boxes and scores must be floats")
     most = np.array(0) if max_output_boxes_per_class is None else max_output_boxes_per_class
     overlap = np.zeros((), np.float32) if iou_threshold is None else iou_threshold
     given = [boxes, scores, most, overlap, *([] if score_threshold is None else [score_threshold])]

@@ -42,10 +42,13 @@ class Window:
     def extents(self) -> tuple[int, ...]:
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
 
-    def auto_padded(self, sizes: Sequence[Any], auto_pad: str) -> "Window":
-        """The window for an input of these spatial sizes."""
+    def require_axes(self, sizes: Sequence[Any]) -> None:
         if len(sizes) != len(self.kernel):
             raise InvalidInput(f"the input must have rank {len(self.kernel) + 2}")
+
+    def auto_padded(self, sizes: Sequence[Any], auto_pad: str) -> "Window":
+        """The window for an input of these spatial sizes."""
+        self.require_axes(sizes)
         if auto_pad in ("NOTSET", ""):
             return self
         totals = [
@@ -57,6 +60,7 @@ class Window:
         return replace(self, pads=tuple(split_padding(total, auto_pad) for total in totals))
 
     def output_sizes(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        self.require_axes(sizes)
         spans = [
             size + sum(pad) - extent for size, pad, extent in zip(sizes, self.pads, self.extents, strict=True)
         ]

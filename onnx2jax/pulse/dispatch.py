@@ -187,6 +187,7 @@ def run_node(step: Step, node: Node, values: Mapping[str, Any]) -> dict[str, Any
     }
     step.node = node.name
     with _refusing(node), blaming(node, call.args), jax.named_scope(scope_name(node)):
+        node.op.check_inputs(call.args)
         outputs = apply(step, replace(call, attributes={**call.attributes, **bodies}))
         if any(node.outputs[len(outputs) :]):
             raise NotStreamable("there is no rule to stream all of its outputs")

@@ -7,7 +7,44 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
-from tests.ops.derivative_cases import WRITTEN
+from tests.ops.derivative_cases import ML, WRITTEN, M, call, codes, int32
+from tests.support import normal
+
+SCALE, ZERO = np.float32(0.1), np.uint8(3)
+ROWS, MATRIX, IMAGE = ((codes(*shape), SCALE, ZERO) for shape in [(3, 4), (4, 4), (1, 2, 4, 4)])
+RESULT, IDS = (SCALE, ZERO), int32(0, 1)[None]
+GATES, GATE_CODING = codes(1, 2, 8), (SCALE[None], ZERO[None])
+
+# Operators that neither the node suite nor the cases for derivatives have.
+OTHERS = [
+    call(f"{M}QAttention<num_heads=2>", codes(1, 3, 4), codes(4, 12), (12,), SCALE, SCALE),
+    call(f"{M}DynamicQuantizeMatMul", (3, 4), *MATRIX),
+    call(f"{M}DynamicQuantizeLSTM<hidden_size=2>", (3, 1, 2), GATES, GATES, *[None] * 5, *GATE_CODING * 2),
+    call(f"{M}QGemm<transB=1>", *ROWS, *MATRIX, int32(1, 2, 3, 4), *RESULT),
+    call(f"{M}MatMulInteger16", codes(3, 4, dtype=np.int16), codes(4, 2, dtype=np.int16)),
+    call(f"{M}QuantizeLinear", (3, 4), *RESULT),
+    call(
+        f"{M}QEmbedLayerNormalization",
+        *(IDS, IDS, *[codes(3, 4)] * 3, codes(4), codes(4), IDS, *[SCALE] * 5, *[ZERO] * 5),
+    ),
+    call(f"{M}QLinearAdd", *ROWS, *ROWS, *RESULT),
+    call(f"{M}QLinearMul", *ROWS, *ROWS, *RESULT),
+    call(f"{M}QLinearSigmoid", *ROWS, *RESULT),
+    call(f"{M}QLinearLeakyRelu", *ROWS, *RESULT),
+    call(f"{M}QLinearWhere", normal(3, 4) > 0, *ROWS, *ROWS, *RESULT),
+    call(f"{M}QLinearConcat<axis=0>", *RESULT, *ROWS, *MATRIX),
+    call(f"{M}QLinearSoftmax<opset=13, axis=1>", *ROWS, *RESULT),
+    call(f"{M}QLinearAveragePool<kernel_shape=[2, 2], channels_last=1>", *IMAGE, *RESULT),
+    call(f"{M}QLinearReduceMean<axes=[1], keepdims=1>", *ROWS, *RESULT),
+    call(f"{M}QLinearGlobalAveragePool<channels_last=1>", *IMAGE, *RESULT),
+    call(f"{M}QLinearConv<channels_last=1, group=1>", *IMAGE, codes(2, 4, 2, 2), SCALE, ZERO, *RESULT),
+    call(f"{M}NhwcMaxPool<kernel_shape=[2, 2]>", IMAGE[0]),
+    call(f"{ML}OneHotEncoder<cats_int64s=[1, 2], zeros=1>", IDS),
+    call(f"{ML}ZipMap<classlabels_int64s=[1, 2]>", (3, 2)),
+    call("RandomNormal<shape=[2, 3], seed=1.0>"),
+    call("RandomUniformLike<dtype=1, seed=1.0>", (2, 3)),
+    call("Multinomial<sample_size=2, seed=1.0>", (2, 3)),
+]
 
 
 def qualified(domain, name):
@@ -30,7 +67,7 @@ def examples():
     ]
     standard.sort(key=lambda case: (-len(case[1]), sum(x.size for x in case[1].values())))
     found = {}
-    for proto, feeds in (*WRITTEN, *standard):
+    for proto, feeds in (*WRITTEN, *OTHERS, *standard):
         last = proto.graph.node[-1]
         found.setdefault(qualified(last.domain, last.op_type), []).append((proto, feeds))
     return found

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 import warnings
 import zlib
 
@@ -16,6 +17,7 @@ import onnx2jax
 from onnx2jax.ops.registry import INTERNAL, OPERATORS
 from onnx2jax.ops.values import Role
 from tests.ops.derivative_cases import NOT_DIFFERENTIABLE, WRITTEN
+from tests.ops.examples import examples, qualified, with_inputs_for_all
 from tests.support import assert_close, attributes, declared, graph, ints, normal
 
 importlib.import_module("onnx2jax.model")  # registers every operator
@@ -23,10 +25,6 @@ importlib.import_module("onnx2jax.model")  # registers every operator
 EXCUSED = {name for names in NOT_DIFFERENTIABLE.values() for name in names.split()}
 STEP = 2e-3
 QUICKLY = {"xla_backend_optimization_level": 0}
-
-
-def qualified(domain, name):
-    return f"{domain}.{name}" if domain else name
 
 
 REGISTERED = sorted(qualified(*key) for key in OPERATORS if key[0] != INTERNAL)
@@ -63,13 +61,15 @@ def cases_of(name):
     return ending + suite().get(name, []) + using
 
 
+def static_inputs(model):
+    nodes = model._program.graph.nodes
+    return {n for node in nodes for i, n in enumerate(node.inputs) if node.op.parameter(i).role is Role.STATIC}
+
+
 def as_function(proto, feeds):
     """The float outputs as a function of the float inputs that set no shape, and a point off any tie."""
     model = onnx2jax.compile(proto)
-    nodes = model._program.graph.nodes
-    fixed = {
-        n for node in nodes for i, n in enumerate(node.inputs) if node.op.parameter(i).role is Role.STATIC
-    }
+    fixed = static_inputs(model)
     point = {
         name: x * (1 - 0.05 * np.abs(normal(*x.shape, seed=name))) + np.float32(0.02)
         for name, x in feeds.items()
@@ -127,6 +127,31 @@ def test_derivatives_match_finite_differences(name):
     cases = cases_of(name)
     assert cases, "add a case to WRITTEN, or a reason to NOT_DIFFERENTIABLE, in derivative_cases.py"
     check_derivatives(*as_function(*cases[0]), second_order=zlib.crc32(name.encode()) % 3 == 0)
+
+
+@pytest.mark.filterwarnings("ignore::onnx2jax.PrecisionWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", sorted(examples()))
+def test_derivatives_do_not_depend_on_the_callers_promotion_rules(name, dtype):
+    proto, feeds = with_inputs_for_all(*examples()[name][0])
+    model = onnx2jax.compile(proto)
+    feeds = {key: x.astype(dtype) if is_float32(x) else x for key, x in feeds.items()}
+    point = {key: x for key, x in feeds.items() if x.dtype == dtype and key not in static_inputs(model)}
+
+    def floats(xs):
+        outputs = jax.tree.leaves(model.run(feeds | xs))
+        return [y for y in outputs if getattr(y, "dtype", None) in (np.float32, np.float16)]
+
+    def both_modes(xs):
+        ys, backward = jax.vjp(floats, xs)
+        return jax.jvp(floats, (xs,), (xs,)), backward(ys)
+
+    try:
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            jax.eval_shape(both_modes, point)
+    except onnx2jax.Error as refusal:  # some examples have no gradient under jit, whatever the options
+        with pytest.raises(type(refusal), match=re.escape(str(refusal))):
+            jax.eval_shape(both_modes, point)
 
 
 # Near a kink, or where a slope is all but zero, the float32 differences above cannot judge.

@@ -57,7 +57,7 @@ def loop(
     ctx: Context,
     trips: PreferStatic | None = None,
     condition: PreferStatic | None = None,
-    *state: AsIs,
+    *state: AsIs | None,
     body: Subgraph,
     declared: Declared,
     counter_rank: int = 0,

@@ -15,7 +15,7 @@ from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.quantised.codes import Codes
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
-from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.registry import MICROSOFT, at_least, op
 from onnx2jax.ops.values import Array, PackedBy
 
 
@@ -168,12 +168,20 @@ def quantised_attention(
     return _self_attention(ctx, projected, mask_index, past, **attributes)
 
 
+def _unpacked(packed: Array, count: int) -> list[Array]:
+    if packed.shape[3] != count:
+        raise InvalidInput(f"a packed input must be [batch, sequence, heads, {count}, size]")
+    return [x.reshape(*x.shape[:2], -1) for x in jnp.unstack(packed, axis=3)]
+
+
 def _projections(query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int) -> Any:
     """The heads of the query, key and value, however they are packed, with their biases."""
+    if query.ndim not in (3, 4, 5):
+        raise InvalidInput(f"the query must have rank 3, 4 or 5, not {query.ndim}")
     if query.ndim == 5:
-        query, key, value = (x.reshape(*x.shape[:2], -1) for x in jnp.unstack(query, axis=3))
+        query, key, value = _unpacked(query, 3)
     elif key is not None and key.ndim == 5:
-        key, value = (x.reshape(*x.shape[:2], -1) for x in jnp.unstack(key, axis=3))
+        key, value = _unpacked(key, 2)
     if key is None or value is None:
         raise InvalidModel("it needs a key and a value, on their own or packed")
     if bias is not None:
@@ -195,7 +203,7 @@ def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
     return jnp.take_along_axis(by_beam, source[:, :, None, :, None], 1).reshape(cache.shape)
 
 
-@op("MultiHeadAttention", domain=MICROSOFT)
+@op("MultiHeadAttention", domain=MICROSOFT, ranks={"cache_indirection": 3})
 def multi_head_attention(
     ctx: Context,
     query: Array,
@@ -233,7 +241,7 @@ def multi_head_attention(
     return [merge_heads(result.output), *present, scores]
 
 
-@op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+@op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, ranks={"cache_indirection": 3})
 def decoder_masked_multi_head_attention(
     ctx: Context,
     query: Array,
@@ -272,7 +280,7 @@ def rotated_at(
     return rotate(heads, cos, sin, interleaved=interleaved)
 
 
-@op("RotaryEmbedding", domain=MICROSOFT)
+@op("RotaryEmbedding", domain=MICROSOFT, ranks={"x": at_least(3), "cos_cache": at_least(2)})
 def rotary_embedding(
     ctx: Context,
     x: Array,

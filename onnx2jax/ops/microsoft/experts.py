@@ -15,7 +15,7 @@ from onnx2jax.ops.exponentials import softmax
 from onnx2jax.ops.forwarding import forwards, lacks
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
-from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.registry import MICROSOFT, at_least, op
 from onnx2jax.ops.values import Array, surely_at_most
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -95,7 +95,7 @@ def _mixture(
     )
 
 
-@op("MoE", domain=MICROSOFT)
+@op("MoE", domain=MICROSOFT, ranks={"x": at_least(1)})
 @lacks("fc3_experts_weights", "fc3_experts_bias", swiglu_limit_after_activation=0, use_sparse_mixer=0)
 @forwards(to=_mixture)
 def mixture_of_experts(
@@ -111,7 +111,7 @@ def mixture_of_experts(
     return _mixture(ctx, x, logits, _Layer(w1, b1), _Layer(w2, b2), **attributes)
 
 
-@op("QMoE", domain=MICROSOFT)
+@op("QMoE", domain=MICROSOFT, ranks={"x": at_least(1)})
 @lacks(
     *("fc3_zero_points", "router_weights", "fc1_global_scale", "fc2_global_scale"),
     *("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale"),

@@ -102,6 +102,8 @@ def matmul_n_bits(
         )
     if a.shape[-1:] != (K,):
         raise InvalidInput(f"the input's last axis must have K={K} items")
+    if b is None or (b.size and scales is None):
+        raise InvalidModel("it needs its weights and their scales")
     if not b.size:  # an omitted projection
         y = jnp.zeros((*a.shape[:-1], N), a.dtype)
         return y if bias is None else y + bias

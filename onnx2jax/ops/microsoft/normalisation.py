@@ -13,6 +13,9 @@ from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.values import Array
 
 
+_EMBEDDING_RANKS = {"input_ids": 2, "position_embedding": 2}
+
+
 def _summed(x: Array, skip: Array, bias: Array | None) -> Array:
     return x + skip if bias is None else x + skip + bias
 
@@ -50,8 +53,6 @@ def _look_ups(
     ids: Array, positions: Array | None, segments: Array | None, segment_table: Array | None
 ) -> list[Array | None]:
     """The indices into the word, position and segment tables."""
-    if ids.ndim != 2:
-        raise InvalidInput("input_ids must have rank 2")
     if (segments is None) != (segment_table is None):
         raise InvalidModel("segment_ids and segment_embedding go together")
     return [ids, jnp.arange(ids.shape[1]) if positions is None else positions, segments]
@@ -66,7 +67,7 @@ def _mask_index(ids: Array, mask: Array | None) -> Array:
     return jnp.zeros(ids.shape[:1], np.int32) if mask is None else (mask == 1).sum(1, np.int32)
 
 
-@op("EmbedLayerNormalization", domain=MICROSOFT)
+@op("EmbedLayerNormalization", domain=MICROSOFT, ranks=_EMBEDDING_RANKS)
 def embed_layer_normalization(
     ctx: Context,
     input_ids: Array,
@@ -95,7 +96,7 @@ def embed_layer_normalization(
     return [y.astype(word_embedding.dtype), _mask_index(input_ids, mask), total.astype(word_embedding.dtype)]
 
 
-@op("QEmbedLayerNormalization", domain=MICROSOFT)
+@op("QEmbedLayerNormalization", domain=MICROSOFT, ranks=_EMBEDDING_RANKS)
 def quantised_embed_layer_normalization(
     ctx: Context,
     input_ids: Array,
@@ -106,15 +107,16 @@ def quantised_embed_layer_normalization(
     gamma: Array,
     beta: Array,
     mask: Array | None,
-    *parameters: Array,
+    *parameters: Array | None,
     epsilon: float = 1e-12,
 ) -> list[Array]:
     """`parameters` are the scales of the five quantised inputs, and then their zero points."""
-    if len(parameters) != 10:
+    tables = (word_embedding, position_embedding, segment_embedding)
+    scaled = zip((*tables, gamma, beta), parameters, strict=False)
+    if len(parameters) != 10 or any(x is not None and scale is None for x, scale in scaled):
         raise InvalidModel("it needs a scale and a zero point for each of its five tables")
     indices = _look_ups(input_ids, None, segment_ids, segment_embedding)
     _require_positions(input_ids, position_embedding)
-    tables = (word_embedding, position_embedding, segment_embedding)
     rows = [None if ids is None else gather(jnp, ctx, x, ids) for x, ids in zip(tables, indices, strict=True)]
     quantised = zip([*rows, gamma, beta], parameters[:5], parameters[5:], strict=True)
     *terms, gamma, beta = (dequantised(x, scale, zero) for x, scale, zero in quantised if x is not None)

@@ -127,8 +127,8 @@ def qlinear_where(
 
 
 @op("QLinearConcat", domain=MICROSOFT, accepts=(Permuted,))
-def qlinear_concat(y_scale: Array, y_zero: Array, *triples: Codes, axis: int, carried: int = 0) -> Array:
-    if not triples or len(triples) % 3:
+def qlinear_concat(y_scale: Array, y_zero: Array, *triples: Codes | None, axis: int, carried: int = 0) -> Array:
+    if not triples or len(triples) % 3 or any(x is None for x in (*triples[::3], *triples[1::3])):
         raise InvalidModel("each input needs its scale and zero point")
     axes = as_stored(triples[0])[1]
     stored = [untagged(permuted(x, np.argsort(axes).tolist())) for x in triples[::3]]

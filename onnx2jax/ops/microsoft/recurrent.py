@@ -8,7 +8,7 @@ from onnx2jax.ops.context import Context
 from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul
 from onnx2jax.ops.quantised.matmul import Matrix, pack_matrix
-from onnx2jax.ops.recurrent import lstm
+from onnx2jax.ops.recurrent import lstm, require_directions
 from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.values import Array, Namespace, PackedBy
 
@@ -30,8 +30,7 @@ class _Projection:
 
 
 def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
-    if w.ndim != 3:
-        raise InvalidModel(f"the weights must have rank 3, not {w.ndim}")
+    require_directions(w)
     return tuple(pack_matrix(xp, matrix) for matrix in w)
 
 

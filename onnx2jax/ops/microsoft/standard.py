@@ -8,14 +8,14 @@ from onnx2jax.errors import InvalidInput, Unsupported
 from onnx2jax.ops import conv, generators, indexing, sampling, shape, stateful
 from onnx2jax.ops.context import Context
 from onnx2jax.ops.forwarding import forwards, lacks
-from onnx2jax.ops.registry import MICROSOFT, op
+from onnx2jax.ops.registry import MICROSOFT, at_least, op
 from onnx2jax.ops.tagged import channels_first, channels_last
 from onnx2jax.ops.values import Array, Namespace, PackedBy, Static
 from onnx2jax.ops.windows import Ints
 
-op("GatherND", domain=MICROSOFT)(indexing.gather_nd)
+op("GatherND", domain=MICROSOFT, ranks={"indices": at_least(1)})(indexing.gather_nd)
 op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)
-op("Trilu", domain=MICROSOFT)(generators.trilu)
+op("Trilu", domain=MICROSOFT, ranks={"x": at_least(2)})(generators.trilu)
 
 
 @op("ExpandDims", domain=MICROSOFT)
@@ -79,7 +79,7 @@ def _pack_channels_last_kernel(
     return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), group=group, strides=strides, dilations=dilations)
 
 
-@op("NhwcConv", domain=MICROSOFT)
+@op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)})
 def nhwc_conv(
     ctx: Context,
     x: Array,

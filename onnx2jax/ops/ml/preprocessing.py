@@ -11,7 +11,7 @@ from onnx2jax.ops.context import Context
 from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.ml.tables import Floats, Ints, choice, floats, from_attributes, one_of, require_same_length
-from onnx2jax.ops.registry import ML, op
+from onnx2jax.ops.registry import ML, at_least, op
 from onnx2jax.ops.rounding import quotient
 from onnx2jax.ops.values import Array, AsIs, Namespace, traced
 
@@ -80,7 +80,7 @@ def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs
     return gather(xp, ctx, x[None] if x.ndim == 1 else x, indices.reshape(indices.size), axis=-1)
 
 
-@op("FeatureVectorizer", domain=ML)
+@op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)})
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     """Each input is cut or padded to its declared width."""
     require_same_length(inputs=inputs, inputdimensions=inputdimensions)

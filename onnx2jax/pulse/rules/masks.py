@@ -57,7 +57,7 @@ _INTERVALS: dict[str, Callable[..., Interval]] = {
     "Mul": _product,
     "Div": _quotient,
     "Where": _where,
-    "Guard": lambda condition, x: x,
+    "Guard": lambda x, condition: x,
     "And": _monotone(np.minimum),
     "Or": _monotone(np.maximum),
     "Not": lambda a: (1 - a[1], 1 - a[0]),

@@ -54,7 +54,9 @@ def _slope(points, expected):
         near, far = (right - left) / _STEP, (far_right - far_left) / (2 * _STEP)
         # On a smooth curve, the second difference is four times as large for twice the step.
         kink = (4 * (right + left - 2 * centre) - (far_right + far_left - 2 * centre)) / _STEP
-        error = np.abs(near - far) + np.abs(kink) + expected.noise / _STEP
+        # Even where no operator rounds, the moved input is rounded.
+        rounding = expected.noise + np.finfo(expected.value.dtype).eps * np.abs(centre)
+        error = np.abs(near - far) + np.abs(kink) + rounding / _STEP
         judged = expected.judged & (error <= _LARGEST_ERROR * typical_size(expected.value))
     return Slope(np.where(judged, near, 0), error, judged)
 

@@ -8,9 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-import onnx2jax
+from onnx2jax import Model
+from tests.graphs.builder import Builder
+from tests.graphs.case import Case
 from tests.graphs.drawing import OPSETS, draw
-from tests.graphs.patterns import PATTERNS
+from tests.graphs.patterns import PATTERNS, transformer
 from tests.graphs.trials import TRIALS, Outcome, applies, attempt
 
 # How many graphs each trial takes. Each starts at another seed, so that together they see more graphs.
@@ -65,15 +67,16 @@ def _slightly_larger(y):
 
 
 def _slightly_steeper(y):
-    return y + 0.2 * (y - jax.lax.stop_gradient(y))
+    return y + 0.02 * (y - jax.lax.stop_gradient(y))
 
 
 @pytest.mark.parametrize(("name", "spoil"), [("plain", _slightly_larger), ("grad", _slightly_steeper)])
 def test_a_small_fault_is_noticed(name, spoil, monkeypatch):
-    run = onnx2jax.Model.run
-    monkeypatch.setattr(onnx2jax.Model, "run", lambda *args: jax.tree.map(spoil, run(*args)))
-    for seed in seeds_for("grad")[:3]:
-        case = draw(seed)
-        floats = [output for output in case.outputs if case.tensors[output].is_float]
-        verdict = attempt(TRIALS[name], replace(case, outputs=floats).pruned())
-        assert verdict.outcome is Outcome.WRONG, seed
+    builder = Builder(Case(opset=21), seed=0)
+    builder.results.append(transformer.attention(builder))
+    case = replace(builder.case, outputs=[transformer.layer_norm(builder).name]).pruned()
+    assert attempt(TRIALS[name], case).outcome is Outcome.RIGHT
+
+    run = Model.run
+    monkeypatch.setattr(Model, "run", lambda model, feed: jax.tree.map(spoil, run(model, feed)))
+    assert attempt(TRIALS[name], case).outcome is Outcome.WRONG

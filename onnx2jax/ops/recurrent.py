@@ -98,7 +98,11 @@ class Layer:
         """`make_cell` gives a direction's cell, and the bias that goes with its input's projection."""
         w, r = weights
         hidden = r[0].shape[0]
-        if x.ndim != 3 or not len(w) == len(r) == len(self.reversals) or self.hidden_size not in (None, hidden):
+        if (
+            x.ndim != 3
+            or not len(w) == len(r) == len(self.reversals)
+            or self.hidden_size not in (None, hidden)
+        ):
             raise InvalidInput("the input's rank, the direction or hidden_size does not fit the weights")
         x = x.swapaxes(0, 1) if self.layout else x
         zeros = jnp.zeros((len(w), x.shape[1], hidden), x.dtype)

@@ -123,9 +123,9 @@ class Operator:
             expected |= {parameter.name: False} | dict(
                 parameter.packer.attributes if parameter.packer else {}
             )
-        if self.variadic and self.variadic.required and not self.takes_anything:
-            if omitted := [index for index in range(len(self.inputs), len(present)) if not present[index]]:
-                raise InvalidModel(f"its input {omitted[0]} is missing")
+        omitted = [index for index in range(len(self.inputs), len(present)) if not present[index]]
+        if omitted and self.parameter(omitted[0]).required and not self.takes_anything:
+            raise InvalidModel(f"its input {omitted[0]} is missing")
         if missing := [name for name, required in expected.items() if required and name not in attributes]:
             raise InvalidModel(f"it lacks the attribute {listed(missing)}")
         if not self.open_attributes and (unknown := attributes.keys() - expected.keys()):

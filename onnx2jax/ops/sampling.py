@@ -147,7 +147,13 @@ def deform_conv(
     return y if bias is None else y + spread(bias, 1, y.ndim)
 
 
-@op("Col2Im", since=18, upcast=True, ranks={"x": 3}, grows=lambda x, image_shape, *_, **__: [x.shape[0], *image_shape])
+@op(
+    "Col2Im",
+    since=18,
+    upcast=True,
+    ranks={"x": 3},
+    grows=lambda x, image_shape, *_, **__: [x.shape[0], *image_shape],
+)
 def col2im(
     x: Array,
     image_shape: Static[list[int]],

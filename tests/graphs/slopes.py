@@ -1,7 +1,7 @@
 """Derivatives by finite differences of ONNX Runtime, with an error bar for each item.
 
-The differences are taken on a twin of the graph in which every discrete result, such as a mask, an index
-or a Floor, keeps the value that it has at the starting point. So a step crosses no jump, and no shape changes.
+The differences are taken on a twin of the graph in which every discrete result, such as a mask, an index or
+a Floor, keeps the value that it has at the starting point. So a step crosses no jump, and no shape changes.
 """
 
 from dataclasses import dataclass, replace

@@ -63,7 +63,9 @@ def cases_of(name):
 
 def static_inputs(model):
     nodes = model._program.graph.nodes
-    return {n for node in nodes for i, n in enumerate(node.inputs) if node.op.parameter(i).role is Role.STATIC}
+    return {
+        n for node in nodes for i, n in enumerate(node.inputs) if node.op.parameter(i).role is Role.STATIC
+    }
 
 
 def as_function(proto, feeds):

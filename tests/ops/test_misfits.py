@@ -74,7 +74,9 @@ def padded(proto, feeds, rng):
         proto.graph.input[0].name = "whole"
         proto.graph.input.append(onnx.helper.make_empty_tensor_value_info("kept"))
         others = {key: value for key, value in feeds.items() if key != name}
-        trace(proto, others | {"whole": x, "kept": np.ones(x.shape[axis], bool)}, bounds={name: x.shape[axis]})
+        trace(
+            proto, others | {"whole": x, "kept": np.ones(x.shape[axis], bool)}, bounds={name: x.shape[axis]}
+        )
 
 
 def streamed(proto, feeds, rng):

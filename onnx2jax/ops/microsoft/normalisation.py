@@ -12,7 +12,6 @@ from onnx2jax.ops.quantised.codes import dequantised
 from onnx2jax.ops.registry import MICROSOFT, op
 from onnx2jax.ops.values import Array
 
-
 _EMBEDDING_RANKS = {"input_ids": 2, "position_embedding": 2}
 
 

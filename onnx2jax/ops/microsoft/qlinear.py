@@ -127,7 +127,9 @@ def qlinear_where(
 
 
 @op("QLinearConcat", domain=MICROSOFT, accepts=(Permuted,))
-def qlinear_concat(y_scale: Array, y_zero: Array, *triples: Codes | None, axis: int, carried: int = 0) -> Array:
+def qlinear_concat(
+    y_scale: Array, y_zero: Array, *triples: Codes | None, axis: int, carried: int = 0
+) -> Array:
     if not triples or len(triples) % 3 or any(x is None for x in (*triples[::3], *triples[1::3])):
         raise InvalidModel("each input needs its scale and zero point")
     axes = as_stored(triples[0])[1]

@@ -14,10 +14,10 @@ from onnx2jax.errors import (
 )
 
 if TYPE_CHECKING:
-    from onnx2jax.model import Model, compile
-    from onnx2jax.ops.custom import register_op
-    from onnx2jax.outputs import Outputs
-    from onnx2jax.padded import Padded
+    from onnx2jax.api.custom import register_op
+    from onnx2jax.api.model import Model, compile
+    from onnx2jax.api.outputs import Outputs
+    from onnx2jax.api.padded import Padded
     from onnx2jax.pulse import Stream, pulsify
 
 __all__ = [
@@ -39,13 +39,13 @@ __all__ = [
 
 # Imported on first use, so that `onnx2jax --help` does not wait for JAX.
 _HOMES = {
-    "Model": "model",
-    "Outputs": "outputs",
-    "Padded": "padded",
+    "Model": "api.model",
+    "Outputs": "api.outputs",
+    "Padded": "api.padded",
     "Stream": "pulse",
-    "compile": "model",
+    "compile": "api.model",
     "pulsify": "pulse",
-    "register_op": "ops.custom",
+    "register_op": "api.custom",
 }
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep
 
+from onnx2jax.api.model import Model, compile
+from onnx2jax.api.outputs import Outputs
+from onnx2jax.api.signature import bind
 from onnx2jax.errors import InvalidInput
-from onnx2jax.model import Model, compile
-from onnx2jax.outputs import Outputs
-from onnx2jax.signature import bind
 
 __all__ = ["prepare", "run_model", "supports_device"]
 

@@ -2,7 +2,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from onnx2jax.ops.registry import OPERATORS
+from onnx2jax.core.registry import OPERATORS
 
 jax.config.update("jax_num_cpu_devices", 2)
 

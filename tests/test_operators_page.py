@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from onnx2jax.ops.registry import find
+from onnx2jax.core.registry import find
 
 ROOT = Path(__file__).parent.parent
 

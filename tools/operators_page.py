@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from onnx2jax.loading.opsets import NEWEST, OLDEST
-from onnx2jax.ops.registry import INTERNAL, OPERATORS
+from onnx2jax.core.registry import INTERNAL, OPERATORS
+from onnx2jax.files.opsets import NEWEST, OLDEST
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 MARK = "<!-- tools/operators_page.py writes the rest of this page. -->"

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from onnx2jax.api.model import compile
 from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.model import compile
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
 

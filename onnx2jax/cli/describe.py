@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from onnx2jax.api.model import compile
+from onnx2jax.api.signature import Spec
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
 from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.core.context import Settings
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.values import TEXT, Role
 from onnx2jax.errors import Error, listed
-from onnx2jax.graph import Graph, Node
-from onnx2jax.loading import Loaded, load
-from onnx2jax.loading.opsets import read_opsets
-from onnx2jax.model import compile
-from onnx2jax.ops.context import Settings
-from onnx2jax.ops.values import TEXT, Role
-from onnx2jax.passes.masking import rewrite_masking
-from onnx2jax.passes.prune import prune
-from onnx2jax.passes.static import Origin, content_inputs, find_static
-from onnx2jax.passes.validate import missing_operators
-from onnx2jax.passes.weights import Stored
-from onnx2jax.program import Program
-from onnx2jax.signature import Spec
+from onnx2jax.files import Loaded, load
+from onnx2jax.files.opsets import read_opsets
+from onnx2jax.passes.analysis.static import Origin, content_inputs, find_static
+from onnx2jax.passes.analysis.stored import Stored
+from onnx2jax.passes.prepare.masking import rewrite_masking
+from onnx2jax.passes.prepare.prune import prune
+from onnx2jax.passes.prepare.validate import missing_operators
+from onnx2jax.runtime.program import Program
 
 
 def describe_model(path: Path, pulsing: Pulsing) -> Report:

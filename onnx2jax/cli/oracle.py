@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnx2jax.core.values import TEXT
 from onnx2jax.errors import Error
-from onnx2jax.ops.values import TEXT
 
 INSTALL = "ONNX Runtime is not installed: pip install 'onnx2jax[verify]'"
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnx2jax.api.model import Model
 from onnx2jax.cli import options
 from onnx2jax.cli.terminal import progress, table
 from onnx2jax.errors import InvalidInput, NotStreamable
-from onnx2jax.model import Model
 from onnx2jax.pulse import Stream, pulsify
 
 

@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnx2jax.api.signature import Spec
 from onnx2jax.cli.spool import Spool
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.errors import InvalidInput, listed
-from onnx2jax.ops.dtypes import is_float
-from onnx2jax.saving import replacing
-from onnx2jax.signature import Spec
+from onnx2jax.files.saving import replacing
 
 _LONGEST_KEY = 16_000  # characters; a zip holds names of 65,535 bytes
 

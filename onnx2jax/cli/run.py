@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.api.model import compile
 from onnx2jax.cli import results
 from onnx2jax.cli.sources import read_inputs
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.model import compile
 
 _SHOWN = 4
 

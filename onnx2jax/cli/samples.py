@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.api.model import Model
+from onnx2jax.api.signature import Spec, convert
 from onnx2jax.cli import options
 from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.values import TEXT, describe
 from onnx2jax.errors import InvalidInput, listed
-from onnx2jax.model import Model
-from onnx2jax.ops.dtypes import is_float
-from onnx2jax.ops.values import TEXT, describe
-from onnx2jax.program import Program
-from onnx2jax.signature import Spec, convert
+from onnx2jax.runtime.program import Program
 
 _ADVICE = "Give the inputs that need particular values, or set sizes with --dim NAME=N or --shape INPUT=N,N."
 _LENGTH = 64  # a multiple of the strides of most image models

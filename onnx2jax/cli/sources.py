@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.api.model import Model
+from onnx2jax.api.signature import Spec
 from onnx2jax.cli.audio import Recording
 from onnx2jax.errors import InvalidInput, listed
-from onnx2jax.loading.files import HEAD, failed_download
-from onnx2jax.model import Model
-from onnx2jax.signature import Spec
+from onnx2jax.files.reading import HEAD, failed_download
 
 
 def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:

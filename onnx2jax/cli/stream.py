@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.api.model import Model, compile
+from onnx2jax.api.signature import Spec, convert
 from onnx2jax.cli import results
 from onnx2jax.cli.audio import Recording
 from onnx2jax.cli.pulsing import Pulsing, stream_facts
@@ -15,10 +17,8 @@ from onnx2jax.cli.sources import find_inputs, mapped, whole
 from onnx2jax.cli.spool import Spool
 from onnx2jax.cli.terminal import Report, progress, table
 from onnx2jax.errors import InvalidInput, listed
-from onnx2jax.model import Model, compile
 from onnx2jax.pulse import Stream
 from onnx2jax.pulse.ports import Fact
-from onnx2jax.signature import Spec, convert
 
 _LEAST_SIZE = 256
 _STEPS_PER_BLOCK = 32

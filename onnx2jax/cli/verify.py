@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.api.model import Model, compile
 from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.results import as_arrays
 from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.core.graph import Graph
 from onnx2jax.errors import Error, InvalidInput
-from onnx2jax.graph import Graph
-from onnx2jax.model import Model, compile
 
 _SMALLEST_PEAK = 1e-3  # an output that is all but zero holds only rounding
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from onnx2jax.ops.values import Namespace
+from onnx2jax.core.values import Namespace
 
 
 class Bundle:

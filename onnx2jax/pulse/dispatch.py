@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.call import Call
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.registry import INTERNAL, MICROSOFT, ML, find
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
-from onnx2jax.graph import Graph, Node
-from onnx2jax.interpreter import Blocked, blaming, scope_name
-from onnx2jax.ops.registry import INTERNAL, MICROSOFT, ML, find
-from onnx2jax.ops.values import is_static
-from onnx2jax.propagation import propagate
 from onnx2jax.pulse.framewise import Axes, per_frame
 from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Running, Signal, Sizes, Timed, depends_on_time
 from onnx2jax.pulse.timeline import Misfit
-from onnx2jax.pulse.values import Running, Signal, Sizes, Timed, depends_on_time
+from onnx2jax.runtime.interpreter import Blocked, blaming, scope_name
+from onnx2jax.runtime.tags import propagate
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

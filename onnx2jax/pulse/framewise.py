@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.call import Call
+from onnx2jax.core.call import Call
 from onnx2jax.errors import NotStreamable
-from onnx2jax.propagation import propagate
 from onnx2jax.pulse.step import Step, as_array
+from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed, time_axes
+from onnx2jax.runtime.tags import propagate
 
 Labels = Sequence[Hashable | None]
 

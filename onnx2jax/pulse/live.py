@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.api.outputs import one_or_many
 from onnx2jax.errors import InvalidInput
-from onnx2jax.outputs import one_or_many
 from onnx2jax.pulse.plan import Plan, State
 from onnx2jax.pulse.ports import Fact, by_name, checked
 

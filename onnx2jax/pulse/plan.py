@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Settings
+from onnx2jax.core.dtypes import is_float, lowest
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.tagged import Padded, untagged
+from onnx2jax.core.values import is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
-from onnx2jax.graph import Graph
-from onnx2jax.interpreter import Interpreter, onnx_semantics
-from onnx2jax.ops.context import Settings
-from onnx2jax.ops.dtypes import is_float, lowest
-from onnx2jax.ops.tagged import Padded, untagged
-from onnx2jax.ops.values import is_host_only, traced
-from onnx2jax.passes.static import find_static
+from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.pulse import rules  # noqa: F401
 from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.dispatch import run_graph
 from onnx2jax.pulse.ports import Fact, Port
 from onnx2jax.pulse.step import Clock, Step
+from onnx2jax.pulse.timed import Running, Signal, Sizes, Stacked, Timed
 from onnx2jax.pulse.timeline import Length, Misfit, Timeline
-from onnx2jax.pulse.values import Running, Signal, Sizes, Stacked, Timed
+from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
 
 State = dict[str, Any]
 

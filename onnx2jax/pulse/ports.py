@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.api.signature import Spec, convert
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.values import TEXT, is_static, narrowed
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
-from onnx2jax.graph import Graph
-from onnx2jax.ops.values import TEXT, is_static, narrowed
-from onnx2jax.signature import Spec, convert
 
 
 @dataclass(frozen=True)

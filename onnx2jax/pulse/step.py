@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.tagged import Permuted, Wide, as_stored, permuted, untagged
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.interpreter import Interpreter
-from onnx2jax.ops.axes import spread
-from onnx2jax.ops.tagged import Permuted, Wide, as_stored, permuted, untagged
-from onnx2jax.ops.values import is_static, traced
+from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed
 from onnx2jax.pulse.timeline import Length, Misfit, Timeline
-from onnx2jax.pulse.values import Field, Signal, Span, Spans, Timed
+from onnx2jax.runtime.interpreter import Interpreter
 
 
 @dataclass

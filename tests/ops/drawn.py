@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 import onnx2jax
-from onnx2jax.call import Call
-from onnx2jax.ops.context import Context, Settings
-from onnx2jax.ops.registry import find
+from onnx2jax.core.call import Call
+from onnx2jax.core.context import Context, Settings
+from onnx2jax.core.registry import find
 from tests.support import assert_close, reference
 
 FLOATS = ("float32", "float32", "float32", "float16", "float64")

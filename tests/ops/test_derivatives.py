@@ -14,13 +14,13 @@ from jax.test_util import check_grads
 from onnx.backend.test.loader import load_model_tests
 
 import onnx2jax
-from onnx2jax.ops.registry import INTERNAL, OPERATORS
-from onnx2jax.ops.values import Role
+from onnx2jax.core.registry import INTERNAL, OPERATORS
+from onnx2jax.core.values import Role
 from tests.ops.derivative_cases import NOT_DIFFERENTIABLE, WRITTEN
 from tests.ops.examples import examples, qualified, with_inputs_for_all
 from tests.support import assert_close, attributes, declared, graph, ints, normal
 
-importlib.import_module("onnx2jax.model")  # registers every operator
+importlib.import_module("onnx2jax.api.model")  # registers every operator
 
 EXCUSED = {name for names in NOT_DIFFERENTIABLE.values() for name in names.split()}
 STEP = 2e-3

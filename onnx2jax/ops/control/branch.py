@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from onnx2jax.core import flow
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import Padded
+from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
-from onnx2jax.ops import flow
-from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.tagged import Padded
-from onnx2jax.ops.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 
 
 @op("If")

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.hosting import joined
+from onnx2jax.core.tagged import Padded, Wide, untagged
+from onnx2jax.core.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
 from onnx2jax.errors import Error, InvalidModel, NotStatic
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.hosting import joined
-from onnx2jax.ops.tagged import Padded, Wide, untagged
-from onnx2jax.ops.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
 
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
 """The type and sizes that a body declares for each of its outputs, as far as it does."""

@@ -9,27 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.errors import Error
-from onnx2jax.ops import flow
-from onnx2jax.ops.context import Context, Subgraph
-from onnx2jax.ops.control.common import (
-    Declared,
-    InvalidControlFlow,
-    Irregular,
-    carriable,
-    carried,
-    decided,
-    layout_of,
-    no_rows,
-    single_boolean,
-    stacked,
-)
-from onnx2jax.ops.control.nest import History, in_nest
-from onnx2jax.ops.control.while_loop import Step, while_loop
-from onnx2jax.ops.dtypes import int64, is_integer
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.tagged import Swept, Trips
-from onnx2jax.ops.values import (
+from onnx2jax.core import flow
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.dtypes import int64, is_integer
+from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import Swept, Trips
+from onnx2jax.core.values import (
     Array,
     AsIs,
     NeedsHost,
@@ -44,6 +29,21 @@ from onnx2jax.ops.values import (
     surely_at_most,
     traced,
 )
+from onnx2jax.errors import Error
+from onnx2jax.ops.control.common import (
+    Declared,
+    InvalidControlFlow,
+    Irregular,
+    carriable,
+    carried,
+    decided,
+    layout_of,
+    no_rows,
+    single_boolean,
+    stacked,
+)
+from onnx2jax.ops.control.nest import History, in_nest
+from onnx2jax.ops.control.while_loop import Step, while_loop
 
 _ENDLESS = 2**31 - 1  # exporters write "while" as a trip count of INT64_MAX or INT32_MAX
 _LARGEST_BUFFER = 2**26  # items of scan outputs to set aside for trips that may never run

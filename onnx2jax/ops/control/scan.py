@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import flow
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array, Static, describe, is_static
 from onnx2jax.errors import InvalidInput
-from onnx2jax.ops import flow
-from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.context import Context, Subgraph
 from onnx2jax.ops.control.common import (
     Declared,
     InvalidControlFlow,
@@ -21,8 +23,6 @@ from onnx2jax.ops.control.common import (
     stacked,
 )
 from onnx2jax.ops.control.nest import in_nest
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Static, describe, is_static
 
 Ints = Sequence[int] | None
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from onnx2jax.core import flow
+from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStatic
-from onnx2jax.ops import flow
-from onnx2jax.ops.values import Array
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
+from onnx2jax.core.registry import MICROSOFT, at_least, op
+from onnx2jax.core.values import Array, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops import products
-from onnx2jax.ops.attention import Attended, attend, band, merge_heads, rotate, split_heads
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.forwarding import forwards
-from onnx2jax.ops.indexing import gather
+from onnx2jax.kernels import products
+from onnx2jax.ops.nn.attention import Attended, attend, band, merge_heads, rotate, split_heads
 from onnx2jax.ops.quantised.codes import Codes
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
-from onnx2jax.ops.registry import MICROSOFT, at_least, op
-from onnx2jax.ops.values import Array, PackedBy
+from onnx2jax.ops.tensor.indexing import gather
 
 
 def _visible(mask: Array, batch: Any, queries: Any, keys: Any, offset: Any) -> Array:

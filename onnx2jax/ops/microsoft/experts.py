@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import flow
+from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards, lacks
+from onnx2jax.core.registry import MICROSOFT, at_least, op
+from onnx2jax.core.values import Array, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops import flow, products
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.exponentials import softmax
-from onnx2jax.ops.forwarding import forwards, lacks
+from onnx2jax.kernels import products
+from onnx2jax.kernels.exponentials import softmax
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
-from onnx2jax.ops.registry import MICROSOFT, at_least, op
-from onnx2jax.ops.values import Array, surely_at_most
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": jax.nn.gelu,

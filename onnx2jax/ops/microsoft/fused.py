@@ -7,14 +7,16 @@ from typing import Annotated
 
 import jax.numpy as jnp
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
-from onnx2jax.ops import activations, conv, linalg, products
-from onnx2jax.ops.arithmetic import root
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.tagged import Permuted, as_stored, permuted, untagged
-from onnx2jax.ops.values import Array, Namespace, PackedBy
-from onnx2jax.ops.windows import Ints
+from onnx2jax.kernels import products
+from onnx2jax.ops.math import activations, linalg
+from onnx2jax.ops.math.arithmetic import root
+from onnx2jax.ops.nn import conv
 
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "": lambda x: x,

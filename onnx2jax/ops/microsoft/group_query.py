@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.values import Array, Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops.attention import attend, band, masked_softmax, merge_heads, split_heads
-from onnx2jax.ops.context import Context
 from onnx2jax.ops.microsoft.attention import rotated_at
-from onnx2jax.ops.normalisation import rms_normalization
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.values import Array, Static
+from onnx2jax.ops.nn.attention import attend, band, masked_softmax, merge_heads, split_heads
+from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
 def _heads(query: Array, key: Array | None, value: Array | None, count: int, shared: int) -> list[Array]:

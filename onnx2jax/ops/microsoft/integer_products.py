@@ -5,11 +5,11 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, dynamic_codes, encode, single
 from onnx2jax.ops.quantised.matmul import Matrix, PackedMatrix, joint_scale, pack_matrix, product
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.values import Array, Namespace, PackedBy
 
 
 @op("MatMulIntegerToFloat", domain=MICROSOFT)

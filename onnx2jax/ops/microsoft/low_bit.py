@@ -6,17 +6,18 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import flow
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.values import Array, Namespace, PackedBy, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops import flow, products
-from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import is_float
+from onnx2jax.kernels import products
+from onnx2jax.kernels.cpu.scheduling import after
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
-from onnx2jax.ops.quantised.linear import repeat_blocks
-from onnx2jax.ops.quantised.scheduling import after
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.values import Array, Namespace, PackedBy, surely_at_most
+from onnx2jax.ops.quantised.quantisers import repeat_blocks
 
 # A few rows spend their time on expanding weights, which is faster in pieces that stay in the cache.
 _FEW_ROWS, _CACHED_WEIGHTS = 16, 2**19

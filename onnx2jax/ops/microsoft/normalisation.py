@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.indexing import gather
-from onnx2jax.ops.normalisation import group_normalization, layer_normalization, rms_normalization
+from onnx2jax.ops.nn.normalisation import group_normalization, layer_normalization, rms_normalization
 from onnx2jax.ops.quantised.codes import dequantised
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.values import Array
+from onnx2jax.ops.tensor.indexing import gather
 
 _EMBEDDING_RANKS = {"input_ids": 2, "position_embedding": 2}
 

@@ -10,10 +10,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.axes import normalise, normalise_all
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.tagged import Permuted, as_stored, channels_first, permuted, untagged
+from onnx2jax.core.values import Array
+from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops import activations, pooling
-from onnx2jax.ops.axes import normalise, normalise_all
-from onnx2jax.ops.context import Context
+from onnx2jax.ops.math import activations
+from onnx2jax.ops.nn import pooling
 from onnx2jax.ops.quantised.codes import (
     Codes,
     as_float,
@@ -24,10 +29,6 @@ from onnx2jax.ops.quantised.codes import (
     is_carried,
     single,
 )
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.tagged import Permuted, as_stored, channels_first, permuted, untagged
-from onnx2jax.ops.values import Array
-from onnx2jax.ops.windows import Ints
 
 
 def _zero(zero_point: Array | None) -> Array:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.forwarding import forwards
 from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul
+from onnx2jax.ops.nn.recurrent import lstm, require_directions
 from onnx2jax.ops.quantised.matmul import Matrix, pack_matrix
-from onnx2jax.ops.recurrent import lstm, require_directions
-from onnx2jax.ops.registry import MICROSOFT, op
-from onnx2jax.ops.values import Array, Namespace, PackedBy
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,17 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards, lacks
+from onnx2jax.core.registry import MICROSOFT, at_least, op
+from onnx2jax.core.tagged import channels_first, channels_last
+from onnx2jax.core.values import Array, Namespace, PackedBy, Static
+from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, Unsupported
-from onnx2jax.ops import conv, generators, indexing, sampling, shape, stateful
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.forwarding import forwards, lacks
-from onnx2jax.ops.registry import MICROSOFT, at_least, op
-from onnx2jax.ops.tagged import channels_first, channels_last
-from onnx2jax.ops.values import Array, Namespace, PackedBy, Static
-from onnx2jax.ops.windows import Ints
+from onnx2jax.ops.math import generators
+from onnx2jax.ops.nn import conv, stateful
+from onnx2jax.ops.tensor import indexing, shape
+from onnx2jax.ops.vision import sampling
 
 op("GatherND", domain=MICROSOFT, ranks={"indices": at_least(1)})(indexing.gather_nd)
 op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)

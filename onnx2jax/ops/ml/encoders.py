@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import int64, is_float
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.values import TEXT, Array, AsIs, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import int64, is_float
 from onnx2jax.ops.ml.lookup import Keys, index_keys
 from onnx2jax.ops.ml.tables import (
     Floats,
@@ -22,8 +24,6 @@ from onnx2jax.ops.ml.tables import (
     stored,
     take,
 )
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.values import TEXT, Array, AsIs, is_text, traced
 
 
 @jax.tree_util.register_dataclass

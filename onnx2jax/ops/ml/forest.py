@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import flow
+from onnx2jax.core.values import Array, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops import flow
 from onnx2jax.ops.ml.tables import as_rows, fixed
-from onnx2jax.ops.values import Array, is_symbolic
 
 # Whether a branch is true for a feature below its threshold, at it, above it, and NaN.
 # In the order of their codes in TreeEnsemble.

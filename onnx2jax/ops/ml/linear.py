@@ -6,8 +6,11 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.context import Context
+from onnx2jax.kernels.products import matmul
 from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
 from onnx2jax.ops.ml.tables import (
     Floats,
@@ -21,9 +24,6 @@ from onnx2jax.ops.ml.tables import (
     one_of,
     stored,
 )
-from onnx2jax.ops.products import matmul
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.values import Array
 
 
 @jax.tree_util.register_dataclass

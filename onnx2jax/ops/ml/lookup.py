@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.values import TEXT, Array, describe, is_text, traced
 from onnx2jax.errors import InvalidInput
-from onnx2jax.ops.dtypes import is_float
 from onnx2jax.ops.ml.tables import OnHost, fixed
-from onnx2jax.ops.values import TEXT, Array, describe, is_text, traced
 
 
 @jax.tree_util.register_dataclass

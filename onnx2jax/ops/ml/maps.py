@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import available
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.values import TEXT, Array, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import available
 from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_attributes, one_of
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.values import TEXT, Array, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
 
 _CASTS: dict[str, Any] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
 

@@ -6,14 +6,14 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.registry import ML, at_least, op
+from onnx2jax.core.rounding import quotient
+from onnx2jax.core.values import Array, AsIs, Namespace, traced
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.dtypes import is_float
-from onnx2jax.ops.indexing import gather
 from onnx2jax.ops.ml.tables import Floats, Ints, choice, floats, from_attributes, one_of, require_same_length
-from onnx2jax.ops.registry import ML, at_least, op
-from onnx2jax.ops.rounding import quotient
-from onnx2jax.ops.values import Array, AsIs, Namespace, traced
+from onnx2jax.ops.tensor.indexing import gather
 
 _NORMS = {
     "MAX": lambda x: x.max(-1, keepdims=True),  # of the values, not their magnitudes, as in ONNX Runtime

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.exponentials import peak_of, shifted, softmax
+from onnx2jax.core.context import Context
+from onnx2jax.core.values import Array
+from onnx2jax.kernels.exponentials import peak_of, shifted, softmax
 from onnx2jax.ops.ml.tables import choice, take
-from onnx2jax.ops.values import Array
 
 
 def _probit(p: Array) -> Array:

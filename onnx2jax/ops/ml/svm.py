@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import flow
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops import flow
-from onnx2jax.ops.context import Context
+from onnx2jax.kernels.products import matmul
 from onnx2jax.ops.ml.linear import columns, features
 from onnx2jax.ops.ml.scores import TRANSFORMS, both_classes, labelled, transformed
 from onnx2jax.ops.ml.tables import (
@@ -25,9 +28,6 @@ from onnx2jax.ops.ml.tables import (
     one_of,
     stored,
 )
-from onnx2jax.ops.products import matmul
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.values import Array
 
 _KERNELS = dict.fromkeys(("LINEAR", "POLY", "RBF", "SIGMOID"))
 

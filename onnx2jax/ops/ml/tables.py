@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.values import TEXT, Array, Namespace, NeedsHost, NeedsValue, PackedBy, concrete, traced
 from onnx2jax.errors import InvalidModel, listed
-from onnx2jax.ops.context import Context
-from onnx2jax.ops.values import TEXT, Array, Namespace, NeedsHost, NeedsValue, PackedBy, concrete, traced
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]

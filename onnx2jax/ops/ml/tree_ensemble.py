@@ -4,13 +4,13 @@ from typing import Annotated
 
 import numpy as np
 
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.ml.forest import AT, BELOW, MISSING, MODES, Forest, Nodes, children_by_outcome, plant
 from onnx2jax.ops.ml.scores import TRANSFORMS, transformed
 from onnx2jax.ops.ml.tables import Ints, choice, from_attributes, require_same_length
 from onnx2jax.ops.ml.trees import AGGREGATES, aggregated
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.values import Array
 
 _EQUAL, _MEMBER = list(MODES).index("BRANCH_EQ"), len(MODES)
 

@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import ML, op
+from onnx2jax.core.rounding import divide_exactly
+from onnx2jax.core.values import TEXT, Array
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.context import Context
 from onnx2jax.ops.ml.forest import MODES, Forest, Nodes, children_by_outcome, evaluate, plant
 from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
 from onnx2jax.ops.ml.tables import (
@@ -24,9 +27,6 @@ from onnx2jax.ops.ml.tables import (
     require_same_length,
     stored,
 )
-from onnx2jax.ops.registry import ML, op
-from onnx2jax.ops.rounding import divide_exactly
-from onnx2jax.ops.values import TEXT, Array
 
 # In the order of their codes in TreeEnsemble.
 AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}

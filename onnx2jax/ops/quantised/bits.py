@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array, Namespace, Static
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.dtypes import from_onnx
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Namespace, Static
 
 
 def split_words(xp: Namespace, words: Array, bits: int) -> Array:

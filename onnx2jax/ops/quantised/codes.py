@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.derivatives import straight_through
+from onnx2jax.core.dtypes import is_integer
+from onnx2jax.core.rounding import divide_exactly, rounded
+from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.cast import convert
-from onnx2jax.ops.derivatives import straight_through
-from onnx2jax.ops.dtypes import is_integer
-from onnx2jax.ops.rounding import divide_exactly, rounded
-from onnx2jax.ops.values import Array, Namespace
+from onnx2jax.ops.math.cast import convert
 
 
 class Codes(Any):

@@ -12,10 +12,14 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import tagged
+from onnx2jax.core.forwarding import forwards
+from onnx2jax.core.registry import INTERNAL, MICROSOFT, op
+from onnx2jax.core.tagged import Permuted, untagged
+from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops import tagged
-from onnx2jax.ops.forwarding import forwards
-from onnx2jax.ops.products import unfused
+from onnx2jax.kernels.products import unfused
 from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
     Matrix,
@@ -26,10 +30,6 @@ from onnx2jax.ops.quantised.matmul import (
     signed_product,
     summed_as_float,
 )
-from onnx2jax.ops.registry import INTERNAL, MICROSOFT, op
-from onnx2jax.ops.tagged import Permuted, untagged
-from onnx2jax.ops.values import Array, Namespace, PackedBy
-from onnx2jax.ops.windows import Ints, Window
 
 # float32 holds a sum of this many products of centred codes exactly.
 _EXACT_TERMS = 2**24 // 255**2

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.dtypes import available
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops.dtypes import available
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array
 
 Decoder = Callable[[Array], Array]
 _FORMATS: dict[str, tuple[int, int, Decoder]] = {}

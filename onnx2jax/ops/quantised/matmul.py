@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.derivatives import differentiated_as
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.derivatives import differentiated_as
-from onnx2jax.ops.products import is_on_mesh, unfused
+from onnx2jax.kernels.products import is_on_mesh, unfused
 from onnx2jax.ops.quantised.codes import (
     Codes,
     as_float,
@@ -23,8 +25,6 @@ from onnx2jax.ops.quantised.codes import (
     is_carried,
     single,
 )
-from onnx2jax.ops.registry import op
-from onnx2jax.ops.values import Array, Namespace, PackedBy
 
 
 @jax.tree_util.register_dataclass

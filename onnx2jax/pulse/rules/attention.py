@@ -11,18 +11,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.dtypes import is_float
-from onnx2jax.ops.tagged import untagged
-from onnx2jax.propagation import propagate
 from onnx2jax.pulse.dispatch import axes_of, op, rule, setting, unmerged
 from onnx2jax.pulse.framewise import Axes, Meeting, meet, routes
 from onnx2jax.pulse.rules import axes as labelling
 from onnx2jax.pulse.rules.masks import HIDDEN, WEIGHTS, Attention, Interval
 from onnx2jax.pulse.rules.shapes import distances
 from onnx2jax.pulse.step import Step, select
-from onnx2jax.pulse.values import Field, Signal, Sizes, Span, Spans, Timed, time_axes
+from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, time_axes
+from onnx2jax.runtime.tags import propagate
 
 
 @rule("Softmax")

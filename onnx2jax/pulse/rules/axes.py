@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.call import Call
-from onnx2jax.ops.axes import normalise, normalise_all
-from onnx2jax.ops.normalisation import is_training
-from onnx2jax.ops.values import is_static
+from onnx2jax.core.axes import normalise, normalise_all
+from onnx2jax.core.call import Call
+from onnx2jax.core.values import is_static
+from onnx2jax.ops.nn.normalisation import is_training
 from onnx2jax.pulse.dispatch import ELEMENTWISE, axes_of, setting
 from onnx2jax.pulse.framewise import Axes, Labels
 

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.call import Call
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.call import Call
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.control.common import single_boolean
 from onnx2jax.ops.control.nest import in_nest
-from onnx2jax.ops.values import is_static
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.rules.sequences import stack
 from onnx2jax.pulse.rules.trips import TRUE, along_time, decided, loop_along_time, require_timeless
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.values import Sizes, depends_on_time, time_axes
+from onnx2jax.pulse.timed import Sizes, depends_on_time, time_axes
 
 
 @rule("If")

@@ -8,17 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import normalise, normalise_all, spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.axes import normalise, normalise_all, spread
-from onnx2jax.ops.tagged import untagged
-from onnx2jax.ops.values import is_static, traced
 from onnx2jax.pulse.dispatch import REPEATED_EDGES, apply, op, rule, setting, unmerged
 from onnx2jax.pulse.framewise import Axes, per_frame
 from onnx2jax.pulse.rules.shapes import argument, as_sizes, counter, fixed, sizes_of, whole_shape
 from onnx2jax.pulse.rules.summaries import first_frames, last_frames
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.values import (
+from onnx2jax.pulse.timed import (
     Field,
     Margins,
     Running,

@@ -13,8 +13,8 @@ import numpy as np
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
 from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Field, Span, Spans, shape_on
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Field, Span, Spans, shape_on
 
 WEIGHTS = "softmax over time"
 HIDDEN = -1000  # a score this low has no weight in float32 or float64

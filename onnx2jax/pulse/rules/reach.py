@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnx2jax.pulse.timed import Span
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Span
 
 
 @dataclass(frozen=True)

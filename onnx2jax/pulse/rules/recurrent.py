@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.call import Call
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.tagged import untagged
-from onnx2jax.ops.values import traced
 from onnx2jax.pulse.dispatch import mixing
 from onnx2jax.pulse.rules.shapes import argument
 from onnx2jax.pulse.step import Step, select
-from onnx2jax.pulse.values import Running, Signal, Sizes
+from onnx2jax.pulse.timed import Running, Signal, Sizes
 
 
 @mixing("RNN", "GRU", "LSTM")

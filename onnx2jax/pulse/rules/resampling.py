@@ -7,20 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import normalise, normalise_all, spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.tagged import as_stored, permuted, untagged
+from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.axes import normalise, normalise_all, spread
-from onnx2jax.ops.dtypes import is_float
-from onnx2jax.ops.resize import Sampling
-from onnx2jax.ops.tagged import as_stored, permuted, untagged
-from onnx2jax.ops.values import traced
+from onnx2jax.ops.vision.resize import Sampling
 from onnx2jax.pulse.dispatch import op, rule, setting, unmerged
 from onnx2jax.pulse.rules.margins import on_other_axes
 from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
 from onnx2jax.pulse.rules.shapes import argument, as_sizes, fixed, sizes_of
 from onnx2jax.pulse.step import Step, as_array
+from onnx2jax.pulse.timed import Field, Signal, Span, Timed, is_positional
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Field, Signal, Span, Timed, is_positional
 
 _SAMPLE = 4096
 _FAR_ROWS = np.array([10_007, 65_537, 262_147])

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.call import Call
-from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.values import is_static
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.call import Call
+from onnx2jax.core.values import is_static
 from onnx2jax.pulse.dispatch import op, rule, setting
 from onnx2jax.pulse.rules.shapes import argument
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.values import Sizes, Stacked, Timed
+from onnx2jax.pulse.timed import Sizes, Stacked, Timed
 
 
 def stack(step: Step, call: Call, items: Sequence[Any], axis: int) -> Any:

@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import available, is_float
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Role, is_static, static, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
-from onnx2jax.ops.axes import normalise
-from onnx2jax.ops.dtypes import available, is_float
-from onnx2jax.ops.tagged import untagged
-from onnx2jax.ops.values import Role, is_static, static, traced
 from onnx2jax.pulse.dispatch import SHAPE_ARITHMETIC, USES_LENGTH, apply, op, rule, setting
 from onnx2jax.pulse.framewise import Axes, per_frame
 from onnx2jax.pulse.step import Step, as_array
+from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
 from onnx2jax.pulse.timeline import Length, Misfit
-from onnx2jax.pulse.values import Field, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
 
 _MOVES = {"Gather", "Slice", "Concat", "Split", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 _MOVES |= {"Expand", "Tile"}

@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import highest, is_half, lowest
+from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.axes import spread
-from onnx2jax.ops.dtypes import highest, is_half, lowest
-from onnx2jax.ops.tagged import untagged
 from onnx2jax.pulse.dispatch import mixing, setting
 from onnx2jax.pulse.rules.axes import GLOBAL_POOLS, reduced_axes
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.values import Running, Signal, Span
+from onnx2jax.pulse.timed import Running, Signal, Span
 
 # How two partial results combine, and the value that changes none.
 _MONOIDS: dict[str, tuple[Any, Any]] = {

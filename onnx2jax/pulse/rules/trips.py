@@ -6,21 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core import flow
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.call import Call
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable
-from onnx2jax.graph import Graph, Node
-from onnx2jax.ops import flow
-from onnx2jax.ops.axes import normalise
 from onnx2jax.ops.control.common import carriable, layout_of, single_boolean
-from onnx2jax.ops.tagged import untagged
-from onnx2jax.ops.values import is_static
-from onnx2jax.passes.prune import prune
+from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.pulse.dispatch import Body, op, run_node, setting, unmerged
 from onnx2jax.pulse.framewise import Axes, meet
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Running, Signal, Sizes, Span, Stacked, Timed, depends_on_time, time_axes
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Running, Signal, Sizes, Span, Stacked, Timed, depends_on_time, time_axes
 
 TRUE = np.array(True)
 _TRIPS = (0, 1, 2, 3, 1009, 65_537, 1_000_003)

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.call import Call
+from onnx2jax.core.axes import spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import lowest
+from onnx2jax.core.tagged import as_stored, permuted, untagged
+from onnx2jax.core.windows import Window, split_padding
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.axes import spread
-from onnx2jax.ops.conv import transposed_window
-from onnx2jax.ops.dtypes import lowest
-from onnx2jax.ops.tagged import as_stored, permuted, untagged
-from onnx2jax.ops.windows import Window, split_padding
-from onnx2jax.propagation import propagate
+from onnx2jax.ops.nn.conv import transposed_window
 from onnx2jax.pulse.dispatch import mixing, setting
 from onnx2jax.pulse.rules.axes import CONVOLUTIONS, POOLS
 from onnx2jax.pulse.rules.shapes import argument, dimension, fixed, sizes_of
 from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Signal, Span
 from onnx2jax.pulse.timeline import Length
-from onnx2jax.pulse.values import Signal, Span
+from onnx2jax.runtime.tags import propagate
 
 
 def _window(call: Call, kernel: Any) -> Window:

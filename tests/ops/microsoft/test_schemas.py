@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import onnx2jax
-from onnx2jax.ops.registry import MICROSOFT, OPERATORS, find
+from onnx2jax.core.registry import MICROSOFT, OPERATORS, find
 from tests.ops.derivative_cases import WRITTEN, M, call, codes, int32
 from tests.ops.quantised.support import node
 from tests.support import normal

@@ -1,0 +1,230 @@
+"""`compile`, and the `Model` that it returns."""
+
+import copy
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+import jax
+import onnx
+
+from onnx2jax.api.outputs import one_or_many, presented
+from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
+from onnx2jax.api.sharding import (
+    entered,
+    explicit_mesh,
+    first_on_explicit_axes,
+    split_like_inputs,
+    with_auto_axes,
+)
+from onnx2jax.api.signature import Spec, bind, convert_all, convert_key
+from onnx2jax.core.context import FAILED_CHECK, Settings
+from onnx2jax.core.placement import placement_of
+from onnx2jax.core.tracing import is_top_level
+from onnx2jax.core.values import fits_32_bits, is_static, x64_enabled
+from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
+from onnx2jax.files import ModelSource, load, saving
+from onnx2jax.runtime.program import Lowered, Program
+
+_PLATFORMS = ("cpu", "cuda", "tpu")
+_PRECISIONS = ("float32", "tf32", "bfloat16")
+
+
+def compile(
+    model: ModelSource,
+    *,
+    inputs: Sequence[str] | str | None = None,
+    outputs: Sequence[str] | str | None = None,
+    precision: str = "float32",
+    platform: str | None = None,
+    bounds: Mapping[str, int] | None = None,
+    check: bool = False,
+) -> "Model":
+    """Turns an ONNX model into a jitted JAX function. XLA compiles it at the first call of each shape.
+
+    Args:
+        model: A path, bytes, an open file or an `onnx.ModelProto`.
+        inputs: Tensors at which to cut the graph; they become its first inputs.
+        outputs: Tensors to return. What they do not need is pruned, and need not be supported.
+        precision: "float32" (true float32 on every device), "tf32", or "bfloat16" (products in
+            bfloat16, sums in float32).
+        platform: Whose lowerings to use: "cpu", "cuda" or "tpu"; by default JAX's default backend's.
+            Any of them is correct on any device.
+        bounds: Upper bounds by node or tensor name, which make value-dependent sizes and trip
+            counts traceable. Such an output comes back as `Padded`.
+        check: Raise on out-of-range indices and on integer division by zero.
+    """
+    platform = platform or {"cpu": "cpu", "tpu": "tpu"}.get(jax.default_backend(), "cuda")
+    for option, value, choices in (("platform", platform, _PLATFORMS), ("precision", precision, _PRECISIONS)):
+        if value not in choices:
+            raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
+    settings = Settings(platform, precision, bool(check))
+    program = Program(load(model), settings, _names(inputs), _names(outputs), bounds or {})
+    return Model(program, map(as_leaf, program.stored.params.values()))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model:
+    """An ONNX model as a function, and as a pytree whose leaves are exactly its `params`.
+
+    Made by `compile`. It never changes, and several threads may call it at once.
+    """
+
+    def __init__(self, program: Program, leaves: Iterable[Any]) -> None:
+        self._program, self._leaves = program, tuple(leaves)
+        self._packed: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._applied: Model | None = None
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        """The `dtype` and `shape` of each input, in order. Those with an initializer are left out."""
+        return dict(self._program.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        """The `dtype` and `shape` of each output, in order, as the file declares them."""
+        return dict(self._program.outputs)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The file's `metadata_props`."""
+        return self._program.loaded.metadata
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The float weights by ONNX name, in ONNX layout."""
+        return dict(zip(self._program.param_names, self._leaves, strict=True))
+
+    def __call__(self, /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
+        """One output as an array, several as `Outputs`. Random operators draw on `rng`, or a fixed key."""
+        if rng is not None and "rng" in tuple(self._program.inputs)[len(inputs) :]:
+            named["rng"], rng = rng, None  # the graph has an input of that name
+        feeds = bind(self._program.inputs, inputs, named)
+        return one_or_many(self._program.graph.outputs, self._evaluate(feeds, rng))
+
+    def run(self, inputs: Mapping[str, Any], *, rng: Any = None) -> dict[str, Any]:
+        """Inputs by name to outputs by name, in the graph's order."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidInput(f"run takes a dict with the keys {listed(self._program.inputs)}")
+        # JAX sorts the keys of a plain dict that passes through a transformation.
+        return OrderedDict(zip(self._program.graph.outputs, self._evaluate(inputs, rng), strict=True))
+
+    def with_params(self, params: Mapping[str, Any]) -> "Model":
+        """The same model with other weights, under all the names and shapes of `params`."""
+        return Model(self._program, checked_leaves(params, self._program.stored.params))
+
+    def apply(self, params: Mapping[str, Any], /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
+        """`with_params(params)(*inputs)`. Given the same arrays as last time, it does not pack them again."""
+        model = self.with_params(params)
+        for known in (self, self._applied):
+            if known is not None and all(a is b for a, b in zip(known._leaves, model._leaves, strict=True)):
+                return known(*inputs, rng=rng, **named)
+        if all(map(is_frozen, model._leaves)):
+            self._applied = model
+        return model(*inputs, rng=rng, **named)
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """The original graph, uncut, with the current weights."""
+        return saving.to_proto(self._program.loaded, self._checked_params())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_onnx()`; past 2 GB, with the weights in a file beside it. A failure changes no file."""
+        saving.save(self._program.loaded, self._checked_params(), path)
+
+    def __repr__(self) -> str:
+        count = sum(x.size for x in self._program.stored.params.values())
+        lines = [f"Model with {count:,} parameters"]
+        for title, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
+            lines += [f"  {title}:", *(f"    {plain(name)}: {spec}" for name, spec in specs.items())]
+        return "\n".join(lines)
+
+    def __copy__(self) -> "Model":
+        return Model(self._program, self._leaves)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(self._program, copy.deepcopy(self._leaves, memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported(
+            "a Model holds compiled programs, so it cannot be pickled. Use model.save(path) and compile "
+            "that file, or pickle model.params and restore them with with_params."
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Program]:
+        return self._leaves, self._program
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Program]:
+        return [(jax.tree_util.DictKey(name), x) for name, x in self.params.items()], self._program
+
+    @classmethod
+    def tree_unflatten(cls, program: Program, leaves: Iterable[Any]) -> "Model":
+        return cls(program, leaves)
+
+    def _evaluate(self, feeds: Mapping[str, Any], rng: Any) -> list[Any]:
+        program = self._program
+        inputs = convert_all(program.inputs, program.optional_inputs, feeds)
+        lowered = program.lowered(frozenset(inputs.keys() - program.inputs.keys()))
+        rng = convert_key(rng) if program.is_random else None
+        exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
+        if not (exact and not x64_enabled() and is_top_level()):
+            return [presented(y) for y in self._run(lowered, inputs, rng)]
+        # With no transformation around it, the whole program can be traced and lowered with x64 on.
+        with jax.enable_x64(True):
+            results = self._run(lowered, convert_all(program.inputs, program.optional_inputs, feeds), rng)
+        return [presented(y, from_x64=True) for y in results]
+
+    def _run(self, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
+        try:
+            placed = first_on_explicit_axes(inputs) if self._placed is None else self._placed
+            if mesh := explicit_mesh(placed):
+                with entered(placed):
+                    results = self._run_on_mesh(mesh, lowered, inputs, rng)
+            else:
+                # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
+                place = None if self._leaves else placement_of(inputs.values())
+                results = lowered.stages.run(inputs, self._weights(lowered, place=place), rng)
+            return jax.block_until_ready(results) if self._program.calls_back else results
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
+                raise InvalidInput(failed[1]) from None
+            if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+                raise Unsupported(f"the model needs more memory than the device has: {error}") from error
+            raise
+
+    def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
+        weights, program = self._weights(lowered, mesh), self._program
+        results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
+        pairs = zip(results, program.outputs.values(), strict=True)
+        return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
+
+    @cached_property
+    def _placed(self) -> Any:
+        return first_on_explicit_axes(self._leaves)
+
+    def _weights(self, lowered: Lowered, mesh: Any = None, place: Any = None) -> dict[str, Any]:
+        """The packed weights, which are kept when the params are concrete and cannot change."""
+        key = lowered, x64_enabled(), mesh, place
+        if key in self._packed:
+            return self._packed[key]
+        pack = partial(lowered.pack, place=place)
+        if not all(map(is_frozen, self._leaves)):
+            return with_auto_axes(mesh, pack, self._checked_params())
+        with jax.core.eval_context():  # under an outer jit too, the cache gets arrays and no tracer
+            return self._packed.setdefault(key, with_auto_axes(mesh, pack, self._checked_params()))
+
+    def _checked_params(self) -> dict[str, Any]:
+        """`jax.tree.map` can put anything in the leaves, so they are checked when they are used."""
+        return self.with_params(self.params).params
+
+
+def _names(names: Sequence[str] | str | None) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _needs_64_bits(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_needs_64_bits, value))
+    return is_static(value) and value.itemsize == 8 and value.dtype.kind in "iu" and not fits_32_bits(value)

@@ -1,0 +1,199 @@
+"""What a model takes and gives, and how a caller's values are checked and converted."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.api.padded import Padded
+from onnx2jax.core.dtypes import is_float, is_integer
+from onnx2jax.core.placement import private_copy
+from onnx2jax.core.values import TEXT, is_wide, warn_narrowed, x64_enabled
+from onnx2jax.errors import InvalidInput, listed, plain
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A declared type. A dimension is a size, a name or None; `shape` is None if the rank is unknown.
+
+    `containers` wraps the tensor, outermost first, in "optional", "sequence" or "map".
+    """
+
+    dtype: np.dtype | None
+    shape: tuple[int | str | None, ...] | None
+    containers: tuple[str, ...] = ()
+
+    def within(self, container: str) -> "Spec":
+        return replace(self, containers=(container, *self.containers))
+
+    def __repr__(self) -> str:
+        dtype = "unknown" if self.dtype is None else "string" if self.dtype == TEXT else self.dtype.name
+        sizes = (
+            ["..."]
+            if self.shape is None
+            else ["?" if size is None else plain(str(size)) for size in self.shape]
+        )
+        return " of ".join([*self.containers, f"{dtype}[{', '.join(sizes)}]"])
+
+
+def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's inputs by name."""
+    if len(positional) > len(specs):
+        raise InvalidInput(f"got {len(positional)} inputs, but the model takes {_expected(specs)}")
+    feeds = dict(zip(specs, positional, strict=False))
+    if not named:
+        return feeds
+    if twice := feeds.keys() & named.keys():
+        raise InvalidInput(f"the input {listed(twice)} is given both by position and by name")
+    return feeds | dict(named)
+
+
+def convert_all(
+    specs: Mapping[str, Spec], optional: Mapping[str, Spec], feeds: Mapping[str, Any]
+) -> dict[str, Any]:
+    if feeds.keys() != specs.keys():
+        if unknown := [name for name in feeds if name not in specs and name not in optional]:
+            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}")
+        empty = [name for name, spec in specs.items() if spec.containers[:1] == ("optional",)]
+        feeds = {**dict.fromkeys(empty), **feeds}
+        if missing := [name for name in specs if name not in feeds]:
+            raise InvalidInput(f"the input {listed(missing)} is missing; the model takes {_expected(specs)}")
+    return {name: convert(name, specs.get(name) or optional[name], value) for name, value in feeds.items()}
+
+
+def convert(name: str, spec: Spec, value: Any) -> Any:
+    """One input, as a NumPy array of the declared type or a JAX array of the declared kind."""
+    if spec.containers:
+        return _convert_container(name, spec, value)
+    literal = False
+    if not isinstance(value, jax.Array):
+        literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)
+    elif value.dtype.itemsize >= 8:
+        value = without_stale_width(value)
+    if spec.dtype is not None and value.dtype != spec.dtype:
+        value = _cast(name, spec, value, literal)
+    if spec.shape is not None and not _has_shape(spec.shape, value.shape):
+        raise _misshapen(name, spec, value.shape)
+    return value
+
+
+def without_stale_width(value: Any) -> Any:
+    """A 64-bit JAX array outlives `jax.enable_x64`, but JAX cannot compute with it then. The host can."""
+    if not isinstance(value, jax.Array) or x64_enabled() or not is_wide(value.dtype):
+        return value
+    if not isinstance(value, jax.core.Tracer):
+        return np.array(value)
+    warn_narrowed(f"a tensor of {value.dtype}")
+    return value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+
+
+def convert_key(rng: Any) -> Any:
+    """One JAX random key, of either style; a fixed one in place of None."""
+    if rng is None:
+        return jax.random.key(0)
+    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return jax.random.wrap_key_data(rng)
+    if dtype is None or shape != () or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise InvalidInput("rng must be one JAX random key, such as jax.random.key(0)")
+    return rng
+
+
+def as_array(value: Any) -> Any:
+    """A JAX array, or a NumPy array of our own: XLA reads it after the call returns."""
+    if type(value) is np.ndarray and value.dtype.kind not in "OSU":
+        return private_copy(value)
+    if isinstance(value, Padded):
+        return value.trim()
+    if hasattr(value, "detach"):  # a torch tensor; NumPy takes neither its gradient nor its bfloat16
+        value = value.detach()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    if isinstance(value, jax.Array) or hasattr(value, "__jax_array__") or _holds_tracers(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSU":
+        return private_copy(array)
+    if not all(isinstance(x, str | bytes) for x in array.flat):
+        raise TypeError(f"got {type(value).__name__}")
+    texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+    return np.array(texts, TEXT).reshape(array.shape)
+
+
+def _holds_tracers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
+    )
+
+
+def _expected(specs: Mapping[str, Spec]) -> str:
+    return ", ".join(f"{name!r}: {spec}" for name, spec in specs.items()) or "none"
+
+
+def _convert_container(name: str, spec: Spec, value: Any) -> Any:
+    kind, item = spec.containers[0], replace(spec, containers=spec.containers[1:])
+    if kind == "optional":
+        return None if value is None else convert(name, item, value)
+    if kind == "sequence" and isinstance(value, list | tuple):
+        return tuple(convert(name, replace(item, shape=None), x) for x in value)
+    if kind == "map" and isinstance(value, Mapping):
+        return {key: convert(name, replace(item, shape=None), x) for key, x in value.items()}
+    raise InvalidInput(f"input {name!r} must be a {spec}, not {type(value).__name__}")
+
+
+def _as_input(name: str, spec: Spec, value: Any) -> Any:
+    try:
+        return as_array(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        hint = "; for inputs in a dict, use model.run(inputs)" if isinstance(value, Mapping) else ""
+        raise InvalidInput(f"input {name!r} must be an array, {spec}: {error}{hint}") from None
+
+
+def _kind(dtype: np.dtype) -> str:
+    return "f" if is_float(dtype) else "i" if is_integer(dtype) else dtype.kind
+
+
+def _cast(name: str, spec: Spec, value: Any, literal: bool) -> Any:
+    assert spec.dtype is not None
+    given, declared = _kind(value.dtype), _kind(spec.dtype)
+    weak = literal or getattr(value, "weak_type", False)
+    if given != declared and not (weak and (not value.size or (given, declared) == ("i", "f"))):
+        raise InvalidInput(f"input {name!r} must be {spec}, not {value.dtype}; cast it if that is meant")
+    if declared == "i" and not _fits(value, spec.dtype):
+        raise InvalidInput(f"input {name!r} has values that do not fit its type, {spec.dtype}")
+    if isinstance(value, np.ndarray):
+        return value.astype(spec.dtype)
+    if value.dtype == np.uint32 and spec.dtype == np.int64 and not isinstance(value, jax.core.Tracer):
+        return np.asarray(value, spec.dtype)
+    return value.astype(jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _fits(value: Any, dtype: np.dtype) -> bool:
+    """Whether integers keep their values in `dtype`, as far as can be seen."""
+    if not value.size or isinstance(value, jax.core.Tracer):
+        return True
+    have, want = jnp.iinfo(value.dtype), jnp.iinfo(dtype)
+    if want.min <= have.min and have.max <= want.max:
+        return True
+    with jax.core.eval_context():
+        return want.min <= int(value.min()) and int(value.max()) <= want.max
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_shape(declared: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(type(a) is not int or a == b for a, b in pairs)
+
+
+def _misshapen(name: str, spec: Spec, shape: tuple[Any, ...]) -> InvalidInput:
+    declared, message = spec.shape or (), f"input {name!r} must be {spec}, but has shape {list(shape)}"
+    if declared[:1] == (1,) and _has_shape((None, *declared[1:]), shape):
+        message += ". The file is fixed at batch 1; for a batch, use jax.vmap(model)(x[:, None])"
+    elif _has_shape((None, *declared), shape):
+        message += ". To map the model over a leading axis, use jax.vmap"
+    elif _has_shape(declared[1:], shape):
+        message += ". Add the batch axis: x[None]"
+    return InvalidInput(message)

@@ -1,0 +1,270 @@
+"""One operator applied to ordinary values: on the host where it folds, else in the traced program."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import limits
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import is_half
+from onnx2jax.core.hosting import NOTABLE, made_on_host
+from onnx2jax.core.registry import Operator
+from onnx2jax.core.tagged import Padded, Tagged
+from onnx2jax.core.values import (
+    NeedsHost,
+    NeedsValue,
+    Role,
+    concrete,
+    is_static,
+    is_symbolic,
+    is_text,
+    sizes_array,
+    static,
+    traced,
+    x64_enabled,
+)
+from onnx2jax.errors import InvalidInput
+
+# A larger result stays in the program unless a shape needs it: as a constant it would slow XLA down.
+SMALL = 4096
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator with its arguments. `must_fold` says that the result is needed on the host."""
+
+    op: Operator
+    args: Sequence[Any]
+    attributes: Mapping[str, Any]
+    ctx: Context
+    must_fold: bool = False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An input or attribute by its parameter's name, in the form that the operator gets it."""
+        for index, parameter in enumerate(self.op.inputs):
+            if parameter.name == name and index < len(self.args) and self.args[index] is not None:
+                value = self.args[index]
+                return parameter.from_static(static(value)) if parameter.role is Role.STATIC else value
+        return self.attributes.get(name, default)
+
+    def replaced(self, *leading: Any, **changed: Any) -> "Call":
+        """The call with the leading inputs and any named inputs or attributes replaced."""
+        args = [*leading, *self.args[len(leading) :]]
+        args += [None] * (len(self.op.inputs) - len(args))
+        attributes = {**self.attributes, **changed}
+        for index, parameter in enumerate(self.op.inputs):
+            if parameter.name in changed or (args[index] is None and parameter.name in attributes):
+                value = attributes.pop(parameter.name)
+                literal = parameter.role is not Role.STATIC and isinstance(value, int | float | list)
+                args[index] = _literal(value) if literal else value
+        return Call(self.op, args, attributes, self.ctx, self.must_fold)
+
+    def __call__(self, *leading: Any, **changed: Any) -> list[Any]:
+        """The outputs, after `replaced`."""
+        call = self.replaced(*leading, **changed)
+        args, attributes = list(call.args), call.attributes
+        roles = [self._prepare(args, index, attributes) for index in range(len(args))]
+        result = self._run(args, roles, self.op.own(attributes))
+        return result if isinstance(result, list) else [result]
+
+    def _prepare(self, args: list[Any], index: int, attributes: Mapping[str, Any]) -> Role:
+        """Puts one input into the form that its parameter asks for, and returns its role."""
+        parameter, value = self.op.parameter(index), args[index]
+        if parameter.packer is not None:
+            (args[index],) = Call(parameter.packer, [value], attributes, self.ctx)()
+            return Role.AS_IS
+        shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, Padded)
+        if parameter.role is Role.STATIC:
+            if isinstance(value, Tagged | jax.Array):
+                raise NeedsValue(value)
+            args[index] = parameter.from_static(value)
+        elif isinstance(value, Tagged) and not (isinstance(value, self.op.accepts) or shape_suffices):
+            args[index] = value.plain()
+        return parameter.role
+
+    def _run(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+        operands = _operands(args, roles)
+        if self.op.host or any(map(is_text, operands)):
+            if not self.ctx.on_host:
+                raise NeedsHost("it works on text or maps, which XLA cannot hold")
+            if self.op.host or self.op.foldable:
+                args = [_fetched(x) for x in args]
+                operands = _operands(args, roles)
+                size = self._size(args, roles, attributes)
+                return made_on_host(self.ctx, lambda: self._fold(args, attributes), size, operands)
+        known = all(map(is_static, operands)) and not self.op.random
+        if (known and self.op.foldable) or self.op.grows:
+            size = self._size(args, roles, attributes)
+            if known and self.op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
+                fold = functools.partial(self._fold, self._restored(args, roles, operands), attributes)
+                try:
+                    return made_on_host(self.ctx, fold, size, operands)
+                except jax.errors.InconclusiveDimensionOperation:
+                    pass  # symbolic dimensions: the program decides
+        if known and self.must_fold and not self.op.foldable and not any(map(callable, attributes.values())):
+            size = self._traced_size(args, roles, attributes)
+            return made_on_host(self.ctx, lambda: self._eagerly(args, roles, attributes), size, operands)
+        return self._trace(args, roles, attributes)
+
+    def _eagerly(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
+
+    def _restored(self, args: list[Any], roles: list[Role], operands: list[Any]) -> list[Any]:
+        """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known."""
+        types = {np.dtype(np.int64) if x.dtype == object else x.dtype for x in operands}
+        wider = {a: b for a, b in _WIDER.items() if b in types or (self.op.widens and a.kind != "f")}
+        shares_type = self.op.elementwise or self.op.name in ("Concat", "Range", "Pad")
+        one_type = self.op.name != "Pow" if shares_type else len(operands) == 1
+        if x64_enabled() or types.isdisjoint(wider) or not one_type:
+            return args
+        return [
+            x.astype(wider[x.dtype]) if is_static(x) and role not in _NOT_DATA and x.dtype in wider else x
+            for x, role in zip(args, roles, strict=True)
+        ]
+
+    def _size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+        """About how many items the result has, before anything is allocated."""
+        if self.op.grows is not None:
+            size = math.prod(self.op.grows(*args, **attributes))
+            if not is_symbolic(size):
+                limits.enforce(size, limits.TENSOR_ELEMENTS, "the items of one tensor")
+            return size
+        operands = list(filter(is_static, _operands(args, roles)))
+        if self.op.elementwise:
+            return math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
+        sizes = [x.size for x in operands]
+        size = sum(sizes) if sum(sizes) > NOTABLE else max(sizes, default=0)
+        if self.op.host or self.op.bounded or not operands:
+            return size
+        # A trace takes a millisecond, so cheap bounds rule out most calls first.
+        if (
+            _most_items(*operands) > max(size, NOTABLE)
+            or size * _stretch(attributes) > limits.FOLDED_ELEMENTS
+        ):
+            found = self._traced_size(args, roles, attributes)
+            return max(size, found) if found > NOTABLE else size
+        return size
+
+    def _traced_size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> int:
+        """The items of the largest tensor that the operator makes, from a trace that computes nothing."""
+        abstract = {
+            index: jax.ShapeDtypeStruct(x.shape, _STAND_INS.get(x.dtype.kind, x.dtype))
+            for index, (x, role) in enumerate(zip(args, roles, strict=True))
+            if is_static(x) and (role is Role.ARRAY or (is_text(x) and role is Role.AS_IS))
+        }
+
+        def run(tensors: dict[int, Any]) -> None:
+            self._invoke(jnp, [tensors.get(index, x) for index, x in enumerate(args)], attributes)
+
+        try:
+            with jax.enable_x64(True):
+                equations = jax.make_jaxpr(run)(abstract).eqns
+        except (NeedsHost, NeedsValue, jax.errors.JAXTypeError):  # it needs to see values
+            return 0
+        sizes = (getattr(y.aval, "size", 0) for equation in equations for y in equation.outvars)
+        return max((size for size in sizes if not is_symbolic(size)), default=0)
+
+    def _invoke(self, xp: Any, args: list[Any], attributes: dict[str, Any]) -> Any:
+        injected = [xp if name == "xp" else self.ctx for name in self.op.injected]
+        half = self.op.upcast and next((x.dtype for x in args if _is_half_tensor(x)), None)
+        if not isinstance(half, np.dtype):
+            return self.op.function(*injected, *args, **attributes)
+        widened = [_retyped(x, np.float32) if _is_half_tensor(x) else x for x in args]
+        result = self.op.function(*injected, *widened, **attributes)
+        if not _is_half_tensor(args[0]):
+            return result
+        return jax.tree.map(lambda y: _retyped(y, half) if y.dtype == np.float32 else y, result)
+
+    def _trace(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+        args = [traced(x) if role is Role.ARRAY else x for x, role in zip(args, roles, strict=True)]
+        return self._invoke(jnp, args, attributes)
+
+    def _fold(self, args: list[Any], attributes: dict[str, Any]) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                result = self._invoke(np, args, attributes)
+        except (ValueError, IndexError) as error:  # NumPy refuses shapes from C, with no frame to tell by
+            raise InvalidInput(str(error)) from error
+        return list(map(_as_static, result)) if isinstance(result, list) else _as_static(result)
+
+
+_WIDER = {np.dtype(f"{kind}4"): np.dtype(f"{kind}8") for kind in "iuf"}
+_NOT_DATA = (Role.STATIC, Role.SHAPED)
+_MOST_AXES = 64
+_STAND_INS = {"O": np.dtype(np.int64), "T": np.dtype(np.uint8)}
+
+
+def _operands(args: list[Any], roles: list[Role]) -> list[Any]:
+    return [x for x, role in zip(args, roles, strict=True) if x is not None and role not in _NOT_DATA]
+
+
+def _most_items(first: np.ndarray, *others: np.ndarray) -> int:
+    """A cheap bound on what can outgrow all operands together: indices that pick slices of the first.
+
+    An empty axis counts as one item, since a reduction over it, or an empty index, leaves the rest whole.
+    """
+    whole = math.prod(filter(None, first.shape))
+    piece = whole // max(min(first.shape, default=1), 1)
+    indices = (x for x in others if x.dtype in (np.int32, np.int64))
+    bounds = (math.prod(filter(None, x.shape)) * (piece if x.size else whole) for x in indices)
+    return max([whole, *bounds])
+
+
+def _stretch(attributes: Mapping[str, Any]) -> int:
+    """A cheap bound on how many times larger strides, dilations and the like can make a weight."""
+    lists = (x for x in attributes.values() if isinstance(x, list) and len(x) <= _MOST_AXES)
+    return math.prod(n for items in lists for n in items if isinstance(n, int) and n > 1)
+
+
+def _literal(value: Any) -> np.ndarray:
+    """An attribute that stands in for a tensor input."""
+    items = value if isinstance(value, list) else [value]
+    return np.array(value, np.float32) if any(isinstance(x, float) for x in items) else sizes_array(value)
+
+
+def _is_tagged(value: Any) -> bool:
+    return isinstance(value, Tagged)
+
+
+def _is_half_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray | jax.Array | Tagged) and is_half(value.dtype)
+
+
+def _retyped(value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tagged):
+        return dataclasses.replace(value, array=value.array.astype(dtype))
+    return value.astype(dtype)
+
+
+def _hosted(value: Any) -> Any:
+    value = value.trim() if isinstance(value, Padded) else value.plain() if _is_tagged(value) else value
+    content = concrete(value)
+    return value if content is None else content
+
+
+def _fetched(value: Any) -> Any:
+    if not isinstance(value, jax.Array):
+        return value
+    content = concrete(value)
+    if content is None:
+        raise NeedsValue(value, "it runs on the host, where XLA's values must be concrete")
+    return content
+
+
+def _as_static(value: Any) -> Any:
+    """NumPy gives bare scalars for rank 0, and keeps objects after the last symbolic one is gone."""
+    if isinstance(value, str):
+        return np.array(value, np.dtypes.StringDType())
+    if isinstance(value, np.generic | bool):
+        return np.asarray(value)
+    if isinstance(value, int) or is_symbolic(value) or (is_static(value) and value.dtype == object):
+        return sizes_array(value)
+    return value

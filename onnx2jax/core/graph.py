@@ -1,0 +1,123 @@
+"""The immutable graph that passes rewrite and the interpreter runs.
+
+Nodes are in topological order. A value's name is unique across all subgraphs, and "" marks an
+omitted input or an output that nothing reads. Stored tensors live in one table, beside the graph.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from onnx2jax.core.registry import Operator, find
+from onnx2jax.errors import plain
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    op: Operator
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    bound: int | None = None
+    exact: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The operator's name, qualified unless it is of the default domain."""
+        return f"{self.op.domain}.{self.op.name}" if self.op.domain else self.op.name
+
+    @property
+    def label(self) -> str:
+        return f"node {self.name!r} ({plain(self.op.name)})"
+
+    @cached_property
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and the outer values that its subgraphs capture."""
+        captured = (name for graph in self.subgraphs.values() for name in graph.captures)
+        return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+    def replace(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, **changes)
+
+    def map_subgraphs(self, rewrite: Callable[["Graph"], "Graph"]) -> "Node":
+        if not self.subgraphs:
+            return self
+        return self.replace(
+            attributes={**self.attributes, **{k: rewrite(g) for k, g in self.subgraphs.items()}}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+    @cached_property
+    def captures(self) -> tuple[str, ...]:
+        """The names that it reads and does not define: outer values and stored tensors."""
+        defined = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        read = (*(name for node in self.nodes for name in node.reads), *self.outputs)
+        return tuple(name for name in dict.fromkeys(read) if name not in defined)
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        """The node behind each value, subgraphs included."""
+        return {name: node for node in self.walk() for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node | None]]:
+        """Who reads each value at this level; None stands for the graph's outputs."""
+        readers: dict[str, list[Node | None]] = {name: [None] for name in self.outputs}
+        for node in self.nodes:
+            for name in node.reads:
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each after the nodes of its subgraphs."""
+        for node in self.nodes:
+            for graph in node.subgraphs.values():
+                yield from graph.walk()
+            yield node
+
+    def ancestors(self, names: Iterable[str], through: Callable[[Node], bool] = lambda _: True) -> set[Node]:
+        """The nodes that `names` are computed by, going back only past those that `through` accepts."""
+        found: set[Node] = set()
+        pending = list(names)
+        while pending:
+            node = self.producers.get(pending.pop())
+            if node is not None and node not in found:
+                found.add(node)
+                if through(node):
+                    pending += node.reads
+                    pending += (name for graph in node.subgraphs.values() for name in graph.outputs)
+        return found
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return Graph(self.inputs, tuple(nodes), self.outputs)
+
+    def map_nodes(self, rewrite: Callable[[Node], Node]) -> "Graph":
+        """The graph with every node rewritten, in the order of `walk`."""
+        return self.with_nodes(rewrite(n.map_subgraphs(lambda g: g.map_nodes(rewrite))) for n in self.nodes)
+
+
+def derived(name: str, purpose: str) -> str:
+    """A name for a value that a pass adds. No model holds it: the loader escapes this separator."""
+    return f"{name}\x1f{purpose}"
+
+
+def make_node(
+    kind: str, inputs: Iterable[str], *outputs: str, name: str, domain: str = "", **attrs: Any
+) -> Node:
+    """A node of the newest form of a built-in operator, for passes."""
+    operator = find(kind, domain)
+    assert operator is not None, kind
+    return Node(name, operator, tuple(inputs), outputs, attrs)

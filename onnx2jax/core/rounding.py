@@ -1,0 +1,41 @@
+"""Arithmetic that rounds as ONNX does, once after each operator.
+
+XLA multiplies by the reciprocal of a divisor, fuses a product into the next sum, and joins the constants
+of a chain. Each moves the last bit, which matters where a rounding or a comparison follows.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.derivatives import straight_through
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.values import Array, is_static
+
+
+def divide_exactly(a: Array, b: Any) -> Array:
+    """A correctly rounded quotient: the barrier keeps XLA from multiplying by 1 / b."""
+    b = jnp.asarray(b, a.dtype)
+    return a / jax.lax.optimization_barrier(jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape, b.shape)))
+
+
+def rounded(x: Array) -> Array:
+    """`x`, so that XLA cannot merge the arithmetic that makes it with the arithmetic that reads it."""
+    if is_static(x) or not is_float(x.dtype):
+        return x
+    return straight_through(x, jnp.where(jnp.isnan(x), np.nan, x))
+
+
+def operand(ctx: Context, x: Array) -> Array:
+    """An input of a sum or a product, rounded if the node's last bit matters."""
+    return rounded(x) if ctx.exact else x
+
+
+def quotient(ctx: Context, a: Array, b: Any) -> Array:
+    """`a / b` for floats, correctly rounded if the node's last bit matters."""
+    return (
+        divide_exactly(rounded(a), b) if ctx.exact and not isinstance(a, np.ndarray | np.generic) else a / b
+    )

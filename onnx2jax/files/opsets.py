@@ -1,0 +1,70 @@
+"""Finds the operator that a node means at its opset version."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnx
+
+from onnx2jax.api.custom import custom_name
+from onnx2jax.core.registry import ML, Operator, define, find
+from onnx2jax.core.values import AsIs
+from onnx2jax.errors import InvalidModel, Unsupported, plain
+from onnx2jax.files.tensors import text
+
+OLDEST = 7
+NEWEST = {"": 29, ML: 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
+
+
+def domain_of(proto: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if proto.domain == "ai.onnx" else text(proto.domain)
+
+
+def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in imports}
+
+
+def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | None:
+    version = opsets.get(domain)
+    if domain in NEWEST and version is not None and version > NEWEST[domain]:
+        raise Unsupported(
+            f"the model uses opset {version} of {plain(domain or 'ai.onnx')}, and the newest that onnx2jax "
+            f"knows is {NEWEST[domain]}. Upgrade onnx2jax, or export the model at an older opset."
+        )
+    if not domain and version is None:
+        raise InvalidModel(f"the model uses {name!r}, but names no opset of ai.onnx; it may be truncated")
+    is_old = not domain and version is not None and version < OLDEST
+    if is_old and _since(name, version) != _since(name, OLDEST):
+        raise Unsupported(
+            f"{name!r} at opset {version} is older than opset {OLDEST}, the oldest supported. "
+            "Convert the model with onnx.version_converter."
+        )
+    return find(custom_name(name), domain, version) or find(name, domain, version)
+
+
+def missing(name: str, domain: str) -> Operator:
+    """Stands for an operator that we lack, which is no error if the node is cut away."""
+    return define(name, not_implemented, domain=domain)
+
+
+def not_implemented(*inputs: AsIs, **attributes: Any) -> None:
+    raise NotImplementedError("the operator is not supported")
+
+
+@functools.lru_cache(maxsize=1024)
+def schema_of(name: str, domain: str, version: int | None) -> Any:
+    """What the standard says of an operator, or None."""
+    try:
+        return onnx.defs.get_schema(name, NEWEST[domain] if version is None else version, domain)
+    except (onnx.defs.SchemaError, KeyError, TypeError):
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def attribute_types(name: str, domain: str, version: int | None) -> dict[str, int]:
+    schema = schema_of(name, domain, version)
+    return {key: int(attribute.type) for key, attribute in schema.attributes.items()} if schema else {}
+
+
+def _since(name: str, version: int | None) -> int | None:
+    return getattr(schema_of(name, "", version), "since_version", None)

@@ -1,0 +1,139 @@
+"""Writes a model back to ONNX with its current weights."""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx2jax.core.placement import ALIGNMENT
+from onnx2jax.core.values import concrete
+from onnx2jax.errors import InvalidInput, Unsupported, listed
+from onnx2jax.files import Loaded
+
+PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
+_LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
+
+
+def to_proto(loaded: Loaded, params: Mapping[str, Any]) -> onnx.ModelProto:
+    return _inline(loaded, _current_arrays(loaded, params))
+
+
+def save(loaded: Loaded, params: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Renaming the model file into place is the one step that changes what a reader sees."""
+    target, arrays = Path(path), _current_arrays(loaded, params)
+    ours = _weights_files(target)
+    try:
+        with replacing(target) as file:
+            if loaded.skeleton.proto.ByteSize() + sum(array.nbytes for array in arrays) <= PROTOBUF_LIMIT:
+                proto = _inline(loaded, arrays)
+            else:
+                # Named by content, so the file that the old model needs is never changed.
+                weights = target.with_name(f"{target.name}.{_digest(arrays)}.data")
+                ours |= set() if weights.exists() else {weights}
+                proto = _external(loaded, arrays, weights)
+            file.write(proto.SerializeToString())
+    finally:
+        # An interruption can come at any line, so the file itself says which model is in place.
+        with contextlib.suppress(OSError):
+            for unused in ours - _weights_files(target):
+                unused.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `target` only once it is whole."""
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file() and not target.is_symlink():
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _weights_files(target: Path) -> set[Path]:
+    """The files that an earlier `save` wrote beside `target`, and that `target` refers to."""
+    if not target.is_file() or not target.stat().st_size:
+        return set()
+    pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{12}\.data")
+    beside = [path for path in target.parent.iterdir() if pattern.fullmatch(path.name)]
+    if not beside:
+        return set()
+    with target.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return {path for path in beside if content.find(os.fsencode(path.name)) >= 0}
+
+
+def _digest(arrays: list[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode())
+        digest.update(_content(array))
+    return digest.hexdigest()[:12]
+
+
+def _inline(loaded: Loaded, arrays: list[np.ndarray]) -> onnx.ModelProto:
+    proto, stubs = loaded.skeleton.with_stubs()
+    for tensor, slot in stubs:
+        tensor.raw_data = _content(arrays[slot])
+    return proto
+
+
+def _external(loaded: Loaded, arrays: list[np.ndarray], weights: Path) -> onnx.ModelProto:
+    """Writes the large tensors to `weights`, and returns the model that refers to them."""
+    proto, stubs = loaded.skeleton.with_stubs()
+    with replacing(weights) as file:
+        for tensor, slot in stubs:
+            _write_tensor(tensor, _content(arrays[slot]), file, weights.name)
+    return proto
+
+
+def _write_tensor(tensor: onnx.TensorProto, content: bytes, file: IO[bytes], location: str) -> None:
+    if len(content) <= _LARGEST_INLINE:
+        tensor.raw_data = content
+        return
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    tensor.data_location = tensor.EXTERNAL
+    for key, value in {"location": location, "offset": file.tell(), "length": len(content)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(content)
+
+
+def _current_arrays(loaded: Loaded, params: Mapping[str, Any]) -> list[np.ndarray]:
+    arrays, values = list(loaded.skeleton.arrays), {name: _on_host(x) for name, x in params.items()}
+    for slot, name in loaded.slots.items():
+        if name in values:
+            arrays[slot] = values.pop(name).astype(arrays[slot].dtype, copy=False)
+    if lost := [name for name, x in values.items() if not np.array_equal(x, loaded.tensors[name])]:
+        raise Unsupported(f"the file holds {listed(lost)} as a plain attribute, which cannot take new values")
+    return arrays
+
+
+def _on_host(param: Any) -> np.ndarray:
+    on_devices = isinstance(param, jax.Array) and not isinstance(param, jax.core.Tracer)
+    if on_devices and not (param.is_fully_addressable or param.is_fully_replicated):
+        raise InvalidInput(
+            "the weights are split across processes. Gather them first, with "
+            "jax.experimental.multihost_utils.process_allgather(model, tiled=True)."
+        )
+    if (array := concrete(param)) is None:
+        raise InvalidInput("a model cannot be saved inside jit or vmap: its weights are abstract there")
+    return array
+
+
+def _content(array: np.ndarray) -> bytes:
+    return ir.Tensor(array).tobytes()

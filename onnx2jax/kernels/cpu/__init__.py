@@ -1,0 +1,1 @@
+"""The forms that XLA runs fastest on a CPU."""

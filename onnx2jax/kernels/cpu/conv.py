@@ -1,0 +1,177 @@
+"""Channels-last convolutions for the CPU, each in the form that XLA runs fastest there."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.derivatives import jvp_of
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Array, Namespace, is_symbolic, surely_at_most
+from onnx2jax.core.windows import Window
+from onnx2jax.kernels import products
+from onnx2jax.kernels.cpu import winograd
+
+_MOST_TAPS = 32  # each tap of an unrolled form is a kernel for XLA to compile
+_MOST_DEPTHWISE_TAPS = 128
+_SMALL_MAP = 64  # output positions
+_SHORT_SIGNAL = 256  # as in one step of a stream
+_LARGE_MAP = 1024
+_WIDE = 64  # channels
+_DEEP = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Kernel:
+    """Packed weights. `shape` is that in the ONNX file, and `form` names the layout of `array`."""
+
+    array: Any
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    form: str = field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+
+def pack(xp: Namespace, ctx: Context, w: Array, window: Window, group: int) -> Kernel:
+    taps = math.prod(window.kernel)
+    spatial_first = xp.transpose(w, (*range(2, w.ndim), 1, 0))
+    if w.shape[1] == 1 and taps <= (_MOST_DEPTHWISE_TAPS if group > 1 else _MOST_TAPS // 2):
+        return Kernel(spatial_first, w.shape, "depthwise")
+    # An image network is mostly this wide where its maps have become small.
+    deep = w.ndim > 3 and taps <= _MOST_TAPS and min(w.shape[:2]) >= _DEEP
+    if group == 1 and (taps == 1 or deep):
+        rows = xp.moveaxis(w, 1, -1).reshape(w.shape[0], taps * w.shape[1])
+        return Kernel(products.pack_matrix(xp, ctx, rows.T), w.shape, "matrix")
+    matrix = spatial_first.reshape(taps * w.shape[1], w.shape[0])
+    return Kernel(products.factor(xp, ctx, matrix), w.shape, "matrix")
+
+
+def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
+    if w.form == "depthwise":
+        return _depthwise(x, w.array, window, group)
+    if group > 1:
+        return _direct(ctx, x, w.array, window, group)
+    taps, rows = math.prod(window.kernel), x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
+    large = not is_symbolic(rows) and rows >= _LARGE_MAP
+    if large and winograd.fits(window) and x.dtype == w.dtype == np.float32 and min(w.shape[:2]) >= _WIDE:
+        return winograd.convolve(ctx, x, w.array, window)
+    # Patches are worth copying while they are few, or no larger than the input.
+    small = surely_at_most(rows, _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP) and taps <= _MOST_TAPS
+    if taps == 1 or small or (isinstance(w.array, products.ByColumns) and not large):
+        return _unfolded(ctx, x, w.array, window)
+    return _direct(ctx, x, w.array, window, group)
+
+
+def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
+    """One matrix product over copied patches."""
+    counts, taps = window.output_sizes(x.shape[1:-1]), math.prod(window.kernel)
+    if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
+        at = np.arange(counts[0])[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
+        patches = jnp.take(window.padded(x, [1]), at.ravel().astype(np.int32), 1, mode="clip")
+        return products.matmul(ctx, patches.reshape(x.shape[0], counts[0], taps * x.shape[2]), w)
+    patches = jnp.concatenate(list(window.taps(x, range(1, x.ndim - 1))), -1)
+    return products.matmul(ctx, patches, w)
+
+
+def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
+    spatial = tuple(range(1, x.ndim - 1))
+    data = (0, x.ndim - 1, *spatial)
+    convolve = partial(
+        jax.lax.conv_general_dilated,
+        window_strides=window.strides,
+        padding=window.pads,
+        rhs_dilation=window.dilations,
+        feature_group_count=group,
+        dimension_numbers=jax.lax.ConvDimensionNumbers(
+            data, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), data
+        ),
+    )
+    return products.contract(ctx, convolve, x, untagged(w).reshape(*window.kernel, -1, w.shape[1]))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _depthwise(x: Array, w: Array, window: Window, group: int) -> Array:
+    """A sum of shifted products: XLA's grouped convolution is some fifty times slower."""
+    rows = jnp.unstack(w.reshape(-1, w.shape[-1]).astype(jnp.promote_types(x.dtype, np.float32)))
+    taps = window.taps(_per_output(x, w, group), range(1, x.ndim - 1))
+    terms = [tap * row for tap, row in zip(taps, rows, strict=True)]
+    return sum(terms[1:], terms[0]).astype(x.dtype)
+
+
+def _per_output(x: Array, w: Array, group: int) -> Array:
+    return jnp.repeat(x, w.shape[-1] // group, -1) if 1 < group < w.shape[-1] else x
+
+
+@jvp_of(_depthwise, symbolic_zeros=True)
+def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Reversed tap by tap, the sum would give XLA a reduction for each, and minutes of compiling."""
+    (x, w), (dx, dw) = primals, tangents
+    y, slopes = _depthwise(x, w, window, group), []
+    if not isinstance(dx, SymbolicZero):
+        slopes.append(_depthwise(jax.lax.optimization_barrier(dx), w, window, group))
+    if not isinstance(dw, SymbolicZero):
+        rows = dw.reshape(-1, dw.shape[-1])
+        inputs = jax.lax.optimization_barrier(_per_output(x, w, group))
+        taps = jnp.stack(list(window.taps(inputs, range(1, x.ndim - 1))), -2)
+        slopes.append((taps * rows).sum(-2).astype(x.dtype))
+    return y, jax.lax.optimization_barrier(sum(slopes[1:], slopes[0]))
+
+
+def _phase_window(window: Window) -> Window:
+    """The stride-1 convolution that gives all phases of a transposed one, over its full length."""
+    plain = [stride == 1 for stride in window.strides]
+    kernel = [
+        k if p else -(-e // s)
+        for k, e, s, p in zip(window.kernel, window.extents, window.strides, plain, strict=True)
+    ]
+    dilations = [gap if p else 1 for gap, p in zip(window.dilations, plain, strict=True)]
+    reach = [(size - 1) * gap for size, gap in zip(kernel, dilations, strict=True)]
+    return Window.of(kernel, None, dilations, reach * 2)
+
+
+def pack_phases(xp: Namespace, ctx: Context, mirrored: Array, window: Window, group: int) -> Kernel:
+    """A transposed convolution is an ordinary one with an output channel for each phase of the stride."""
+    phases, rank = _phase_window(window), len(window.kernel)
+    w = mirrored
+    for axis, (stride, gap, taps) in enumerate(
+        zip(window.strides, window.dilations, phases.kernel, strict=True), 2
+    ):
+        if stride > 1:
+            w = xp.moveaxis(w, axis, -1)
+            spaced = xp.pad(w[..., None], [(0, 0)] * w.ndim + [(gap - 1, 0)]).reshape(*w.shape[:-1], -1)[
+                ..., gap - 1 :
+            ]
+            w = xp.moveaxis(
+                xp.pad(spaced, [(0, 0)] * (w.ndim - 1) + [(taps * stride - spaced.shape[-1], 0)]), -1, axis
+            )
+    split = [size for pair in zip(phases.kernel, window.strides, strict=True) for size in pair]
+    w = w.reshape(group, w.shape[0] // group, w.shape[1], *split)
+    phase_axes, tap_axes = range(4, 3 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
+    w = xp.flip(w, tuple(phase_axes)).transpose(0, *phase_axes, 1, 2, *tap_axes)
+    return pack(xp, ctx, w.reshape(-1, mirrored.shape[1], *phases.kernel), phases, group)
+
+
+def convolve_phases(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
+    """`window.pads` is what to crop from the full result."""
+    rank = len(window.kernel)
+    y = convolve(ctx, x, w, _phase_window(window), group)
+    batch, *steps, channels = y.shape
+    channels //= math.prod(window.strides)
+    y = y.reshape(batch, *steps, group, *window.strides, channels // group)
+    interleaved = [axis for index in range(rank) for axis in (1 + index, 2 + rank + index)]
+    lengths = [count * stride for count, stride in zip(steps, window.strides, strict=True)]
+    y = y.transpose(0, *interleaved, 1 + rank, y.ndim - 1).reshape(batch, *lengths, channels)
+    full = [(n - 1) * s + e for n, s, e in zip(x.shape[1:-1], window.strides, window.extents, strict=True)]
+    margins = [
+        (-a, size - b - length, 0) for (a, b), size, length in zip(window.pads, full, lengths, strict=True)
+    ]
+    return jax.lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *margins, (0, 0, 0)])

@@ -1,0 +1,135 @@
+"""Activation functions, with the specification's defaults rather than `jax.nn`'s."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array
+from onnx2jax.errors import InvalidModel
+from onnx2jax.kernels import exponentials
+
+
+@op("Relu", elementwise=True)
+def relu(x: Array) -> Array:
+    return jax.nn.relu(x)
+
+
+@op("LeakyRelu", elementwise=True)
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    return jnp.where(x < 0, alpha * x, x)
+
+
+@op("PRelu", elementwise=True)
+def prelu(x: Array, slope: Array) -> Array:
+    return jnp.where(x < 0, slope * x, x)
+
+
+@op("ThresholdedRelu", elementwise=True)
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > alpha, x, 0)
+
+
+@op("Shrink", elementwise=True)
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+@op("Elu", elementwise=True, upcast=True)
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jax.nn.elu(x, alpha)
+
+
+@op("Selu", elementwise=True, upcast=True)
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * jax.nn.elu(x, alpha)
+
+
+@op("Celu", elementwise=True, upcast=True)
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
+
+
+@op("Sigmoid", elementwise=True, upcast=True)
+def sigmoid(x: Array) -> Array:
+    return jax.nn.sigmoid(x)
+
+
+@op("HardSigmoid", elementwise=True, upcast=True)
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return jnp.clip(alpha * x + beta, 0, 1)
+
+
+@op("HardSwish", elementwise=True, upcast=True)
+def hard_swish(x: Array) -> Array:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@op("Swish", elementwise=True, upcast=True)
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return x * jax.nn.sigmoid(alpha * x)
+
+
+@op("Softplus", elementwise=True, upcast=True)
+def softplus(x: Array) -> Array:
+    return jax.nn.softplus(x)
+
+
+@op("Softsign", elementwise=True, upcast=True)
+def softsign(x: Array) -> Array:
+    return jax.nn.soft_sign(x)
+
+
+@op("Mish", elementwise=True, upcast=True)
+def mish(x: Array) -> Array:
+    return jax.nn.mish(x)
+
+
+@op("Gelu", elementwise=True, upcast=True)
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    if approximate not in ("none", "tanh"):
+        raise InvalidModel(f"approximate must be none or tanh, not {approximate!r}")
+    if approximate == "tanh":
+        # 1 + tanh(u) would cancel for negative x; it is twice sigmoid(2 u).
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))  # jax.nn's erfc is slower
+
+
+@op("SwiGLU", elementwise=True, upcast=True)
+def swiglu(a: Array, b: Array, *, alpha: float = 1.0) -> Array:
+    return swish(a, alpha=alpha) * b
+
+
+@op("GeGLU", elementwise=True, upcast=True)
+def geglu(a: Array, b: Array, *, approximate: str = "none") -> Array:
+    return gelu(a, approximate=approximate) * b
+
+
+@op("Softmax", since=13, upcast=True)
+def softmax(x: Array, *, axis: int = -1) -> Array:
+    return exponentials.softmax(x, normalise(axis, x.ndim))
+
+
+@op("LogSoftmax", since=13, upcast=True)
+def log_softmax(x: Array, *, axis: int = -1) -> Array:
+    return exponentials.log_softmax(x, normalise(axis, x.ndim))
+
+
+@op("Hardmax", since=13)
+def hardmax(x: Array, *, axis: int = -1) -> Array:
+    axis = normalise(axis, x.ndim)
+    return jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis) if x.size else x
+
+
+def _over_trailing_axes(name: str, function: Callable[[Array], Array]) -> None:
+    @op(name, upcast=True)
+    def before_opset_13(x: Array, *, axis: int = 1) -> Array:
+        axis = normalise(axis, x.ndim)
+        return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+
+for _name, _function in {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}.items():
+    _over_trailing_axes(_name, _function)

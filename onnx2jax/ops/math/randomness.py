@@ -1,0 +1,129 @@
+"""Random operators. They follow the standard's distributions, but not ONNX Runtime's stream of draws."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import available, is_float
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array, Namespace, PreferStatic, Shaped, is_static, traced
+from onnx2jax.errors import InvalidInput, InvalidModel
+
+
+def _key(ctx: Context, seed: float | None) -> Array:
+    """A `seed` takes the place of the node's name, so nodes with one seed draw alike."""
+    if seed is None:
+        return ctx.key()
+    return jax.random.fold_in(ctx.rng, np.uint32(zlib.crc32(np.float64(seed).tobytes())))
+
+
+def _float_types(dtype: Any) -> tuple[np.dtype, np.dtype]:
+    """The type to give, and the one to draw in: half types have too few values between 0 and 1."""
+    given = available(jnp, dtype)
+    if not is_float(given):
+        raise InvalidModel(f"dtype must be a floating-point type, not {given}")
+    return given, jnp.promote_types(given, np.float32)
+
+
+@op("RandomNormal", random=True, grows=lambda shape, **_: shape)
+def random_normal(
+    ctx: Context,
+    *,
+    shape: Sequence[int],
+    dtype: Any = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Array:
+    given, drawn = _float_types(dtype)
+    return (mean + scale * jax.random.normal(_key(ctx, seed), tuple(shape), drawn)).astype(given)
+
+
+@op("RandomUniform", random=True, grows=lambda shape, **_: shape)
+def random_uniform(
+    ctx: Context,
+    *,
+    shape: Sequence[int],
+    dtype: Any = 1,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Array:
+    given, drawn = _float_types(dtype)
+    return (low + (high - low) * jax.random.uniform(_key(ctx, seed), tuple(shape), drawn)).astype(given)
+
+
+@op("RandomNormalLike", random=True)
+def random_normal_like(
+    ctx: Context,
+    like: Shaped,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Array:
+    return random_normal(ctx, shape=like.shape, dtype=dtype or like.dtype, mean=mean, scale=scale, seed=seed)
+
+
+@op("RandomUniformLike", random=True)
+def random_uniform_like(
+    ctx: Context,
+    like: Shaped,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Array:
+    return random_uniform(ctx, shape=like.shape, dtype=dtype or like.dtype, high=high, low=low, seed=seed)
+
+
+@op("Bernoulli", since=15, random=True)
+def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: float | None = None) -> Array:
+    drawn = jax.random.bernoulli(_key(ctx, seed), p.astype(_float_types(p.dtype)[1]))
+    return drawn.astype(available(jnp, dtype or p.dtype))
+
+
+@op("Multinomial", random=True, grows=lambda logits, sample_size=1, **_: (*logits.shape, sample_size))
+def multinomial(
+    ctx: Context, logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Array:
+    if logits.ndim != 2:
+        raise InvalidInput("the input must have the shape [batch, classes]")
+    rows = logits[:, None].astype(_float_types(logits.dtype)[1])
+    drawn = jax.random.categorical(_key(ctx, seed), rows, shape=(logits.shape[0], sample_size))
+    return drawn.astype(available(jnp, dtype))
+
+
+@op("Dropout", since=12, random=True)
+def dropout(
+    ctx: Context,
+    x: Array,
+    ratio: Array | None = None,
+    training_mode: PreferStatic | None = None,
+    *,
+    seed: int | None = None,
+) -> list[Array]:
+    if training_mode is None or (is_static(training_mode) and not training_mode.any()):
+        return dropout_at_inference(jnp, x)
+    drawn = _float_types(x.dtype)[1]
+    rate = jnp.where(traced(training_mode), 0.5 if ratio is None else ratio, 0).reshape(()).astype(drawn)
+    kept = jax.random.uniform(_key(ctx, seed), x.shape, drawn) >= rate
+    return [jnp.where(kept, x.astype(drawn) / (1 - rate), 0).astype(x.dtype), kept]
+
+
+@op("Dropout", since=10)
+def dropout_at_inference(xp: Namespace, x: Array, *, ratio: float = 0.5) -> list[Array]:
+    """Before opset 12 a model cannot ask for training, so `ratio` has no effect."""
+    return [x, xp.ones(x.shape, bool)]
+
+
+@op("Dropout")
+def dropout_with_float_mask(xp: Namespace, x: Array, *, ratio: float = 0.5) -> list[Array]:
+    return [x, xp.ones_like(x)]

@@ -1,0 +1,224 @@
+"""Softmax attention and rotary embeddings. Tensors with heads are `[batch, heads, sequence, size]`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.dtypes import available, is_float, is_half
+from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Array, AsIs, is_symbolic, traced
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.kernels import products
+from onnx2jax.kernels.exponentials import masked_softmax
+from onnx2jax.ops.tensor.indexing import gather
+
+
+class Attended(NamedTuple):
+    """The output, and the `[batch, heads, queries, keys]` scores at each stage on the way to it."""
+
+    output: Array
+    scaled: Array
+    capped: Array
+    biased: Array
+    weights: Array
+
+
+def split_heads(x: Array, heads: int | None) -> Array:
+    """From `[batch, sequence, heads * size]`; a tensor that has heads already is left alone."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or not heads or heads < 0 or x.shape[2] % heads:
+        raise InvalidInput(f"a tensor of shape {list(x.shape)} does not split into {heads or 0} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
+
+
+def merge_heads(x: Array) -> Array:
+    batch, heads, length, size = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
+
+
+def band(queries: Any, keys: Any, offset: Any = 0, left: int = -1, right: int = -1) -> Array:
+    """The mask in which query `i` sees keys `offset + i - left` to `offset + i + right`.
+
+    A negative reach has no limit, so `right=0` is causal. `offset` is one number, or one for each item
+    of the batch.
+    """
+    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - jnp.asarray(offset).reshape(-1, 1, 1, 1)
+    return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+
+
+def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
+    """`a @ b` by head, where neighbouring heads of `a` share one of `b`, which is not copied."""
+    (batch, heads, rows, inner), groups = a.shape, b.shape[1]
+    if not groups or heads % groups:
+        raise InvalidInput(f"{heads} query heads do not share {groups} key and value heads evenly")
+    stacked = a.reshape(batch, groups, heads // groups * rows, inner)
+    return products.matmul(ctx, stacked, b).reshape(batch, heads, rows, b.shape[3])
+
+
+def attend(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    softmax: Callable[[Array], Array] = masked_softmax,
+) -> Attended:
+    """Scaled dot-product attention, with fewer key and value heads than query heads if need be.
+
+    `bias` is added to the scores, and `mask` is true where a query sees a key; both broadcast to
+    `[batch, heads, queries, keys]`. Scores are float32 or wider, and the output has the query's type.
+    """
+    if query.shape[3] == 0 and scale is None:
+        raise InvalidInput("the heads are empty")
+    working = np.float32 if is_half(query.dtype) else query.dtype
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    scaled = grouped_product(ctx, query.astype(working), key.astype(working).mT) * scale
+    capped = softcap * jnp.tanh(scaled / softcap) if softcap > 0 else scaled
+    biased = capped if bias is None else capped + jnp.broadcast_to(bias.astype(working), capped.shape)
+    biased = biased if mask is None else jnp.where(jnp.broadcast_to(mask, biased.shape), biased, -np.inf)
+    weights = softmax(biased).astype(working)
+    output = grouped_product(ctx, weights, value.astype(working))
+    return Attended(output.astype(query.dtype), scaled, capped, biased, weights)
+
+
+def _softmax_in(precision: int | None) -> Callable[[Array], Array]:
+    """`softmax_precision` can only widen: the scores are float32 at least."""
+    if precision is None or available(np, precision) != np.float64:
+        return masked_softmax
+    return lambda scores: masked_softmax(scores.astype(available(jnp, precision)))
+
+
+def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array]:
+    """Keys past the end of a short `attn_mask` are hidden."""
+    if given is None:
+        return None, jnp.array(True)
+    given = jnp.atleast_1d(given)
+    is_mask, missing = given.dtype == np.bool_, keys - given.shape[-1]
+    given = given if is_mask or is_float(given.dtype) else given.astype(np.float32)
+    if is_symbolic(missing) or missing > 0:
+        widths = [(0, 0)] * (given.ndim - 1) + [(0, missing)]
+        given = jnp.pad(given, widths, constant_values=False if is_mask else -np.inf)
+    if is_mask:
+        return None, given
+    # ONNX Runtime takes the lowest float, which exporters write for -inf, to hide a key outright.
+    return given, (given != jnp.finfo(given.dtype).min) & (given != -np.inf)
+
+
+@op("Attention", since=23)
+def attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    attn_mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    nonpad_kv_seqlen: Array | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+) -> list[Array]:
+    if (past_key is None) != (past_value is None) or (past_key is not None and nonpad_kv_seqlen is not None):
+        raise InvalidModel("past_key and past_value go together, and not with nonpad_kv_seqlen")
+    if qk_matmul_output_mode not in range(4):
+        raise InvalidModel(f"there is no qk_matmul_output_mode {qk_matmul_output_mode}")
+    query, key, value = split_heads(q, q_num_heads), *(split_heads(x, kv_num_heads) for x in (k, v))
+    offset = 0
+    if past_key is not None and past_value is not None:
+        key, value = jnp.concatenate([past_key, key], 2), jnp.concatenate([past_value, value], 2)
+        offset = past_key.shape[2]
+    queries, keys = query.shape[2], key.shape[2]
+    bias, mask = _bias_and_mask(attn_mask, keys)
+    if nonpad_kv_seqlen is not None:
+        offset = nonpad_kv_seqlen - queries
+        mask = mask & (jnp.arange(keys) < nonpad_kv_seqlen.reshape(-1, 1, 1, 1))
+    if is_causal or max(left_window_size, right_window_size) >= 0:
+        mask = mask & band(queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
+    softmax = _softmax_in(softmax_precision)
+    y, *stages = attend(
+        ctx, query, key, value, scale=scale, softcap=softcap, bias=bias, mask=mask, softmax=softmax
+    )
+    return [merge_heads(y) if q.ndim == 3 else y, key, value, stages[qk_matmul_output_mode].astype(q.dtype)]
+
+
+def rotate(x: Array, cos: Array, sin: Array, *, interleaved: int = 0) -> Array:
+    """Turns the first `2 * cos.shape[-1]` features of `x` in pairs, and keeps the rest.
+
+    `cos` and `sin` broadcast against `x` on the other axes: `[batch, 1, sequence, pairs]` for heads.
+    """
+    pairs = cos.shape[-1]
+    if 2 * pairs > x.shape[-1]:
+        raise InvalidInput(f"{pairs} rotations do not fit a head of {x.shape[-1]} features")
+    turned, kept = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    axis = -1 if interleaved else -2
+    a, b = jnp.unstack(turned.reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))), axis=axis)
+    turned = jnp.stack([cos * a - sin * b, sin * a + cos * b], axis).reshape(turned.shape)
+    return jnp.concatenate([turned.astype(x.dtype), kept], -1)
+
+
+@op("RotaryEmbedding", since=23, upcast=True)
+def rotary_embedding(
+    ctx: Context,
+    x: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    position_ids: AsIs | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Array:
+    heads, tables = split_heads(x, num_heads), [cos_cache, sin_cache]
+    if position_ids is not None:
+        tables = [gather(jnp, ctx, table, position_ids) for table in tables]
+    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    if any(table.ndim != 3 or table.shape[2] != pairs for table in tables):
+        raise InvalidInput(f"the caches must give {pairs} angles for each position in the batch")
+    y = rotate(heads, tables[0][:, None], tables[1][:, None], interleaved=interleaved)
+    return merge_heads(y) if x.ndim == 3 else y
+
+
+def _modified(scores: Array, modifier: Subgraph | None) -> Array:
+    if modifier is None:
+        return scores
+    results = [traced(untagged(y)) for y in modifier(scores)]
+    if [(y.shape, y.dtype) for y in results] != [(scores.shape, scores.dtype)]:
+        raise InvalidModel("score_mod and prob_mod must give one tensor of their input's shape and type")
+    return results[0]
+
+
+@op("FlexAttention", domain="ai.onnx.preview", ranks={"q": 4, "k": 4, "v": 4})
+def flex_attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Array:
+    def softmax(scores: Array) -> Array:
+        stated = scores.astype(available(jnp, softmax_precision or scores.dtype))
+        stated = _modified(stated, score_mod)
+        weights = masked_softmax(stated.astype(jnp.promote_types(stated.dtype, scores.dtype)))
+        return _modified(weights.astype(stated.dtype), prob_mod)
+
+    return attend(ctx, q, k, v, scale=scale, softmax=softmax).output

@@ -1,0 +1,160 @@
+"""Normalisations. Variances are taken about the mean, where E[x * x] - E[x] ** 2 would cancel."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.axes import normalise, normalise_all, spread
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.values import Array
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.math.arithmetic import root
+
+
+def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    mean = x.mean(tuple(axes), keepdims=True)
+    return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _stashed(stash_type: int) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(from_onnx(stash_type))
+
+
+def _trailing(x: Array, axis: int) -> tuple[int, ...]:
+    return tuple(range(normalise(axis, x.ndim), x.ndim))
+
+
+def is_training(outputs: Sequence[str], training_mode: int | None) -> bool:
+    """Whether a batch normalisation takes its statistics from its input.
+
+    Before opset 14, further outputs ask for that, even if nothing reads them.
+    """
+    return bool(training_mode) or len(outputs) > 1
+
+
+@op("BatchNormalization", accepts=(Permuted,), upcast=True)
+def batch_normalization(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Array]:
+    """With `spatial=0` each position has its own statistics; but MXNet writes that with one for a channel."""
+    spatial = spatial or scale.ndim == 1
+    expected = (x.shape[1:2] or (1,)) if spatial else x.shape[1:]
+    if any(term.shape != expected for term in (scale, bias, mean, variance)):
+        raise InvalidInput(f"its scale, bias, mean and variance must have the shape {list(expected)}")
+    stored, axes = as_stored(x if spatial else untagged(x))
+    channel, running = axes[1] if x.ndim > 1 else 0, []
+    if is_training(ctx.outputs, training_mode):
+        over = [axis for axis in axes if axis != channel] if spatial else [0]
+        batch = [m.reshape(mean.shape) for m in moments(stored, over)]
+        running = [
+            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch, strict=True)
+        ]
+        mean, variance = batch
+        running += [mean, jax.lax.rsqrt(variance + epsilon)]
+    terms = [untagged(term).astype(x.dtype) for term in (scale, bias, mean, variance)]
+    scale, bias, mean, variance = (spread(term, channel, x.ndim) if spatial else term for term in terms)
+    return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
+
+
+@op("InstanceNormalization", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)})
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    stored, axes = as_stored(x)
+    mean, variance = moments(stored, axes[2:])
+    gain = spread(scale, axes[1], x.ndim) * jax.lax.rsqrt(variance + epsilon)
+    return permuted((stored - mean) * gain + spread(bias, axes[1], x.ndim), axes)
+
+
+@op("LayerNormalization")
+def layer_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Array]:
+    """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
+    wide = _widened(x)
+    mean, variance = moments(wide, _trailing(x, axis))
+    inverse = jax.lax.rsqrt(variance + epsilon)
+    y = (wide - mean) * inverse * scale
+    y = y if bias is None else y + bias
+    return [y.astype(x.dtype), *(term.astype(_stashed(stash_type)) for term in (mean, inverse))]
+
+
+@op("SimplifiedLayerNormalization")
+@op("RMSNormalization")
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Array]:
+    wide = _widened(x)
+    inverse = jax.lax.rsqrt(jnp.square(wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
+
+
+@op("GroupNormalization", upcast=True, ranks={"x": at_least(2)})
+def group_normalization(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Array:
+    """Opset 18 has a scale and bias for each group, and opset 21 for each channel."""
+    batch, channels = x.shape[:2]
+    if num_groups < 1 or channels % num_groups or scale.size not in (channels, num_groups):
+        raise InvalidInput(f"{channels} channels and {scale.size} scales do not fit {num_groups} groups")
+    if not scale.size or not bias.size:
+        raise InvalidInput("the scale or the bias is empty")
+    groups = x.reshape(batch, num_groups, math.prod(x.shape[1:]) // num_groups)
+    mean, variance = moments(groups, [2])
+    scale, bias = (spread(jnp.repeat(term, channels // term.size), 1, x.ndim) for term in (scale, bias))
+    return ((groups - mean) * jax.lax.rsqrt(variance + epsilon)).reshape(x.shape) * scale + bias
+
+
+@op("MeanVarianceNormalization", since=9, upcast=True)
+def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
+    mean, variance = moments(x, normalise_all(axes or range(x.ndim), x.ndim))
+    return (x - mean) / (root(variance) + epsilon)
+
+
+@op("MeanVarianceNormalization", upcast=True)
+def mean_variance_before_opset_9(x: Array, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
+    axes = [axis for axis in range(x.ndim) if axis != 1 or across_channels]
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - moments(x, axes)[0]
+
+
+@op("LpNormalization", upcast=True)
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    if p not in (1, 2):
+        raise InvalidModel(f"p must be 1 or 2, not {p}")
+    total = (jnp.abs(x) ** p).sum(normalise(axis, x.ndim), keepdims=True)
+    return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total) ** (1 / p))
+
+
+@op("LRN", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)}, positive=("size",))
+def local_response_normalization(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    stored, axes = as_stored(x)
+    extents = [size if axis == axes[1] else 1 for axis in range(x.ndim)]
+    pads = [((extent - 1) // 2, extent // 2) for extent in extents]
+    squares = jax.lax.reduce_window(stored * stored, 0.0, jax.lax.add, extents, [1] * x.ndim, pads)
+    return permuted(stored / (bias + alpha / size * squares) ** beta, axes)

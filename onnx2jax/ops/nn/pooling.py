@@ -1,0 +1,181 @@
+"""Pools. They work on their input as it lies in memory, channels first or last."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.axes import spread
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import int64, lowest
+from onnx2jax.core.registry import op
+from onnx2jax.core.rounding import quotient
+from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.values import Array, Static, is_symbolic
+from onnx2jax.core.windows import Ints, Window
+from onnx2jax.ops.math.arithmetic import root
+from onnx2jax.ops.math.reductions import mean_over
+
+_MOST_TAPS = 32
+
+
+def rounded_up(window: Window, sizes: Sequence[Any], ceil_mode: int) -> Window:
+    """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
+
+    Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.
+    """
+    pads = []
+    for size, (before, after), extent, stride in zip(
+        sizes, window.pads, window.extents, window.strides, strict=True
+    ):
+        span = size + before + after - extent
+        if ceil_mode or (not is_symbolic(span) and -stride < span < 0):
+            last = jax.core.min_dim(-(-span // stride), (size + before - 1) // stride)
+            after = last * stride + extent - size - before
+        pads.append((before, after))
+    return replace(window, pads=tuple(pads))
+
+
+def _pool(ctx: Context, x: Array, axes: Sequence[int], window: Window, fill: Any, combine: Any) -> Array:
+    few = ctx.settings.platform == "cpu" and math.prod(window.kernel) <= _MOST_TAPS
+    if few or max(window.dilations) > 1:  # reduce_window has no gradient with dilations
+        return functools.reduce(combine, window.taps(x, axes, fill))
+    window.output_sizes([x.shape[axis] for axis in axes])
+
+    def per_axis(values: Sequence[int]) -> list[int]:
+        return [dict(zip(axes, values, strict=True)).get(axis, 1) for axis in range(x.ndim)]
+
+    padded = window.padded(x, axes, fill)
+    return jax.lax.reduce_window(
+        padded, fill, combine, per_axis(window.kernel), per_axis(window.strides), "VALID"
+    )
+
+
+@op("MaxPool", accepts=(Permuted,))
+def max_pool(
+    ctx: Context,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> list[Array]:
+    window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
+    window = rounded_up(window, x.shape[2:], ceil_mode)
+    stored, axes = as_stored(x)
+    y = permuted(_pool(ctx, stored, axes[2:], window, lowest(x.dtype), jax.lax.max), axes)
+    return [y, _max_indices(untagged(x), untagged(y), window, storage_order) if ctx.wants(1) else None]
+
+
+def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Array:
+    """Flat over the whole tensor; of equal items, the first."""
+    spatial = range(2, x.ndim)
+    flat = jnp.arange(x.size, dtype=int64())
+    flat = (
+        flat.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial[::-1])
+        if storage_order
+        else flat.reshape(x.shape)
+    )
+    found = jnp.full(y.shape, -1, flat.dtype)
+    for items, indices in zip(window.taps(x, spatial), window.taps(flat, spatial, -1), strict=True):
+        found = jnp.where((found < 0) & ((items == y) | jnp.isnan(items)), indices, found)
+    return found
+
+
+@op("AveragePool", accepts=(Permuted,), upcast=True)
+def average_pool(
+    ctx: Context,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    declared = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
+    window = rounded_up(declared, x.shape[2:], ceil_mode)
+    stored, axes = as_stored(x)
+    total, count = _pool(ctx, stored, axes[2:], window, np.zeros((), x.dtype), jax.lax.add), 1
+    for index, axis in enumerate(axes[2:]):
+        before, after = declared.pads[index]
+        first, end = (-before, stored.shape[axis] + after) if count_include_pad else (0, stored.shape[axis])
+        starts = jnp.arange(total.shape[axis])[:, None] * window.strides[index] - before
+        positions = starts + jnp.arange(window.kernel[index]) * window.dilations[index]
+        count = count * spread(((positions >= first) & (positions < end)).sum(1), axis, x.ndim)
+    return permuted(quotient(ctx, total, jnp.maximum(count, 1).astype(x.dtype)), axes)
+
+
+def _lp_root(total: Array, p: int) -> Array:
+    if p <= 2:
+        return root(total) if p == 2 else total
+    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))  # a finite slope at zero
+
+
+@op("LpPool", accepts=(Permuted,), upcast=True)
+def lp_pool(
+    ctx: Context,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
+    window = rounded_up(window, x.shape[2:], ceil_mode)
+    stored, axes = as_stored(x)
+    total = _pool(ctx, jnp.abs(stored) ** p, axes[2:], window, np.zeros((), x.dtype), jax.lax.add)
+    return permuted(_lp_root(total, p), axes)
+
+
+@op("GlobalAveragePool", accepts=(Permuted,), upcast=True)
+def global_average_pool(ctx: Context, x: Array) -> Array:
+    stored, axes = as_stored(x)
+    return permuted(mean_over(jnp, ctx, stored, axes[2:]), axes)
+
+
+@op("GlobalMaxPool", accepts=(Permuted,))
+def global_max_pool(x: Array) -> Array:
+    stored, axes = as_stored(x)
+    return permuted(stored.max(axes[2:], keepdims=True), axes)
+
+
+@op("GlobalLpPool", accepts=(Permuted,), upcast=True)
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    stored, axes = as_stored(x)
+    return permuted(_lp_root((jnp.abs(stored) ** p).sum(axes[2:], keepdims=True), p), axes)
+
+
+@op("MaxUnpool", integers=("indices",))
+def max_unpool(
+    x: Array,
+    indices: Array,
+    output_shape: Static[list[int]] | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    window = Window.of(kernel_shape, strides, None, pads)
+    window.require_axes(x.shape[2:])
+    geometry = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
+    shape = output_shape or (
+        *x.shape[:2],
+        *((n - 1) * stride + size - sum(pad) for n, stride, size, pad in geometry),
+    )
+    return jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)

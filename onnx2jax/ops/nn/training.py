@@ -1,0 +1,97 @@
+"""The operators of ai.onnx.preview.training: one step of an optimiser, and Gradient."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.core.context import Subgraph
+from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Array, traced
+from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.math.arithmetic import root
+
+TRAINING = "ai.onnx.preview.training"
+
+
+def _each_tensor(update: Callable[..., Sequence[Array]], inputs: Sequence[Array], kinds: int) -> list[Array]:
+    """Inputs and outputs are listed by kind: all the tensors, then all their gradients, and so on."""
+    count, extra = divmod(len(inputs), kinds)
+    if extra or not count:
+        raise InvalidModel(f"each optimised tensor needs {kinds} inputs")
+    results = [[y.astype(inputs[i].dtype) for y in update(*inputs[i::count])] for i in range(count)]
+    return [y for kind in zip(*results, strict=True) for y in kind]
+
+
+@op("Adagrad", domain=TRAINING)
+def adagrad(
+    rate: Array,
+    step: Array,
+    *inputs: Array,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+) -> list[Array]:
+    rate = rate / (1 + step.astype(rate.dtype) * decay_factor)
+
+    def update(x: Array, gradient: Array, squares: Array) -> list[Array]:
+        gradient = gradient + norm_coefficient * x
+        squares = squares + gradient * gradient
+        return [x - rate * gradient / (root(squares) + epsilon), squares]
+
+    return _each_tensor(update, inputs, 3)
+
+
+@op("Adam", domain=TRAINING)
+def adam(
+    rate: Array,
+    step: Array,
+    *inputs: Array,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+    norm_coefficient_post: float = 0.0,
+) -> list[Array]:
+    steps = jnp.maximum(step, 1).astype(rate.dtype)
+    rate = jnp.where(step > 0, rate * jnp.sqrt(1 - beta**steps) / (1 - alpha**steps), rate)
+
+    def update(x: Array, gradient: Array, mean: Array, squares: Array) -> list[Array]:
+        gradient = gradient + norm_coefficient * x
+        mean = alpha * mean + (1 - alpha) * gradient
+        squares = beta * squares + (1 - beta) * gradient * gradient
+        return [
+            (1 - norm_coefficient_post) * (x - rate * mean / (root(squares) + epsilon)),
+            mean,
+            squares,
+        ]
+
+    return _each_tensor(update, inputs, 4)
+
+
+@op("Momentum", domain=TRAINING)
+def momentum(
+    rate: Array, step: Array, *inputs: Array, alpha: float, beta: float, mode: str, norm_coefficient: float
+) -> list[Array]:
+    if mode not in ("standard", "nesterov"):
+        raise InvalidModel(f"mode must be standard or nesterov, not {mode!r}")
+
+    def update(x: Array, gradient: Array, velocity: Array) -> list[Array]:
+        gradient = gradient + norm_coefficient * x
+        velocity = alpha * velocity + jnp.where(step > 0, beta * gradient, gradient)
+        return [x - rate * (gradient + alpha * velocity if mode == "nesterov" else velocity), velocity]
+
+    return _each_tensor(update, inputs, 3)
+
+
+@op("Gradient", domain=TRAINING)
+def gradient(
+    *inputs: Array, xs: Sequence[str], y: str, body: Subgraph, zs: Sequence[str] = ()
+) -> list[Array]:
+    """`body` is not ONNX's: a pass cuts it out of the graph, from `xs` and `zs` to `y`."""
+
+    def total(*variables: Array) -> Array:
+        return traced(untagged(body(*variables, *inputs[len(xs) :])[0])).sum()
+
+    return list(jax.grad(total, tuple(range(len(xs))))(*inputs[: len(xs)]))

@@ -1,0 +1,1 @@
+"""Operators that rearrange or pick the items of tensors and sequences."""

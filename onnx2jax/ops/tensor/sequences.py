@@ -1,0 +1,149 @@
+"""Sequences, which are tuples of tensors, and optionals, which are a value or None."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import limits
+from onnx2jax.core.axes import normalise
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.hosting import joined
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import (
+    Array,
+    AsIs,
+    Namespace,
+    PreferStatic,
+    Shaped,
+    Static,
+    is_static,
+    is_text,
+    static,
+    traced,
+)
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.control.common import whole
+from onnx2jax.ops.control.nest import in_nest
+from onnx2jax.ops.tensor.indexing import checked
+from onnx2jax.ops.tensor.shape import pieces
+
+Tensors = tuple[Array, ...]
+
+
+def _position(sequence: Tensors, position: int, *, room: int = 0) -> int:
+    if not isinstance(sequence, tuple):
+        raise InvalidModel("the first input must be a sequence")
+    if not -len(sequence) <= position < len(sequence) + room:
+        raise InvalidInput(f"position {position} is out of range for a sequence of {len(sequence)}")
+    return position + len(sequence) if position < 0 else position
+
+
+@op("SequenceEmpty")
+def sequence_empty(xp: Namespace, *, dtype: int = 1) -> Tensors:
+    return ()
+
+
+@op("SequenceConstruct")
+def sequence_construct(xp: Namespace, *tensors: AsIs) -> Tensors:
+    return tensors
+
+
+@op("SequenceLength")
+def sequence_length(xp: Namespace, sequence: Shaped) -> Array:
+    return np.array(len(sequence), np.int64)
+
+
+@op("SequenceAt", integers=("position",))
+def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferStatic) -> Array:
+    if (
+        not is_static(position)
+        and len({(x.shape, x.dtype) for x in sequence}) == 1
+        and not is_text(sequence[0])
+    ):
+        return jnp.take(
+            jnp.stack(traced(sequence)),
+            checked(jnp, ctx, position.reshape(()), len(sequence)),
+            0,
+            mode="fill",
+        )
+    return sequence[_position(sequence, static(position).item())]
+
+
+@op("SequenceInsert")
+def sequence_insert(
+    xp: Namespace, sequence: AsIs, tensor: AsIs, position: Static[int] | None = None
+) -> Tensors:
+    at = _position(sequence, len(sequence) if position is None else position, room=1)
+    return (*sequence[:at], tensor, *sequence[at:])
+
+
+@op("SequenceErase")
+def sequence_erase(xp: Namespace, sequence: AsIs, position: Static[int] | None = None) -> Tensors:
+    at = _position(sequence, -1 if position is None else position)
+    return (*sequence[:at], *sequence[at + 1 :])
+
+
+@op("SplitToSequence", integers=("split",))
+def split_to_sequence(
+    xp: Namespace, x: Array, split: Static[np.ndarray] | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Tensors:
+    axis = normalise(axis, x.ndim)
+    if split is not None and split.ndim:
+        limits.enforce(split.size, limits.SPLIT_PARTS, "the parts of a SplitToSequence")
+        return tuple(pieces(x, split.ravel().tolist(), axis))
+    size, length = 1 if split is None else split.item(), x.shape[axis]
+    if size < 1:
+        raise InvalidInput(f"the parts must be longer than {size}")
+    starts = range(0, length, size)
+    limits.enforce(len(starts), limits.SPLIT_PARTS, "the parts of a SplitToSequence")
+    parts = pieces(x, [min(size, length - start) for start in starts], axis)
+    # The standard ignores keepdims once there is a split. ONNX Runtime heeds it for a scalar one, and
+    # PyTorch's unbind relies on that. Longer parts, which ONNX Runtime refuses, follow the standard.
+    drops_axis = not keepdims and min(size, length) == 1
+    return tuple(part.squeeze(axis) if drops_axis else part for part in parts)
+
+
+@op("ConcatFromSequence")
+def concat_from_sequence(
+    xp: Namespace, ctx: Context, sequence: AsIs, *, axis: int, new_axis: int = 0
+) -> Array:
+    if not sequence:
+        raise InvalidInput("the sequence is empty")
+    if ctx.on_host and not any(isinstance(x, jax.core.Tracer) for x in sequence):
+        sequence = tuple(map(np.asarray, sequence))  # XLA would compile a program with one argument for each
+    xp = np if all(map(is_static, sequence)) else jnp
+    join = partial(xp.stack if new_axis else xp.concatenate, axis=axis)
+    return joined(ctx, join, sequence) if xp is np else join(traced(sequence))
+
+
+@op("SequenceMap")
+def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]:
+    if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
+        raise InvalidInput("the sequences must be equally long")
+    rows = []
+    with in_nest(ctx) as history:
+        for index, item in enumerate(sequence):
+            history.count_trace()
+            rest = (other[index] if isinstance(other, tuple) else other for other in others)
+            rows.append(body(item, *rest, step=index))
+    return [tuple(whole(row[index]) for row in rows) for index in range(body.output_count)]
+
+
+@op("Optional")
+def optional(xp: Namespace, value: AsIs | None = None, *, type: Any = None) -> Any:
+    return value
+
+
+@op("OptionalHasElement")
+def optional_has_element(xp: Namespace, value: Shaped | None = None) -> Array:
+    return np.array(value is not None)
+
+
+@op("OptionalGetElement")
+def optional_get_element(xp: Namespace, value: AsIs) -> Any:
+    if value is None:
+        raise InvalidInput("the optional is empty")
+    return value

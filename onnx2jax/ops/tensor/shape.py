@@ -1,0 +1,151 @@
+"""Operators that read or rearrange a shape, and leave the items as they are."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from onnx2jax.core.axes import along, normalise, normalise_all
+from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import require_same_type
+from onnx2jax.core.registry import op
+from onnx2jax.core.values import Array, AsIs, Namespace, Shaped, Static, is_symbolic, sizes_array
+from onnx2jax.errors import InvalidInput, InvalidModel
+
+
+@op("Identity")
+def identity(xp: Namespace, x: AsIs) -> Any:
+    return x
+
+
+@op("Shape")
+def shape_of(xp: Namespace, x: Shaped, *, start: int = 0, end: int | None = None) -> Array:
+    return sizes_array(x.shape[start:end])
+
+
+@op("Size")
+def size_of(xp: Namespace, x: Shaped) -> Array:
+    return sizes_array(math.prod(x.shape))
+
+
+@op("Reshape")
+def reshape(xp: Namespace, x: Array, shape: Static[list[int]], *, allowzero: int = 0) -> Array:
+    if any(not is_symbolic(size) and size < -1 for size in shape):
+        raise InvalidInput(f"the shape {shape} has a negative size")
+    if not allowzero:
+        shape = [x.shape[normalise(axis, x.ndim)] if size == 0 else size for axis, size in enumerate(shape)]
+    if not x.size and -1 in shape and 0 in shape:  # ONNX Runtime leaves the zeros out of the count
+        rest = math.prod(size for size in shape if size not in (0, -1))
+        shape = [math.prod(filter(None, x.shape)) // rest if size == -1 else size for size in shape]
+    return x.reshape(shape)
+
+
+@op("Flatten")
+def flatten(xp: Namespace, x: Array, *, axis: int = 1) -> Array:
+    axis = axis if axis == x.ndim else normalise(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@op("Squeeze")
+def squeeze(xp: Namespace, x: Array, axes: Static[list[int]] | None = None) -> Array:
+    if axes:
+        return x.squeeze(tuple({normalise(axis, x.ndim) for axis in axes}))
+    if is_symbolic(*x.shape):
+        raise InvalidInput("with no axes given, the result's rank depends on a symbolic dimension")
+    return x.squeeze()
+
+
+@op("Unsqueeze")
+def unsqueeze(xp: Namespace, x: Array, axes: Static[list[int]]) -> Array:
+    return xp.expand_dims(x, normalise_all(axes, x.ndim + len(axes)))
+
+
+@op("Transpose")
+def transpose(xp: Namespace, x: Array, *, perm: Sequence[int] | None = None) -> Array:
+    return xp.transpose(x, perm)
+
+
+def _expanded(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
+    if any(not is_symbolic(size) and size < 0 for size in shape):
+        raise InvalidInput(f"the shape {list(shape)} has a negative size")
+    return jnp.broadcast_shapes(x.shape, tuple(shape))
+
+
+@op("Expand", grows=_expanded)
+def expand(xp: Namespace, x: Array, shape: Static[list[int]]) -> Array:
+    return xp.broadcast_to(x, _expanded(x, shape))
+
+
+def _tiled(x: Array, repeats: Sequence[int]) -> list[int]:
+    if len(repeats) != x.ndim:
+        raise InvalidInput(f"repeats must have one item for each axis, not {len(repeats)}")
+    return [size * count for size, count in zip(x.shape, repeats, strict=True)]
+
+
+@op("Tile", grows=_tiled)
+def tile(xp: Namespace, x: Array, repeats: Static[list[int]]) -> Array:
+    return xp.tile(x, repeats) if repeats else x
+
+
+@op("Concat")
+def concat(xp: Namespace, first: Array, *others: Array, axis: int) -> Array:
+    require_same_type(first, *others)
+    # ONNX Runtime skips an empty tensor whatever its other sizes are, and exported caches rely on it.
+    parts = [x for x in (first, *others) if x.size != 0] or [first, *others]
+    return xp.concatenate(parts, normalise(axis, parts[0].ndim))
+
+
+@op("Split")
+def split_(
+    xp: Namespace,
+    ctx: Context,
+    x: Array,
+    split: Static[list[int]] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Array]:
+    axis, count = normalise(axis, x.ndim), len(ctx.outputs)
+    length = x.shape[axis]
+    if not split:
+        if num_outputs is None and length % count != 0:
+            raise InvalidInput(f"a length of {length} does not split into {count} equal parts")
+        part = -(-length // count)
+        split = [part] * (count - 1) + [length - part * (count - 1)]
+    if len(split) != count or num_outputs not in (None, count):
+        raise InvalidModel(f"it has {count} outputs, but makes {num_outputs or len(split)} parts")
+    return pieces(x, split, axis)
+
+
+def pieces(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+    if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
+        raise InvalidInput(f"the parts {list(sizes)} do not add up to the length {x.shape[axis]}")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[along(axis, slice(start, stop))] for start, stop in bounds]
+
+
+def _channels_last_in_block(mode: str) -> bool:
+    if mode not in ("DCR", "CRD"):
+        raise InvalidModel(f"mode must be DCR or CRD, not {mode!r}")
+    return mode == "DCR"
+
+
+@op("DepthToSpace", ranks={"x": 4}, positive=("blocksize",))
+def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = x.shape
+    depth = channels // blocksize**2
+    if _channels_last_in_block(mode):
+        x = x.reshape(batch, blocksize, blocksize, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(batch, depth, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(batch, depth, height * blocksize, width * blocksize)
+
+
+@op("SpaceToDepth", ranks={"x": 4}, positive=("blocksize",))
+def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = x.shape
+    x = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
+    x = x.transpose((0, 3, 5, 1, 2, 4) if _channels_last_in_block(mode) else (0, 1, 3, 5, 2, 4))
+    return x.reshape(batch, channels * blocksize**2, height // blocksize, width // blocksize)

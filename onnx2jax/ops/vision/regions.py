@@ -1,0 +1,146 @@
+"""Pooling over regions of interest. Each region is handled alone, and each of its axes apart."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.registry import op
+from onnx2jax.core.rounding import divide_exactly
+from onnx2jax.core.values import Array, AsIs
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.kernels.products import unfused
+from onnx2jax.ops.tensor.indexing import checked
+
+
+class _Samples(NamedTuple):
+    """For each bin along one axis, the pixels that its samples read, all as `[bins, reads]`."""
+
+    indices: Array
+    weights: Array
+    made: Array  # false where a row is longer than the bin needs
+    count: Array
+
+
+def _samples(start: Array, span: Array, bins: int, ratio: int, size: int) -> _Samples:
+    width = divide_exactly(span, jnp.asarray(bins, span.dtype))
+    count = jnp.asarray(ratio, span.dtype) if ratio > 0 else jnp.ceil(width)
+    gap, begins = divide_exactly(width, jnp.maximum(count, 1)), start + width * jnp.arange(bins)[:, None]
+    if ratio > 0:
+        order = jnp.arange(ratio, dtype=span.dtype)
+    else:
+        # Samples are over half a pixel apart, so these reach from before the image to after it.
+        skipped = jnp.floor((-2 - begins) / jnp.maximum(gap, 0.5)) - 1
+        order = jnp.clip(skipped, 0, jnp.maximum(count - 1, 0)) + jnp.arange(2 * size + 12)
+    position = begins + (order + 0.5) * gap
+    made = jnp.broadcast_to(order < count, position.shape)
+    inside, position = made & (position >= -1) & (position <= size), jnp.clip(position, 0, size - 1)
+    low = jnp.floor(position)
+    indices = jnp.concatenate([low, jnp.minimum(low + 1, size - 1)], 1).astype(np.int32)
+    weights = jnp.concatenate([inside * (low + 1 - position), inside * (position - low)], 1)
+    return _Samples(indices, weights, jnp.tile(made, 2), jnp.maximum(count, 1))
+
+
+def _mean_of_few(x: Array, image: Array, rows: _Samples, columns: _Samples) -> Array:
+    pixels = x[image, rows.indices[:, :, None, None], columns.indices]
+    weights = rows.weights[:, :, None, None] * columns.weights
+    return (pixels * weights[..., None]).sum((1, 3)) / (rows.count * columns.count)
+
+
+def _mean_of_many(x: Array, image: Array, rows: _Samples, columns: _Samples) -> Array:
+    def matrix(samples: _Samples, size: int) -> Array:
+        bins = jnp.arange(len(samples.indices))[:, None]
+        return (
+            jnp.zeros((len(bins), size), x.dtype)
+            .at[bins, samples.indices]
+            .add(samples.weights / samples.count)
+        )
+
+    factors = matrix(rows, x.shape[1]), x[image], matrix(columns, x.shape[2])
+    return unfused(partial(jnp.einsum, "ih,hwc,jw->ijc"), *factors)
+
+
+def _largest_term(x: Array, image: Array, rows: _Samples, columns: _Samples) -> Array:
+    """The standard takes the maximum of the weighted corners, and not of the interpolated samples."""
+    y = x[image]
+    for samples in (rows, columns):
+        terms = y[samples.indices] * samples.weights[..., None, None]
+        y = jnp.where(samples.made[..., None, None], terms, -np.inf).max(1)
+        y = jnp.where(samples.made.any(1)[:, None, None], y, 0).swapaxes(0, 1)
+    return y
+
+
+def _each_region(ctx: Context, pool: Callable[..., Array], x: Array, images: Array, boxes: Array) -> Array:
+    """`pool(x, image, box)` works channels last. A region of no image gives NaN."""
+    if x.ndim != 4 or boxes.ndim != 2 or boxes.shape != (*images.shape, 4):
+        raise InvalidInput("the input must have rank 4, and each region one image and four coordinates")
+    images, x = checked(jnp, ctx, images, x.shape[0]), x.transpose(0, 2, 3, 1)
+    y = jax.lax.map(lambda region: pool(x, *region), (images, boxes)).transpose(0, 3, 1, 2)
+    return jnp.where(((images >= 0) & (images < x.shape[0]))[:, None, None, None], y, np.nan)
+
+
+def _register_roi_align(since: int, default_coordinates: str) -> None:
+    @op("RoiAlign", since=since, upcast=True)
+    def roi_align(
+        ctx: Context,
+        x: Array,
+        rois: Array,
+        batch_indices: AsIs,
+        *,
+        coordinate_transformation_mode: str = default_coordinates,
+        mode: str = "avg",
+        output_height: int = 1,
+        output_width: int = 1,
+        sampling_ratio: int = 0,
+        spatial_scale: float = 1.0,
+    ) -> Array:
+        coordinates, mode = coordinate_transformation_mode.lower(), mode.lower()
+        if mode not in ("avg", "max") or coordinates not in ("half_pixel", "output_half_pixel"):
+            raise InvalidModel(f"there is no mode {mode!r} with coordinates {coordinates!r}")
+        combine = _largest_term if mode == "max" else _mean_of_few if sampling_ratio > 0 else _mean_of_many
+
+        def pool(x: Array, image: Array, box: Array) -> Array:
+            corners = box * spatial_scale - (0.5 if coordinates == "half_pixel" else 0)
+            spans = corners[2:] - corners[:2]
+            spans = spans if coordinates == "half_pixel" else jnp.maximum(spans, 1)
+            rows = _samples(corners[1], spans[1], output_height, sampling_ratio, x.shape[1])
+            columns = _samples(corners[0], spans[0], output_width, sampling_ratio, x.shape[2])
+            return combine(x, image, rows, columns)
+
+        return _each_region(ctx, pool, x, batch_indices, rois)
+
+
+_register_roi_align(10, "output_half_pixel")
+_register_roi_align(16, "half_pixel")
+
+
+def _bin_masks(first: Array, last: Array, bins: int, size: int) -> Array:
+    """Which pixels each bin covers, as `[bins, size]`."""
+    width = divide_exactly(jnp.maximum(last - first + 1, 1), jnp.asarray(bins, first.dtype))
+    edges, pixels = jnp.arange(bins + 1)[:, None] * width, jnp.arange(size) - first
+    return (pixels >= jnp.floor(edges[:-1])) & (pixels < jnp.ceil(edges[1:]))
+
+
+@op("MaxRoiPool", upcast=True)
+def max_roi_pool(
+    ctx: Context, x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Array:
+    if len(pooled_shape) != 2:
+        raise InvalidModel("pooled_shape must be a height and a width")
+    height, width = pooled_shape
+
+    def pool(x: Array, image: Array, box: Array) -> Array:
+        left, top, right, bottom = jax.lax.round(jax.lax.stop_gradient(box) * spatial_scale)
+        rows, columns = (
+            _bin_masks(top, bottom, height, x.shape[1]),
+            _bin_masks(left, right, width, x.shape[2]),
+        )
+        y = jnp.where(rows[:, :, None, None], x[image], -np.inf).max(1)
+        y = jnp.where(columns[:, :, None], y[:, None], -np.inf).max(2)
+        return jnp.where((rows.any(1)[:, None] & columns.any(1))[..., None], y, 0)
+
+    return _each_region(ctx, pool, x, rois[..., 0].astype(np.int32), rois[..., 1:])

@@ -1,0 +1,1 @@
+"""Rewrites that change derivatives and no value."""

@@ -1,0 +1,1 @@
+"""Rewrites and marks that keep ONNX's meaning."""

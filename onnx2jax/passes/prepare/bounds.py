@@ -1,0 +1,109 @@
+"""Hands each of the user's `bounds=` to the nodes that it limits."""
+
+from collections.abc import Container, Mapping
+from numbers import Integral
+
+from onnx2jax.core.graph import Graph, Node, derived, make_node
+from onnx2jax.core.registry import INTERNAL
+from onnx2jax.core.values import Role
+from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.passes.analysis.static import Origin, find_static
+
+_SIZED_BY = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "TopK": 1, "Range": 1}
+
+
+def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
+    """A name is that of a node, of its result, of a tensor that holds a size, or of a tensor further on."""
+    if not isinstance(bounds, Mapping):
+        raise InvalidInput(f"bounds must be a dict from names to sizes, not {type(bounds).__name__}")
+    if not bounds:
+        return graph
+    origins = find_static(graph, graph.captures).origins
+    varying = {node for node in graph.walk() if _varies(node, origins)}
+    direct: dict[tuple[str, ...], int] = {}
+    inherited: dict[tuple[str, ...], int] = {}
+    sizes: dict[str, int] = {}
+    for name, bound in bounds.items():
+        if not isinstance(bound, Integral) or isinstance(bound, bool) or not 0 < int(bound) < 2**31:
+            raise InvalidInput(f"the bound for {name!r} must be a positive integer, not {bound!r}")
+        meant = [node for node in graph.walk() if name and name in (node.name, *node.outputs)]
+        counted = [node for node in graph.walk() if name in _counts(node)]
+        if named := [node for node in (*meant, *counted) if node.op.bounded]:
+            direct |= {node.outputs: int(bound) for node in named}
+            if counted:  # the count may size other tensors too
+                sizes |= dict.fromkeys(_size_tensors(graph, name, [], origins, counted), int(bound))
+        elif upstream := _nearest(graph, meant, varying):
+            inherited |= {node.outputs: max(int(bound), inherited.get(node.outputs, 0)) for node in upstream}
+        elif held := _size_tensors(graph, name, meant, origins):
+            sizes |= dict.fromkeys(held, int(bound))
+        else:
+            known = listed(node.name for node in graph.walk() if node in varying)
+            raise InvalidInput(f"bounds= names {name!r}, which has no size to bound; these nodes do: {known}")
+    found = inherited | direct
+    graph = graph.map_nodes(lambda n: n.replace(bound=found[n.outputs]) if n.outputs in found else n)
+    return _limit_sizes(graph, sizes) if sizes else graph
+
+
+def _counts(node: Node) -> tuple[str, ...]:
+    return {"Loop": node.inputs[:1], "Range": node.inputs[1:2]}.get(node.kind, ())
+
+
+def _is_computed(origin: Origin) -> bool:
+    return bool(origin & (Origin.INPUT | Origin.DATA))
+
+
+def _varies(node: Node, origins: Mapping[str, Origin]) -> bool:
+    """Whether the size of its result, or its trip count, can depend on values."""
+    if not node.op.bounded or node.kind == "Loop":
+        return node.op.bounded
+    deciding = {"Slice": node.inputs[1:3], "Compress": node.inputs[1:]}.get(node.kind, node.inputs)
+    return any(name and _is_computed(origins[name]) for name in deciding)
+
+
+def _nearest(graph: Graph, nodes: list[Node], varying: set[Node]) -> set[Node]:
+    results = [name for node in nodes for name in node.outputs]
+    return graph.ancestors(results, lambda node: node not in varying) & varying
+
+
+def _size_tensors(
+    graph: Graph, name: str, meant: list[Node], origins: Mapping[str, Origin], besides: Container[Node] = ()
+) -> list[str]:
+    """The computed sizes that a name stands for: itself, or the input that sizes the node of that name."""
+    held = [node.inputs[_SIZED_BY[node.kind]] for node in meant if _takes_size(node)]
+    shapes = [
+        node.inputs[_SIZED_BY[node.kind]]
+        for node in graph.walk()
+        if _takes_size(node) and node not in besides
+    ]
+    on_the_way = graph.ancestors(shapes, _moves_sizes)
+    if name in shapes or any(name in node.inputs for node in on_the_way if _moves_sizes(node)):
+        held = [name]
+    return [tensor for tensor in held if _is_computed(origins[tensor])]
+
+
+def _takes_size(node: Node) -> bool:
+    return len(node.inputs) > _SIZED_BY.get(node.kind, len(node.inputs))
+
+
+def _moves_sizes(node: Node) -> bool:
+    return node.op.foldable and not any(parameter.role is Role.SHAPED for parameter in node.op.inputs)
+
+
+def _limit_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """Has each reader of a bounded size read it through `AtMost`."""
+    nodes, added = [], set()
+    for node in graph.nodes:
+        for name in dict.fromkeys(node.inputs):
+            if name in sizes and name not in added:
+                added.add(name)
+                limit = make_node("AtMost", [name], _limited(graph, name), name=name, domain=INTERNAL)
+                nodes.append(limit.replace(bound=sizes[name]))
+        node = node.replace(
+            inputs=tuple(_limited(graph, name) if name in sizes else name for name in node.inputs)
+        )
+        nodes.append(node.map_subgraphs(lambda subgraph: _limit_sizes(subgraph, sizes)))
+    return graph.with_nodes(nodes)
+
+
+def _limited(graph: Graph, name: str) -> str:
+    return derived(name, f"bounded for {next(filter(None, graph.nodes[0].outputs))}")

@@ -1,0 +1,1 @@
+"""Rewrites that only make a graph faster or smaller."""

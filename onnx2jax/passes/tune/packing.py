@@ -1,0 +1,72 @@
+"""Moves the work that depends on weights alone into a graph of its own, which runs once.
+
+XLA would repeat that work on every call, and in every iteration of a loop.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from onnx2jax.core.graph import Graph, Node, derived
+from onnx2jax.core.values import Role, is_text
+from onnx2jax.passes.prepare.prune import prune
+
+
+def split_packing(
+    graph: Graph, params: Collection[str], buffers: Collection[str], constants: Mapping[str, np.ndarray]
+) -> tuple[Graph, Graph]:
+    """The packing graph, whose outputs are the weights that the second graph captures."""
+    weights, small = {*params, *buffers}, set(buffers)
+    hoisted: list[Node] = []
+    packed_once: dict[tuple[object, ...], str] = {}
+
+    def is_ahead(node: Node) -> bool:
+        changes_size = node.op.grows or node.op.bounded or node.op.pads
+        if not node.op.foldable or changes_size or weights.isdisjoint(node.inputs):
+            return False
+        if (node.op.elementwise or node.kind.endswith("quantizeLinear")) and not small.isdisjoint(
+            node.inputs
+        ):
+            return False  # quantised weights stay small
+        return all(
+            not name
+            or (name in constants and not is_text(constants[name]))
+            or (name in weights and _is_data(node, index))
+            for index, name in enumerate(node.inputs)
+        )
+
+    def with_packers_ahead(node: Node) -> Node:
+        inputs = [*node.inputs, *[""] * (len(node.op.inputs) - len(node.inputs))]
+        for index, parameter in enumerate(node.op.inputs):
+            source, packer = inputs[index], parameter.packer
+            if packer is None or (source and source not in weights):
+                continue
+            attributes = packer.own(node.attributes)
+            key = (packer.function, source, repr(attributes) if source else node.outputs)
+            if key not in packed_once:
+                packed_once[key] = derived(next(filter(None, node.outputs)), parameter.name)
+                hoisted.append(Node(node.name, packer, (source,), (packed_once[key],), attributes))
+            inputs[index] = packed_once[key]
+            node = node.replace(op=node.op.prepacked(index), inputs=tuple(inputs))
+        return node
+
+    def rewrite(level: Graph) -> Graph:
+        nodes = []
+        for node in level.nodes:
+            # What fails ahead of time is reported by its reader, so it needs one.
+            if is_ahead(node) and set(level.outputs).isdisjoint(node.outputs):
+                hoisted.append(node)
+                weights.update(filter(None, node.outputs))
+                if not small.isdisjoint(node.inputs):
+                    small.update(filter(None, node.outputs))
+            else:
+                nodes.append(with_packers_ahead(node.map_subgraphs(rewrite)))
+        return level.with_nodes(nodes)
+
+    main = rewrite(graph)
+    outputs = tuple(name for name in main.captures if name not in constants)
+    return prune(Graph((), tuple(hoisted), outputs)), main
+
+
+def _is_data(node: Node, index: int) -> bool:
+    return node.op.parameter(index).role in (Role.ARRAY, Role.AS_IS)

@@ -1,0 +1,103 @@
+"""Runs the packing graph: from a model's params and buffers to the arguments of its program."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from onnx2jax.core.context import Settings
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.placement import placement_of, to_device
+from onnx2jax.core.values import Failed, is_static, traced, x64_enabled
+from onnx2jax.errors import Error
+from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
+
+
+class Packer:
+    """A differentiable function of the params, whose result is concrete whenever they are."""
+
+    def __init__(
+        self, graph: Graph, constants: Mapping[str, Any], buffers: Mapping[str, Any], settings: Settings
+    ) -> None:
+        self._graph, self._constants, self._buffers, self._settings = graph, constants, buffers, settings
+        self._from_buffers: dict[tuple[bool, Sharding | None], dict[str, Any]] = {}
+        params = [name for name in graph.captures if name not in constants and name not in buffers]
+        self._trained = _downstream(graph, params)
+        self._traced = jax.jit(self._trace, static_argnums=0)
+
+    def __call__(self, params: Mapping[str, Any], place: Sharding | None = None) -> dict[str, Any]:
+        """The weights that are no leaves go where the params were put, or else to `place`."""
+        place = placement_of(params.values()) or place
+        key = x64_enabled(), place
+        if key not in self._from_buffers:
+            fixed = [name for name in self._graph.outputs if name not in self._trained]
+            with jax.core.eval_context():  # these are kept, so they must not be tracers
+                self._from_buffers[key] = self._on_host(fixed, {}, place)
+        packed = {name: to_device(params[name]) for name in self._graph.outputs if name in params}
+        wanted = [name for name in self._graph.outputs if name in self._trained and name not in params]
+        graph = self._part(wanted)
+        sources = {name: params[name] for name in graph.captures if name in params}
+        if all(map(_is_on_one_cpu, sources.values())):
+            packed |= self._on_host(wanted, sources, placement_of(sources.values()))
+        else:
+            buffers = {name: self._buffers[name] for name in graph.captures if name in self._buffers}
+            packed |= self._traced(tuple(wanted), jax.tree.map(to_device, sources | buffers))
+        return packed | self._from_buffers[key]
+
+    def _part(self, outputs: list[str] | tuple[str, ...]) -> Graph:
+        needed = self._graph.ancestors(outputs)
+        return Graph((), tuple(node for node in self._graph.nodes if node in needed), tuple(outputs))
+
+    def _on_host(
+        self, outputs: list[str], params: Mapping[str, Any], place: Sharding | None
+    ) -> dict[str, Any]:
+        """NumPy needs no compilation, and one weight at a time keeps the peak memory low."""
+        graph = self._part(outputs)
+        values = {**self._constants, **self._buffers, **{name: np.asarray(x) for name, x in params.items()}}
+        packed = {name: to_device(values[name], place) for name in outputs if name in values}
+        readers = Counter(name for node in graph.nodes for name in node.reads)
+        interpreter = Interpreter(self._settings, frozenset(graph.producers))
+        for node in graph.nodes:
+            for name, value in _results(interpreter, node, values).items():
+                if None in graph.readers.get(name, ()):
+                    packed[name] = jax.tree.map(lambda leaf: to_device(leaf, place), value)
+                if readers[name]:
+                    values[name] = value
+            for name in node.reads:
+                readers[name] -= 1
+                if not readers[name]:
+                    del values[name]
+        return packed
+
+    def _trace(self, outputs: tuple[str, ...], sources: Mapping[str, Any]) -> dict[str, Any]:
+        interpreter, values = Interpreter(self._settings), {**self._constants, **sources}
+        with onnx_semantics(self._settings):
+            for node in self._part(outputs).nodes:
+                values |= _results(interpreter, node, values)
+        return {name: jax.tree.map(traced, values[name]) for name in outputs}
+
+
+def _results(interpreter: Interpreter, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return interpreter.apply(node, values)
+    except Error as error:
+        return dict.fromkeys(filter(None, node.outputs), Failed(type(error), str(error)))
+
+
+def _downstream(graph: Graph, names: list[str]) -> set[str]:
+    reached = set(names)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
+
+
+def _is_on_one_cpu(value: Any) -> bool:
+    if is_static(value):
+        return True
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return len(value.sharding.device_set) == 1 and next(iter(value.devices())).platform == "cpu"

@@ -144,7 +144,9 @@ GROWING = {
     "NonZero": shaped_by("e = Expand(a, s0) large = NonZero(e)", a=BYTE, s0=ints(*[2] * 19)),
     "empty": shaped_by("e = Expand(a, s0) large = ReduceSum(e, one)", a=normal(1), s0=ints(2**24, 0)),
     "packed Concat": giving(DOUBLED, t0=normal(2)),
-    "packed Gather": giving("large = Gather(w, i)", w=normal(1, 4096), i=np.zeros(4096, np.int32)),
+    "packed Gather": giving(
+        "rows = Gather(w, i) large = Mul(rows, x)", w=normal(1, 4096), i=np.zeros(4096, np.int32)
+    ),
     "packed kernel": giving("large = ConvTranspose<strides=[2048,2048]>(w, k)", **SPREAD),
     "text Concat": giving(DOUBLED, t0=WORD),
     "text Tile": giving("large = Tile(t, n)", t=WORD * 100, n=ints(2**16)),

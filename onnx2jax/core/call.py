@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -192,6 +193,8 @@ class Call:
             with np.errstate(all="ignore"):
                 result = self._invoke(np, args, attributes)
         except (ValueError, IndexError) as error:  # NumPy refuses shapes from C, with no frame to tell by
+            if _PYTHON_SLIP.search(str(error)):
+                raise
             raise InvalidInput(str(error)) from error
         return list(map(_as_static, result)) if isinstance(result, list) else _as_static(result)
 
@@ -199,6 +202,9 @@ class Call:
 _WIDER = {np.dtype(f"{kind}4"): np.dtype(f"{kind}8") for kind in "iuf"}
 _NOT_DATA = (Role.STATIC, Role.SHAPED)
 _MOST_AXES = 64
+_PYTHON_SLIP = re.compile(
+    r"(list|tuple|string|range object) (assignment )?index|to unpack|zip\(\)|not in (list|tuple)"
+)
 _STAND_INS = {"O": np.dtype(np.int64), "T": np.dtype(np.uint8)}
 
 

@@ -16,17 +16,25 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.values import Array, is_static
 
 
+def divide_items(a: Array, b: Any) -> Array:
+    """A correctly rounded quotient of an `a` that is no broadcast. The divisor is never copied."""
+    held = jax.lax.stop_gradient(a)
+    return a / jnp.where(jnp.isnan(held), held, jnp.asarray(b, a.dtype))
+
+
 def divide_exactly(a: Array, b: Any) -> Array:
-    """A correctly rounded quotient: the barrier keeps XLA from multiplying by 1 / b."""
-    b = jnp.asarray(b, a.dtype)
-    return a / jax.lax.optimization_barrier(jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape, b.shape)))
+    """A correctly rounded quotient. Tied to `a`, the divisor is no broadcast even under `vmap`."""
+    held = jax.lax.stop_gradient(a)
+    return a / jax.lax.optimization_barrier(jnp.where(jnp.isnan(held), held, jnp.asarray(b, a.dtype)))
 
 
 def rounded(x: Array) -> Array:
     """`x`, so that XLA cannot merge the arithmetic that makes it with the arithmetic that reads it."""
     if is_static(x) or not is_float(x.dtype):
         return x
-    return straight_through(x, jnp.where(jnp.isnan(x), np.nan, x))
+    # XLA flushes subnormals anyway, but cannot prove that this selection changes nothing.
+    subnormal = jnp.abs(x) < jnp.finfo(jnp.promote_types(x.dtype, np.float32)).tiny.astype(x.dtype)
+    return straight_through(x, jnp.where(subnormal | jnp.isnan(x), x * 0, x))
 
 
 def operand(ctx: Context, x: Array) -> Array:

@@ -192,7 +192,7 @@ class _Run:
     def _fetch(self, name: str, obstacle: _Obstacle) -> None:
         if name in self.known:
             raise _not_static(obstacle.node, obstacle.reason)
-        value = self.values[name] if name in self.values else self.weights[name]
+        value = self.values[name] if name in self.values else _settled(self.weights[name])
         if isinstance(value, Padded):
             self.values[name] = self._trimmed(name, obstacle)
             return

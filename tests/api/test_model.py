@@ -20,7 +20,9 @@ X = normal(3, 4)
 @pytest.fixture
 def packings(monkeypatch):
     calls, pack = [], Packer.__call__
-    monkeypatch.setattr(Packer, "__call__", lambda self, params: calls.append(1) or pack(self, params))
+    monkeypatch.setattr(
+        Packer, "__call__", lambda *args, **options: calls.append(1) or pack(*args, **options)
+    )
     return calls
 
 

@@ -45,6 +45,7 @@ class Expected:
     judged: np.ndarray
     """Which items are well-conditioned."""
     has_sure_shape: bool
+    surely_infinite: np.ndarray | bool = False
 
 
 def session(model):
@@ -85,7 +86,8 @@ def _expected(value, shaken, epsilon):
     with np.errstate(invalid="ignore"):
         noise = np.abs(np.stack(shaken).astype(np.float64) - value).max(axis=0)
         judged = noise <= np.sqrt(float(epsilon)) * (np.abs(value) + typical_size(value))
-    return Expected(value, noise, judged & np.isfinite(value), True)
+    surely_infinite = np.isinf(value) & np.all(np.stack(shaken) == value, axis=0)
+    return Expected(value, noise, judged & np.isfinite(value), True, surely_infinite)
 
 
 def disagreement(got, expected):
@@ -102,6 +104,7 @@ def disagreement(got, expected):
         allowed = HEADROOM * expected.noise + last_bit
         with np.errstate(invalid="ignore"):
             wrong = expected.judged & ~(np.abs(got.astype(np.float64) - want) <= allowed)
+        wrong |= expected.surely_infinite & (got != want)
     else:
         wrong = expected.judged & (got != want)
     if not wrong.any():

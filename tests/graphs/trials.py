@@ -182,8 +182,9 @@ def applies(trial, case):
 
 
 def attempt(trial, case):
-    """Only a transformation may refuse, and only with `NotStatic` or a `PrecisionWarning`."""
-    refusals = (onnx2jax.NotStatic, onnx2jax.PrecisionWarning) if trial in _TRANSFORMED else ()
+    """Only a transformation may refuse: for 64 bits, or where a size depends on values."""
+    refusals = (onnx2jax.PrecisionWarning, *[onnx2jax.NotStatic] * bool(case.bounds))
+    refusals = refusals if trial in _TRANSFORMED else ()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)

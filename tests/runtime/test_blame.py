@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.support import graph, normal
+from tests.support import graph, ints, normal
 
 BUGS = {
     "KeyError": lambda x: {}["missing"],
@@ -61,3 +61,10 @@ def test_a_bug_in_a_registered_operator_is_called_that():
     onnx2jax.register_op("Broken", domain="local")(BUGS["KeyError"])
     with pytest.raises(RuntimeError, match="bug in the function given to register_op"):
         onnx2jax.compile(graph("y = local.Broken(x)", x="float[3]"))(normal(3))
+
+
+@pytest.mark.parametrize("bug", [lambda x: [x][1], lambda x: list(zip(x, (), strict=True)), BUGS["KeyError"]])
+def test_a_bug_while_folding_is_no_error_of_the_users(monkeypatch, bug):
+    monkeypatch.setattr(np, "sinh", bug)
+    with pytest.raises(RuntimeError, match="bug in onnx2jax"):
+        onnx2jax.compile(graph("y = Sinh(c)", c=ints(1, 2)))()

@@ -12,7 +12,7 @@ from onnx2jax.core.axes import along, normalise
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import highest, int64, is_float, is_integer, lowest
 from onnx2jax.core.registry import op
-from onnx2jax.core.rounding import quotient
+from onnx2jax.core.rounding import operand, quotient
 from onnx2jax.core.values import Array, Namespace, Static, is_symbolic, to_namespace
 from onnx2jax.errors import InvalidInput
 from onnx2jax.kernels.exponentials import log_sum_exp
@@ -34,6 +34,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
         @op(name, upcast=True)
         def reduce(
             xp: Namespace,
+            ctx: Context,
             x: Array,
             axes: Static[list[int]] | None = None,
             *,
@@ -41,7 +42,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
             noop_with_empty_axes: int = 0,
         ) -> Array:
             chosen = _chosen(x, axes, noop_with_empty_axes)
-            y = xp.asarray(reducer(xp, x, chosen)).astype(x.dtype)
+            y = xp.asarray(reducer(xp, operand(ctx, x), chosen)).astype(x.dtype)
             return y if keepdims else y.squeeze(chosen)
 
         return reducer
@@ -81,7 +82,7 @@ def mean_over(xp: Namespace, ctx: Context, x: Array, axes: Axes) -> Array:
     else:
         count = jnp.maximum(ctx.real_count, 1).astype(x.dtype)
     if not is_integer(x.dtype):
-        return quotient(ctx, _sum(xp, x, axes), count)
+        return quotient(ctx, _sum(xp, operand(ctx, x), axes), count)
     if x.dtype == object or is_symbolic(count):
         total = _sum(xp, x, axes)
         return xp.sign(total) * (xp.abs(total) // count)

@@ -11,6 +11,7 @@ from onnx2jax.core.axes import normalise, normalise_all, spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import from_onnx
 from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.rounding import divide_items
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -18,7 +19,8 @@ from onnx2jax.ops.math.arithmetic import root
 
 
 def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    mean = x.mean(tuple(axes), keepdims=True)
+    """The mean of equal items is exact, since a tiny deviation would magnify its last bit."""
+    mean = divide_items(x.sum(tuple(axes), keepdims=True), math.prod(x.shape[axis] for axis in axes))
     return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2jax.core.derivatives import straight_through
 from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.rounding import divide_exactly, rounded
+from onnx2jax.core.rounding import divide_exactly, divide_items, rounded
 from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.math.cast import convert
@@ -42,8 +42,8 @@ def divide(xp: Namespace, a: Array, b: Array) -> Array:
 
 
 def in_steps(xp: Namespace, x: Array, scale: Array) -> Array:
-    """`divide` for a whole tensor. XLA cannot invert this divisor either, yet needs no copy of it."""
-    return x / (scale if xp is np else jnp.where(jnp.isnan(x), x, scale))
+    """`divide` for a whole tensor."""
+    return x / scale if xp is np else divide_items(x, scale)
 
 
 def rounded_product(xp: Namespace, a: Array, b: Array) -> Array:

@@ -66,3 +66,53 @@ def test_exact_arithmetic_has_the_ordinary_derivative():
     body = "p = Mul(x, x) q = Div(p, n) c = Greater(q, one) y = Where(c, q, p)"
     model, x = onnx2jax.compile(graph(body, x="float[2]", **CONSTANTS)), np.float32([3, 41])
     assert_close(jax.grad(lambda x: model(x).sum())(x), np.float32([6, 2]))
+
+
+@pytest.mark.parametrize("body", ["q = Div(x, n) y = Floor(q)", "m = ReduceMean(x, last) y = Floor(m)"])
+def test_a_quotient_stays_whole_under_vmap(body):
+    model = onnx2jax.compile(graph(body, x="float[3,41]", **CONSTANTS))
+    rows = np.full((2, 3, 41), 41, np.float32)
+    assert np.unique(jax.vmap(model)(rows)).tolist() == [1 if "Div" in body else 41]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = LayerNormalization<epsilon=1e-12>(x, gain)",
+        "y = InstanceNormalization(x, one, zero)",
+        "m = ReduceMean(x, last) y = Sub(x, m)",
+    ],
+)
+def test_equal_items_do_not_deviate_from_their_mean(body):
+    stored = {"gain": np.ones(41, "f4"), "one": np.ones(1, "f4"), "zero": np.zeros(1, "f4"), "last": ints(-1)}
+    assert not onnx2jax.compile(graph(body, x="float[2,1,41]", **stored))(np.ones((2, 1, 41), "f4")).any()
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        "q = Cast<to=1>(p) d = Sub(s, q)",
+        "q = Neg(p) d = Add(s, q)",
+        "i = IsInf(p) q = Where(i, zero, p) d = Sub(s, q)",
+    ],
+)
+def test_a_spelled_out_softmax_is_finite_in_a_masked_row(shift):
+    body = f"""a = Add(x, mask) s = Div(a, three) p = ReduceMax(s, last) {shift}
+        e = Exp(d) total = ReduceSum(e, last) y = Div(e, total)"""
+    mask = np.zeros((4, 64), np.float32)
+    mask[1] = np.finfo(np.float32).min
+    check(body, {"x": normal(4, 64), "mask": mask}, three=np.float32(3), zero=np.float32(0), last=ints(-1))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = Div(x, both) y = ArgMax<axis=1>(q)",
+        "q = Div(x, both) top, y = TopK(q, one)",
+        "q = Div(x, both) p = Mul(q, tenths) s = ReduceSum(p, one) y = Sign(s)",
+    ],
+)
+def test_ties_stay_ties(body):
+    both = np.float32([41, 3])
+    feeds = {"x": np.arange(1, 2001, dtype="f4")[:, None] * both, "tenths": np.tile([0.1, -0.1], (2000, 1))}
+    check(body, {name: x.astype(np.float32) for name, x in feeds.items()}, both=both, one=ints(1))

@@ -156,3 +156,11 @@ def test_integer_arithmetic_under_jit_is_exact_or_warns(steps):
         got = jax.jit(onnx2jax.compile(proto))(IDS)
     assert all(warning.category is onnx2jax.PrecisionWarning for warning in caught)
     assert caught or got.tolist() == reference(proto, {"x": IDS})[0].tolist()
+
+
+def test_an_integer_from_traced_weights_can_end_a_slice():
+    body = "p = Greater(w, zero) c = Cast<to=7>(p) n = ReduceSum(c) s = Slice(x, start, n) y = Mul(s, s)"
+    stored = {"w": np.float32([1, -1, 2]), "zero": np.float32(0), "start": ints(0)}
+    model = onnx2jax.compile(graph(body, x="float[4]", **stored))
+    slopes = jax.grad(lambda model, x: model(x).sum(), (0, 1))(model, np.ones(4, np.float32))
+    assert slopes[1].tolist() == [2, 2, 0, 0]

@@ -20,9 +20,10 @@ from onnx2jax.api.sharding import (
     split_like_inputs,
     with_auto_axes,
 )
-from onnx2jax.api.signature import Spec, bind, convert_all, convert_key
+from onnx2jax.api.signature import bind, convert_all, convert_key
 from onnx2jax.core.context import FAILED_CHECK, Settings
 from onnx2jax.core.placement import placement_of
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.tracing import is_top_level
 from onnx2jax.core.values import fits_32_bits, is_static, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain

@@ -69,7 +69,7 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
     """A result in its public form. `from_x64` says that it was computed with x64 on, and x64 is off."""
     if isinstance(value, tuple):
         return [presented(item, from_x64=from_x64) for item in value]
-    if isinstance(value, tagged.Padded):
+    if isinstance(value, tagged.PaddedTensor):
         return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), Padded(value.array, value.shape))
     if is_text(value):
         return value.astype(object)

@@ -13,7 +13,7 @@ class Padded:
     """A tensor whose size depends on values, padded to a bound so that it can pass through `jit`."""
 
     def __init__(self, array: jax.Array, shape: Sequence[Any]) -> None:
-        self._tensor = tagged.Padded(array, shape)
+        self._tensor = tagged.PaddedTensor(array, shape)
 
     @property
     def array(self) -> jax.Array:
@@ -37,5 +37,5 @@ class Padded:
 
     @classmethod
     def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "Padded":
-        tensor = tagged.Padded.tree_unflatten(fixed, leaves)
+        tensor = tagged.PaddedTensor.tree_unflatten(fixed, leaves)
         return cls(tensor.array, tensor.shape)

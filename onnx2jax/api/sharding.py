@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, reshard, use_abstract_mesh
 
-from onnx2jax.api.signature import Spec
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.tracing import is_top_level
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,32 +12,9 @@ import numpy as np
 from onnx2jax.api.padded import Padded
 from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.core.placement import private_copy
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT, is_wide, warn_narrowed, x64_enabled
-from onnx2jax.errors import InvalidInput, listed, plain
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A declared type. A dimension is a size, a name or None; `shape` is None if the rank is unknown.
-
-    `containers` wraps the tensor, outermost first, in "optional", "sequence" or "map".
-    """
-
-    dtype: np.dtype | None
-    shape: tuple[int | str | None, ...] | None
-    containers: tuple[str, ...] = ()
-
-    def within(self, container: str) -> "Spec":
-        return replace(self, containers=(container, *self.containers))
-
-    def __repr__(self) -> str:
-        dtype = "unknown" if self.dtype is None else "string" if self.dtype == TEXT else self.dtype.name
-        sizes = (
-            ["..."]
-            if self.shape is None
-            else ["?" if size is None else plain(str(size)) for size in self.shape]
-        )
-        return " of ".join([*self.containers, f"{dtype}[{', '.join(sizes)}]"])
+from onnx2jax.errors import InvalidInput, listed
 
 
 def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

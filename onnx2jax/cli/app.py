@@ -159,10 +159,10 @@ def verify(
     """
 
     def work() -> Report:
-        from onnx2jax.cli.samples import Sampling
+        from onnx2jax.cli.samples import InputMaker
         from onnx2jax.cli.verify import verify_model
 
-        sampling = Sampling.parse([*(inputs or []), *(more or [])], dim, shape, seed)
+        sampling = InputMaker.parse([*(inputs or []), *(more or [])], dim, shape, seed)
         return verify_model(model, sampling, tolerance, precision)
 
     deliver(work, as_json)
@@ -194,9 +194,9 @@ def bench(
 
     def work() -> Report:
         from onnx2jax.cli.bench import bench_model
-        from onnx2jax.cli.samples import Sampling
+        from onnx2jax.cli.samples import InputMaker
 
-        sampling = Sampling.parse([*(inputs or []), *(more or [])], dim, shape, seed)
+        sampling = InputMaker.parse([*(inputs or []), *(more or [])], dim, shape, seed)
         return bench_model(model, sampling, runs, precision)
 
     deliver(work, as_json)

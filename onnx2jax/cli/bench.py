@@ -15,7 +15,7 @@ from onnx2jax.cli.terminal import Report, progress, table
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
 
 
-def bench_model(path: Path, sampling: samples.Sampling, runs: int | None, precision: str) -> Report:
+def bench_model(path: Path, sampling: samples.InputMaker, runs: int | None, precision: str) -> Report:
     device = jax.devices()[0].device_kind  # starts the backend, which is no part of loading
     with progress("Loading"):
         model, load = _timed(lambda: compile(path, precision=precision))

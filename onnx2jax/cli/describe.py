@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onnx2jax.api.model import compile
-from onnx2jax.api.signature import Spec
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
 from onnx2jax.cli.terminal import Report, progress, table
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT, Role
 from onnx2jax.errors import Error, listed
 from onnx2jax.files import Loaded, load
@@ -71,7 +71,7 @@ def _weights(loaded: Loaded) -> dict[str, dict[str, int]]:
 
 
 def _static(graph: Graph, stored: Stored, loaded: Loaded) -> dict[str, list[str]]:
-    graph = rewrite_masking(graph, stored.constants)
+    graph = rewrite_masking(graph, stored)
     facts = find_static(graph, stored.constants)
     readers = [node for node in facts.prelude.nodes if not set(content_inputs(node)).isdisjoint(graph.inputs)]
     by_value = {*facts.hosted, *(name for node in readers for name in content_inputs(node))}

@@ -11,13 +11,16 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.api.model import Model
-from onnx2jax.api.signature import Spec, convert
+from onnx2jax.api.signature import convert
 from onnx2jax.cli import options
 from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT, describe
 from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.ops.math.cast import cast
+from onnx2jax.ops.tensor.indexing import gather
 from onnx2jax.runtime.program import Program
 
 _ADVICE = "Give the inputs that need particular values, or set sizes with --dim NAME=N or --shape INPUT=N,N."
@@ -27,7 +30,7 @@ _IDS = 100
 
 
 @dataclass(frozen=True)
-class Sampling:
+class InputMaker:
     entries: Sequence[str]
     dims: Mapping[str, int]
     shapes: Mapping[str, tuple[int, ...]]
@@ -36,7 +39,7 @@ class Sampling:
     @classmethod
     def parse(
         cls, entries: Sequence[str], dims: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
-    ) -> "Sampling":
+    ) -> "InputMaker":
         return cls(entries, options.size("--dim", dims), options.sizes("--shape", shapes), seed)
 
     def feeds(self, model: Model) -> tuple[dict[str, Any], list[str]]:
@@ -147,10 +150,10 @@ def _table_size(program: Program, name: str) -> int:
     while pending:
         value = pending.pop()
         for node in filter(None, graph.readers.get(value, ())):
-            if node.kind in ("Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"):
-                pending += filter(None, node.outputs)
-            elif node.kind == "Gather" and node.inputs[0] in tensors and not node.attributes.get("axis"):
+            if node.is_a(gather) and node.inputs[0] in tensors and not node.get("axis"):
                 sizes += tensors[node.inputs[0]].shape[:1]
+            elif (node.op.moves or node.is_a(cast)) and value == node.inputs[0]:
+                pending += filter(None, node.outputs)
     return max(min(sizes, default=_IDS), 1)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.api.model import Model, compile
-from onnx2jax.api.signature import Spec, convert
+from onnx2jax.api.signature import convert
 from onnx2jax.cli import results
 from onnx2jax.cli.audio import Recording
 from onnx2jax.cli.pulsing import Pulsing, stream_facts
 from onnx2jax.cli.sources import find_inputs, mapped, whole
 from onnx2jax.cli.spool import Spool
 from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.core.spec import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.pulse import Stream
 from onnx2jax.pulse.ports import Fact

@@ -18,7 +18,7 @@ from onnx2jax.errors import Error, InvalidInput
 _SMALLEST_PEAK = 1e-3  # an output that is all but zero holds only rounding
 
 
-def verify_model(path: Path, sampling: samples.Sampling, tolerance: float, precision: str) -> Report:
+def verify_model(path: Path, sampling: samples.InputMaker, tolerance: float, precision: str) -> Report:
     if not oracle.is_installed():
         raise InvalidInput(oracle.INSTALL)
     with progress("Loading"):

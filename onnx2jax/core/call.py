@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.hosting import NOTABLE, made_on_host
 from onnx2jax.core.registry import Operator
-from onnx2jax.core.tagged import Padded, Tagged
+from onnx2jax.core.schemas import input_type
+from onnx2jax.core.tagged import PaddedTensor, Tagged
 from onnx2jax.core.values import (
     NeedsHost,
     NeedsValue,
@@ -26,6 +27,7 @@ from onnx2jax.core.values import (
     is_static,
     is_symbolic,
     is_text,
+    rank_of,
     sizes_array,
     static,
     traced,
@@ -47,13 +49,40 @@ class Call:
     ctx: Context
     must_fold: bool = False
 
-    def get(self, name: str, default: Any = None) -> Any:
-        """An input or attribute by its parameter's name, in the form that the operator gets it."""
-        for index, parameter in enumerate(self.op.inputs):
-            if parameter.name == name and index < len(self.args) and self.args[index] is not None:
-                value = self.args[index]
-                return parameter.from_static(static(value)) if parameter.role is Role.STATIC else value
-        return self.attributes.get(name, default)
+    def given(self, name: str) -> Any:
+        """An input as it stands, or an attribute with the operator's default."""
+        for parameter, value in zip(self.op.inputs, self.args, strict=False):
+            if parameter.name == name and value is not None:
+                return value
+        return self.attributes.get(name, self.op.defaults.get(name))
+
+    def get(self, name: str) -> Any:
+        """As `given`, but a static input comes in the form that the operator gets it."""
+        for parameter, value in zip(self.op.inputs, self.args, strict=False):
+            if parameter.name == name and value is not None and parameter.role is Role.STATIC:
+                return parameter.from_static(static(value))
+        return self.given(name)
+
+    def rank(self, name: str) -> int:
+        return rank_of(self.given(name))
+
+    def moved(self, items_of: Callable[[Any], np.ndarray]) -> list[np.ndarray] | None:
+        """The outputs of an operator that `moves`, for items that it could not take itself.
+
+        `items_of` gives those of an input, one along the first axis for each. The operator runs on their
+        numbers, which says where each goes. None if another input is not static.
+        """
+        args, pool = list(self.args), list[np.ndarray]()
+        for index in self.op.places(self.op.moves, len(args)):
+            if args[index] is not None:
+                first = 1 + sum(map(len, pool))  # 0 stands for a zero that the operator adds
+                pool.append(items_of(args[index]))
+                args[index] = np.arange(first, first + len(pool[-1])).reshape(args[index].shape)
+        if not pool or not all(x is None or is_static(x) for x in args):
+            return None
+        items = np.concatenate([np.zeros((1, *pool[0].shape[1:]), pool[0].dtype), *pool])
+        numbers = self(*args)
+        return [items[own, ...] for own in numbers] if all(map(is_static, numbers)) else None
 
     def replaced(self, *leading: Any, **changed: Any) -> "Call":
         """The call with the leading inputs and any named inputs or attributes replaced."""
@@ -81,7 +110,7 @@ class Call:
         if parameter.packer is not None:
             (args[index],) = Call(parameter.packer, [value], attributes, self.ctx)()
             return Role.AS_IS
-        shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, Padded)
+        shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, PaddedTensor)
         if parameter.role is Role.STATIC:
             if isinstance(value, Tagged | jax.Array):
                 raise NeedsValue(value)
@@ -104,7 +133,7 @@ class Call:
         if (known and self.op.foldable) or self.op.grows:
             size = self._size(args, roles, attributes)
             if known and self.op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
-                fold = functools.partial(self._fold, self._restored(args, roles, operands), attributes)
+                fold = functools.partial(self._fold, self._restored(args, roles), attributes)
                 try:
                     return made_on_host(self.ctx, fold, size, operands)
                 except jax.errors.InconclusiveDimensionOperation:
@@ -118,18 +147,20 @@ class Call:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
 
-    def _restored(self, args: list[Any], roles: list[Role], operands: list[Any]) -> list[Any]:
+    def _restored(self, args: list[Any], roles: list[Role]) -> list[Any]:
         """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known."""
-        types = {np.dtype(np.int64) if x.dtype == object else x.dtype for x in operands}
-        wider = {a: b for a, b in _WIDER.items() if b in types or (self.op.widens and a.kind != "f")}
-        shares_type = self.op.elementwise or self.op.name in ("Concat", "Range", "Pad")
-        one_type = self.op.name != "Pow" if shares_type else len(operands) == 1
-        if x64_enabled() or types.isdisjoint(wider) or not one_type:
+        types = {i: x.dtype for i, x in enumerate(args) if is_static(x) and roles[i] not in _NOT_DATA}
+        if x64_enabled() or _WIDER.keys().isdisjoint(types.values()):
             return args
-        return [
-            x.astype(wider[x.dtype]) if is_static(x) and role not in _NOT_DATA and x.dtype in wider else x
-            for x, role in zip(args, roles, strict=True)
-        ]
+        variables = {index: input_type(self.op.name, self.op.domain, index) for index in types}
+        given = {(variables[i], np.dtype(np.int64) if own.kind == "O" else own) for i, own in types.items()}
+        restored = list(args)
+        for index in (index for index, own in types.items() if own in _WIDER):
+            wider, variable = _WIDER[types[index]], variables[index]
+            is_shared = (variable, wider) in given and (variable is not None or self.op.elementwise)
+            if is_shared or (self.ctx.widens and wider.kind != "f"):
+                restored[index] = args[index].astype(wider)
+        return restored
 
     def _size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
         """About how many items the result has, before anything is allocated."""
@@ -251,7 +282,7 @@ def _retyped(value: Any, dtype: Any) -> Any:
 
 
 def _hosted(value: Any) -> Any:
-    value = value.trim() if isinstance(value, Padded) else value.plain() if _is_tagged(value) else value
+    value = value.trim() if isinstance(value, PaddedTensor) else value.plain() if _is_tagged(value) else value
     content = concrete(value)
     return value if content is None else content
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import flow
-from onnx2jax.core.tagged import Padded, Uncut
+from onnx2jax.core.tagged import PaddedTensor, Uncut
 from onnx2jax.core.values import Array, NeedsHost, NeedsValue, concrete, is_static
 from onnx2jax.errors import InvalidInput
 
@@ -50,7 +50,9 @@ class Context:
     """Passed to an operator that has a parameter named `ctx`.
 
     Attributes:
-        exact: The last bit of the result decides a rounding or a comparison; see `ops.rounding`.
+        exact: The last bit of the result decides a rounding or a comparison; see `core.rounding`.
+        widens: It is int64 arithmetic on run-time values, which keeps 64 bits while x64 is off.
+        carried: It gives its codes as floats, which can have a derivative.
         real_count: For a mean along padded axes, how many of the items in each are real.
     """
 
@@ -62,6 +64,8 @@ class Context:
     on_host: bool = False
     live: Any = None
     exact: bool = False
+    widens: bool = False
+    carried: bool = False
     real_count: Array | None = None
 
     def wants(self, index: int) -> bool:
@@ -93,7 +97,7 @@ class Context:
         )
         return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), value)
 
-    def padded(self, array: Array, size: Array, axis: int = 0) -> Padded:
+    def padded(self, array: Array, size: Array, axis: int = 0) -> PaddedTensor:
         """The result whose first `size` items along `axis` are real, cut to this node's bound."""
         shape = list(array.shape)
         if self.bound is None:
@@ -104,7 +108,7 @@ class Context:
         array = jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
         message = f"the size of its result exceeds the bound of {self.bound}; raise it in bounds="
         array, shape[axis] = self.guarded((array, size), size <= self.bound, message)
-        return Padded(array, shape)
+        return PaddedTensor(array, shape)
 
 
 def _raise_unless(message: str, ok: np.ndarray) -> np.ndarray:

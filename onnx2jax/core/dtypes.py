@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from onnx2jax.core.values import TEXT, Namespace, warn_narrowed, x64_enabled
+from onnx2jax.core.values import TEXT, Namespace, is_empty, warn_narrowed, x64_enabled
 from onnx2jax.errors import InvalidModel
 
 
@@ -71,5 +71,5 @@ def require_same_type(*tensors: Any) -> None:
 
 def require_integers(name: str, tensor: Any) -> None:
     """An empty tensor passes whatever its type: exporters write one for an input that they omit."""
-    if not is_integer(tensor.dtype) and not any(type(size) is int and not size for size in tensor.shape):
+    if not is_integer(tensor.dtype) and not is_empty(tensor):
         raise InvalidModel(f"{name} must be integers, not {tensor.dtype}")

@@ -14,9 +14,6 @@ def _declare(function: Any, added: list[Parameter]) -> Any:
     """Puts `added` into the signature that the registry reads, in place of any `**attributes`."""
     own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
     function.__signature__ = inspect.Signature(sorted(own + added, key=lambda p: p.kind))
-    # Pulse rules look up an attribute's default here.
-    keywords = [p for p in own + added if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
-    function.__kwdefaults__ = {p.name: p.default for p in keywords}
     return function
 
 

@@ -5,17 +5,19 @@ omitted input or an output that nothing reads. Stored tensors live in one table,
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from onnx2jax.core.registry import Operator, find
+from onnx2jax.core.registry import BY_FUNCTION, Operator
 from onnx2jax.errors import plain
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """Passes set `bound` and the marks after it, which reach the operator through its `Context`."""
+
     name: str
     op: Operator
     inputs: tuple[str, ...]
@@ -23,6 +25,19 @@ class Node:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     bound: int | None = None
     exact: bool = False
+    widens: bool = False
+    carried: bool = False
+
+    def is_a(self, *functions: Callable[..., object]) -> bool:
+        return self.op.function in functions
+
+    def input(self, name: str) -> str:
+        """The value that goes to a parameter, or "" if the node omits it."""
+        return next((self.inputs[index] for index in self.op.places([name], len(self.inputs))), "")
+
+    def get(self, name: str) -> Any:
+        """An attribute, with the operator's default."""
+        return self.attributes.get(name, self.op.defaults.get(name))
 
     @property
     def kind(self) -> str:
@@ -81,6 +96,15 @@ class Graph:
                 readers.setdefault(name, []).append(node)
         return readers
 
+    @cached_property
+    def members(self) -> frozenset[Node]:
+        return frozenset(self.nodes)
+
+    def levels(self) -> Iterator["Graph"]:
+        """This graph, and every subgraph in it."""
+        yield self
+        yield from (graph for node in self.walk() for graph in node.subgraphs.values())
+
     def walk(self) -> Iterator[Node]:
         """Every node, each after the nodes of its subgraphs."""
         for node in self.nodes:
@@ -104,6 +128,11 @@ class Graph:
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return Graph(self.inputs, tuple(nodes), self.outputs)
 
+    def with_replaced(self, replaced: Mapping[Node, Sequence[Node]]) -> "Graph":
+        """The graph with some nodes, at any level, each replaced by any number of others."""
+        nodes = (new for node in self.nodes for new in replaced.get(node, [node]))
+        return self.with_nodes(node.map_subgraphs(lambda g: g.with_replaced(replaced)) for node in nodes)
+
     def map_nodes(self, rewrite: Callable[[Node], Node]) -> "Graph":
         """The graph with every node rewritten, in the order of `walk`."""
         return self.with_nodes(rewrite(n.map_subgraphs(lambda g: g.map_nodes(rewrite))) for n in self.nodes)
@@ -115,9 +144,7 @@ def derived(name: str, purpose: str) -> str:
 
 
 def make_node(
-    kind: str, inputs: Iterable[str], *outputs: str, name: str, domain: str = "", **attrs: Any
+    function: Callable[..., object], inputs: Iterable[str], *outputs: str, name: str, **attributes: object
 ) -> Node:
-    """A node of the newest form of a built-in operator, for passes."""
-    operator = find(kind, domain)
-    assert operator is not None, kind
-    return Node(name, operator, tuple(inputs), outputs, attrs)
+    """A node of a built-in operator, for passes."""
+    return Node(name, BY_FUNCTION[function], tuple(inputs), outputs, attributes)

@@ -2,17 +2,17 @@
 
 import dataclasses
 import inspect
-import sys
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from onnx2jax.core.dtypes import require_integers
-from onnx2jax.core.values import Array, PackedBy, Role, describe
+from onnx2jax.core.traits import Traits, at_least
+from onnx2jax.core.values import Array, Holds, PackedBy, Role, describe
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 
 ML = "ai.onnx.ml"
@@ -20,12 +20,8 @@ MICROSOFT = "com.microsoft"
 INTERNAL = "onnx2jax"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Rule = TypeVar("Rule")
 _INJECTED = ("xp", "ctx")
-
-
-def at_least(rank: int) -> range:
-    """For `ranks=`: this rank or any higher one."""
-    return range(rank, sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,7 @@ class Parameter:
     type: Any
     required: bool
     packer: "Operator | None" = None
+    holds: Holds | None = None
 
     def from_static(self, value: Any) -> Any:
         """A static input in the Python form that its annotation names."""
@@ -55,57 +52,55 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Operator:
-    """One form of an ONNX operator, from opset `since` until the next form.
-
-    Attributes:
-        elementwise: Inputs broadcast together, and each result depends on one item of each.
-        grows: From the inputs and attributes, the shape of a result that can dwarf its inputs.
-        upcast: float16 and bfloat16 inputs arrive as float32, and float32 results go back.
-        host: Runs in NumPy, outside the compiled program.
-        random: Draws on `ctx.key()`, so it never folds.
-        bounded: The size of its result, or its trip count, can be limited with `bounds=`.
-        pads: Its result is padded even with no bound.
-        accepts: The `Tagged` types that it takes as they are.
-        ranks: By input, the rank that it must have, or `at_least(rank)`.
-        integers: The inputs that must be integers, besides the static ones annotated so.
-        positive: The attributes that must be 1 or more.
-        takes_anything: Its inputs may be sequences, maps or omitted, whatever their annotations.
-        widens: Set by a pass on int64 arithmetic, which then keeps 64 bits while x64 is off.
-    """
+class Operator(Traits):
+    """One form of an ONNX operator, from opset `since` until the next form."""
 
     name: str
     function: Callable[..., Any]
     domain: str = ""
     since: int = 1
-    elementwise: bool = False
-    grows: Callable[..., Sequence[Any]] | None = None
-    upcast: bool = False
-    host: bool = False
-    random: bool = False
-    bounded: bool = False
-    pads: bool = False
-    accepts: tuple[type, ...] = ()
-    ranks: Mapping[str, int | range] = dataclasses.field(default_factory=dict)
-    integers: tuple[str, ...] = ()
-    positive: tuple[str, ...] = ()
-    takes_anything: bool = False
-    widens: bool = False
     injected: tuple[str, ...] = ()
     inputs: tuple[Parameter, ...] = ()
     variadic: Parameter | None = None
     attributes: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # name: is it required?
+    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
     open_attributes: bool = False
 
     @property
     def foldable(self) -> bool:
         return "xp" in self.injected
 
+    @property
+    def is_product(self) -> bool:
+        """Whether it sums products, as a matrix product does."""
+        return self.arithmetic == "multiplies" and not (self.elementwise or self.foldable)
+
     def parameter(self, index: int) -> Parameter:
         parameter = self.inputs[index] if index < len(self.inputs) else self.variadic
         if parameter is None:
             raise Unsupported(f"{self.name} takes at most {len(self.inputs)} inputs")
         return parameter
+
+    def places(self, names: Container[str], count: int) -> list[int]:
+        """Which of a node's `count` inputs go to these parameters."""
+        return [index for index in range(count) if self.parameter(index).name in names]
+
+    def data_places(self, count: int) -> list[int]:
+        """Which of a node's `count` inputs are operands, and not sizes, positions or types."""
+        parameters = enumerate(map(self.parameter, range(count)))
+        return [
+            i for i, p in parameters if p.role in (Role.ARRAY, Role.AS_IS) and p.name not in self.positions
+        ]
+
+    def broadcasts(self, index: int) -> bool:
+        """For an elementwise operator, whether an input takes part in the broadcast."""
+        parameter = self.parameter(index)
+        return parameter.holds is not Holds.ONE_ITEM and parameter.role is not Role.SHAPED
+
+    def takes(self, attribute: str) -> bool:
+        """Whether the function, an input or a packer has a use for an attribute."""
+        inputs = (p.name == attribute or (p.packer and p.packer.takes(attribute)) for p in self.inputs)
+        return attribute in self.attributes or self.open_attributes or any(inputs)
 
     def own(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """The attributes that the function takes by keyword; the rest are for inputs and packers."""
@@ -161,12 +156,13 @@ class Operator:
 def define(name: str, function: Callable[..., Any], **traits: Any) -> Operator:
     """Reads an operator's schema off its function, without registering it."""
     inputs: list[Parameter] = []
-    injected, variadic, attributes, open_attributes = [], None, {}, False
+    injected, variadic, attributes, defaults, open_attributes = [], None, {}, {}, False
     for parameter in inspect.signature(function).parameters.values():
         if parameter.name in _INJECTED and not inputs:
             injected.append(parameter.name)
         elif parameter.kind is parameter.KEYWORD_ONLY:
             attributes[parameter.name] = parameter.default is parameter.empty
+            defaults[parameter.name] = None if attributes[parameter.name] else parameter.default
         elif parameter.kind is parameter.VAR_KEYWORD:
             open_attributes = True
         elif parameter.kind is parameter.VAR_POSITIONAL:
@@ -180,6 +176,7 @@ def define(name: str, function: Callable[..., Any], **traits: Any) -> Operator:
         inputs=tuple(inputs),
         variadic=variadic,
         attributes=attributes,
+        defaults=defaults,
         open_attributes=open_attributes,
         **traits,
     )
@@ -189,32 +186,63 @@ def _read(parameter: inspect.Parameter, operator: str) -> Parameter:
     hint, required = parameter.annotation, parameter.default is parameter.empty
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         hint, required = typing.get_args(hint)[0], False
-    hint, mark = typing.get_args(hint)[:2] if typing.get_origin(hint) is Annotated else (hint, Role.ARRAY)
-    if isinstance(mark, PackedBy):
-        packer = define(f"{operator}.{parameter.name}", mark.function, domain=INTERNAL)
-        return Parameter(parameter.name, Role.ARRAY, hint, required and packer.inputs[0].required, packer)
-    return Parameter(parameter.name, mark if isinstance(mark, Role) else Role.ARRAY, hint, required)
+    hint, *marks = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+    role = next((mark for mark in marks if isinstance(mark, Role)), Role.ARRAY)
+    holds = next((mark for mark in marks if isinstance(mark, Holds)), None)
+    packs = next((mark.function for mark in marks if isinstance(mark, PackedBy)), None)
+    packer = define(f"{operator}.{parameter.name}", packs, domain=INTERNAL) if packs else None
+    return Parameter(
+        parameter.name, role, hint, required and (not packer or packer.inputs[0].required), packer, holds
+    )
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
-
-
-def register(operator: Operator) -> None:
-    OPERATORS.setdefault((operator.domain, operator.name), {})[operator.since] = operator
+BY_FUNCTION: dict[Callable[..., object], Operator] = {}
 
 
 def op(name: str, **traits: Any) -> Callable[[Function], Function]:
-    """Registers a function as an operator; `Operator` lists the traits.
+    """Registers a function as an operator, with its `domain`, its `since` and its `Traits`.
 
     Its parameters are `xp` and `ctx` where wanted, then the inputs, then keyword-only attributes.
     It returns one value, or a list with one for each output.
     """
 
     def decorate(function: Function) -> Function:
-        register(define(name, function, **traits))
+        operator = BY_FUNCTION[function] = define(name, function, **traits)
+        if not (operator.elementwise or operator.axes):
+            raise TypeError(f"{name} must be elementwise, or give its axes or a reason for none")
+        alias(name, function, operator.domain, operator.since)
         return function
 
     return decorate
+
+
+def alias(name: str, function: Callable[..., object], domain: str = "", since: int = 1) -> None:
+    """Another name for an operator, with all of its traits and rules."""
+    operator = dataclasses.replace(BY_FUNCTION[function], name=name, domain=domain, since=since)
+    OPERATORS.setdefault((domain, name), {})[since] = operator
+
+
+def keyed_by_function(table: dict[Callable[..., object], Rule]) -> Callable[..., Callable[[Rule], Rule]]:
+    """Makes the decorator that enters a rule into `table` for each of the operators that it is given."""
+
+    def register(*functions: Callable[..., object]) -> Callable[[Rule], Rule]:
+        def decorate(rule: Rule) -> Rule:
+            table.update(dict.fromkeys(functions, rule))
+            return rule
+
+        return decorate
+
+    return register
+
+
+def custom_name(name: str) -> str:
+    """A name of its own, so that no pass or rule takes a user's operator for the built-in one."""
+    return f"custom {name}"
+
+
+def is_custom(operator: Operator) -> bool:
+    return operator.name.startswith(custom_name(""))
 
 
 def find(name: str, domain: str = "", version: int | None = None) -> Operator | None:

@@ -7,7 +7,7 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,9 @@ class Tagged(abc.ABC):
     @abc.abstractmethod
     def plain(self) -> Array:
         """The ordinary tensor that this stands for."""
+
+
+Tensor: TypeAlias = Array | Tagged
 
 
 def untagged(value: Any) -> Any:
@@ -78,7 +81,7 @@ def channels_first(x: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Swept(Tagged):
+class LoopIndex(Tagged):
     """An affine function of a loop's counter, with its values in the first and the last iteration."""
 
     first: np.ndarray
@@ -148,7 +151,7 @@ class Wide(Tagged):
 
 
 @jax.tree_util.register_pytree_node_class
-class Padded(Tagged):
+class PaddedTensor(Tagged):
     """A tensor padded to a bound, whose `shape` has the true sizes. Callers get `onnx2jax.Padded`."""
 
     def __init__(self, array: Array, shape: Sequence[Any]) -> None:
@@ -194,7 +197,7 @@ class Padded(Tagged):
             fill = min(max(fill, np.iinfo(array.dtype).min), np.iinfo(array.dtype).max)
         return jnp.where(self.mask(), array, jnp.asarray(fill, array.dtype).reshape(()))
 
-    def cleared(self) -> "Padded":
+    def cleared(self) -> "PaddedTensor":
         return type(self)(self.filled(0), self.shape)
 
     def plain(self) -> Array:
@@ -205,7 +208,7 @@ class Padded(Tagged):
         return (self.array, *(size for size in self.shape if not _is_fixed(size))), fixed
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "Padded":
+    def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "PaddedTensor":
         sizes = iter(leaves[1:])
         return cls(leaves[0], [next(sizes) if size is None else size for size in fixed])
 
@@ -214,7 +217,7 @@ def _is_fixed(size: Any) -> bool:
     return type(size) is int or is_symbolic(size)
 
 
-class Uncut(Padded):
+class Uncut(PaddedTensor):
     """A padded result that no `bounds=` covers: its stage ends, and the host trims it."""
 
 

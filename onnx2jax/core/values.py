@@ -9,13 +9,16 @@ import enum
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import Error, PrecisionWarning
+
+if TYPE_CHECKING:
+    from onnx2jax.core.tagged import Tagged
 
 
 class Role(enum.Enum):
@@ -26,6 +29,11 @@ class Role(enum.Enum):
     SHAPED = enum.auto()
 
 
+class Holds(enum.Enum):
+    CODES = enum.auto()
+    ONE_ITEM = enum.auto()
+
+
 T = TypeVar("T")
 
 Namespace: TypeAlias = Any
@@ -33,6 +41,15 @@ Namespace: TypeAlias = Any
 
 Array: TypeAlias = Any
 """A tensor of the operator's namespace."""
+
+Value: TypeAlias = "Array | Tagged | tuple[Value, ...] | dict[object, object] | None"
+"""What a graph's edge holds."""
+
+Single: TypeAlias = Annotated[Array, Holds.ONE_ITEM]
+"""One value for the whole tensor, such as a scale. It does not broadcast."""
+
+Codes: TypeAlias = Annotated[Array, Holds.CODES]
+"""The integers of a quantised tensor, as they are stored or carried in floats."""
 
 Static: TypeAlias = Annotated[T, Role.STATIC]
 """Needed at trace time. Arrives as `int`, `float`, `bool`, a flat `list` of those, or `np.ndarray`."""
@@ -110,6 +127,16 @@ def is_symbolic(*sizes: Any) -> bool:
 def surely_at_most(size: Any, limit: int) -> bool:
     """For choices between lowerings: False when the size is symbolic."""
     return not is_symbolic(size) and size <= limit
+
+
+def rank_of(value: object) -> int:
+    """0 for anything that has no shape, such as an omitted input."""
+    return len(getattr(value, "shape", ()))
+
+
+def is_empty(value: object) -> bool:
+    """Whether a tensor has no items for certain, whatever its traced or symbolic sizes are."""
+    return any(type(size) is int and not size for size in getattr(value, "shape", ()))
 
 
 def sizes_array(sizes: Any) -> np.ndarray:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx
 
-from onnx2jax.api.signature import Spec
 from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.spec import Spec
 from onnx2jax.files.order import subgraphs
 from onnx2jax.files.tensors import text
 

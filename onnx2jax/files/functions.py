@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 
 from onnx2jax import limits
-from onnx2jax.files.opsets import domain_of, schema_of
+from onnx2jax.core.schemas import schema_of
+from onnx2jax.files.opsets import domain_of
 
 
 class LocalFunctions:

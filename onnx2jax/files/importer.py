@@ -14,8 +14,9 @@ import numpy as np
 import onnx
 
 from onnx2jax import limits
-from onnx2jax.api.signature import Spec
 from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.core.schemas import schema_of
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel, plain
 from onnx2jax.files import opsets
@@ -25,6 +26,7 @@ from onnx2jax.files.functions import LocalFunctions, standard_function
 from onnx2jax.files.order import defined_names, in_order
 from onnx2jax.files.skeleton import Skeleton, slot_of
 from onnx2jax.files.tensors import decode, text
+from onnx2jax.ops.tensor.shape import identity
 
 _LITERALS: dict[str, Any] = {"value_int": np.int64, "value_float": np.float32, "value_string": TEXT}
 _LONGEST_INLINED_NAME = 1024
@@ -180,7 +182,7 @@ class _Importer:
                 raise InvalidModel(f"node {name!r} has more outputs than the function that it calls")
             for output, result in zip(node.output, results, strict=False):
                 if output:
-                    nodes.append(make_node("Identity", [result], self._define(output, scope), name=name))
+                    nodes.append(make_node(identity, [result], self._define(output, scope), name=name))
             return
         values = self._values(f"node {name!r} ({plain(kind)})", node, attributes, scope)
         outputs = tuple(self._define(value, scope) for value in node.output)
@@ -207,7 +209,7 @@ class _Importer:
         self, node: onnx.NodeProto, inputs: list[str], attributes: Mapping[str, _Attribute], scope: _Scope
     ) -> onnx.FunctionProto | None:
         domain = opsets.domain_of(node)
-        if opsets.schema_of(node.op_type, domain, scope.opsets.get(domain)) is None:
+        if schema_of(node.op_type, domain, scope.opsets.get(domain)) is None:
             return None
         types = [self.loaded.inferred.get(name, onnx.TypeProto()) for name in inputs]
         protos = {key: attribute.proto for key, attribute in attributes.items()}
@@ -269,7 +271,7 @@ class _Importer:
             array = self._once(attributes[kind].proto, kind, lambda: np.array(values[kind], literal))
             self.loaded.tensors[outputs[0]] = array
         elif (stored := self._store(outputs[0], attributes[kind].proto.t)) != outputs[0]:
-            return [make_node("Identity", [stored], outputs[0], name=name)]
+            return [make_node(identity, [stored], outputs[0], name=name)]
         return []
 
     def _store(self, name: str, tensor: onnx.TensorProto) -> str:

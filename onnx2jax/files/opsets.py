@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx
 
-from onnx2jax.api.custom import custom_name
-from onnx2jax.core.registry import ML, Operator, define, find
+import onnx2jax.ops  # noqa: F401 (registers the operators)
+from onnx2jax.core.registry import ML, Operator, custom_name, define, find
+from onnx2jax.core.schemas import schema_of
 from onnx2jax.core.values import AsIs
 from onnx2jax.errors import InvalidModel, Unsupported, plain
 from onnx2jax.files.tensors import text
@@ -44,20 +45,11 @@ def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | Non
 
 def missing(name: str, domain: str) -> Operator:
     """Stands for an operator that we lack, which is no error if the node is cut away."""
-    return define(name, not_implemented, domain=domain)
+    return define(name, not_implemented, domain=domain, axes="onnx2jax lacks it")
 
 
 def not_implemented(*inputs: AsIs, **attributes: Any) -> None:
     raise NotImplementedError("the operator is not supported")
-
-
-@functools.lru_cache(maxsize=1024)
-def schema_of(name: str, domain: str, version: int | None) -> Any:
-    """What the standard says of an operator, or None."""
-    try:
-        return onnx.defs.get_schema(name, NEWEST[domain] if version is None else version, domain)
-    except (onnx.defs.SchemaError, KeyError, TypeError):
-        return None
 
 
 @functools.lru_cache(maxsize=1024)

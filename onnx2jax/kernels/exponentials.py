@@ -7,10 +7,10 @@ import numpy as np
 from onnx2jax.core.derivatives import straight_through
 from onnx2jax.core.values import Array, Namespace
 
-Axes = int | tuple[int, ...]
+Dimensions = int | tuple[int, ...]
 
 
-def peak_of(xp: Namespace, x: Array, axes: Axes) -> Array:
+def peak_of(xp: Namespace, x: Array, axes: Dimensions) -> Array:
     """The largest item, with no derivative: a shift changes no softmax."""
     return xp.max(x if xp is np else jax.lax.stop_gradient(x), axes, keepdims=True, initial=-np.inf)
 
@@ -43,14 +43,14 @@ def log_softmax(x: Array, axis: int) -> Array:
     return below_peak - _log_sum_exp_from_peak(jnp, below_peak, axis)
 
 
-def log_sum_exp(xp: Namespace, x: Array, axes: Axes) -> Array:
+def log_sum_exp(xp: Namespace, x: Array, axes: Dimensions) -> Array:
     """It keeps the reduced axes."""
     peak = peak_of(xp, x, axes)
     shift = xp.where(xp.isfinite(peak), peak, 0)
     return _log_sum_exp_from_peak(xp, shifted(xp, x, peak, by=shift), axes) + shift
 
 
-def _log_sum_exp_from_peak(xp: Namespace, x: Array, axes: Axes) -> Array:
+def _log_sum_exp_from_peak(xp: Namespace, x: Array, axes: Dimensions) -> Array:
     """For `x` whose largest item is 0. Leaving out that item's 1 keeps the tiny loss of a confident score."""
     powers = xp.exp(x)
     total = xp.sum(powers, axes, keepdims=True)

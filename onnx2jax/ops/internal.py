@@ -1,4 +1,4 @@
-"""The operators that `passes.quantisation` adds."""
+"""The operators that passes add for the sake of derivatives."""
 
 from typing import Any
 
@@ -33,3 +33,9 @@ def refuse_gradient(xp: Namespace, codes: Array, carrier: Array, *, reader: str)
         )
 
     return unchanged(codes, carrier)
+
+
+@op("Guard", domain=INTERNAL, elementwise=True, moves=("x",))
+def guard(xp: Namespace, x: Array, condition: Array, *, when: int) -> Array:
+    """`x`, broadcast against `condition`, with a derivative only where that equals `when`."""
+    return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))

@@ -9,81 +9,48 @@ import jax
 import numpy as np
 
 from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import INTERNAL, MICROSOFT, ML, find
+from onnx2jax.core.labels import axes_of
+from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
-from onnx2jax.pulse.framewise import Axes, per_frame
+from onnx2jax.ops.tensor import shape
+from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Running, Signal, Sizes, Timed, depends_on_time
+from onnx2jax.pulse.timed import Running, Signal, Sizes, Timed, depends_on_time, time_axes
 from onnx2jax.pulse.timeline import Misfit
 from onnx2jax.runtime.interpreter import Blocked, blaming, scope_name
 from onnx2jax.runtime.tags import propagate
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
-ELEMENTWISE, SHAPE_ARITHMETIC = "any elementwise operator", "any operator on sizes"
-REPEATED_EDGES = "a Concat of a sequence and copies of its first or last frame"
-USES_LENGTH = "it computes with the total length, which is not known until the stream ends"
-
-_AXES: dict[str, Callable[[Call], Axes]] = {}
-_GUARDS: dict[str, Callable[[Step, Call], Call]] = {}
-_RULES: dict[str, Callable[[Step, Call], Any]] = {}
-
-
-def _registrar(table: dict[str, Any]) -> Callable[..., Callable[[Function], Function]]:
-    def register(*names: str) -> Callable[[Function], Function]:
-        def decorate(function: Function) -> Function:
-            table.update(dict.fromkeys(names, function))
-            return function
-
-        return decorate
-
-    return register
+RULES: dict[Callable[..., object], Callable[[Step, Call], Any]] = {}
+rule = keyed_by_function(RULES)
+"""Registers `(step, call) -> outputs` for the uses of time that the operators' axes do not keep."""
+_CHECKS: dict[Callable[..., object], Callable[[Step, Call], None]] = {}
+before_frames = keyed_by_function(_CHECKS)
+"""Registers `(step, call)` to run before the operators work frame by frame."""
 
 
-axes_of = _registrar(_AXES)
-"""Registers `(call) -> Axes`. Where time is on an axis that those keep, the operator runs per frame."""
-
-guard = _registrar(_GUARDS)
-"""Registers `(step, call) -> call`, which gets the inputs of a per-frame operator ready."""
-
-rule = _registrar(_RULES)
-"""Registers `(step, call) -> outputs`, for any other use of time."""
-
-
-def mixing(*names: str, margins: bool = False) -> Callable[[Function], Function]:
+def mixing(*operators: Callable[..., object], margins: bool = False) -> Callable[[Rule], Rule]:
     """Registers `(step, call, x: Signal) -> outputs`, for an operator that mixes its first input's frames.
 
     With `margins`, the rule reads `x` through `Step.slide` alone.
     """
 
-    def decorate(function: Function) -> Function:
-        def apply(step: Step, call: Call) -> Any:
+    def decorate(function: Rule) -> Rule:
+        @rule(*operators)
+        def apply(step: Step, call: Call) -> object:
             x, *others = call.args
             if not isinstance(x, Timed) or any(isinstance(other, Timed) for other in others):
                 raise NotStreamable("only its first input may have a time axis")
-            return function(step, call, x if margins and getattr(x, "margins", None) else unmerged(step, x))
+            return function(step, call, x if margins and getattr(x, "margins", None) else step.unmerged(x))
 
-        rule(*names)(apply)
         return function
 
     return decorate
-
-
-def unmerged(step: Step, x: Timed) -> Signal:
-    x = step.as_signal(x)
-    if x.outer > 1:
-        raise NotStreamable("it works along an axis in which time is merged with an axis before it")
-    return x
-
-
-def setting(call: Call, name: str) -> Any:
-    """An attribute or static input, with the operator's default."""
-    given = (x for parameter, x in zip(call.op.inputs, call.args, strict=False) if parameter.name == name)
-    if isinstance(next(given, None), Sizes):
-        raise NotStreamable(f"its {name} depends on the total length")
-    return call.get(name, (call.op.function.__kwdefaults__ or {}).get(name))
 
 
 def apply(step: Step, call: Call) -> list[Any]:
@@ -91,18 +58,18 @@ def apply(step: Step, call: Call) -> list[Any]:
     bodies = [x for x in call.attributes.values() if isinstance(x, Body)]
     inputs = [*call.args, *(x for body in bodies for x in body.captured.values())]
     if not any(map(depends_on_time, inputs)):
-        outputs = propagate(_plain(step, call))
+        outputs = propagate(_plain(call))
         step.remember(call, outputs)
         return outputs
     running = next((x for x in inputs if isinstance(x, Running)), None)
     if running is not None and all(isinstance(x, Running) or not depends_on_time(x) for x in inputs):
-        outputs = propagate(_plain(step, call))
+        outputs = propagate(_plain(call))
         return [
             y if y is None or is_static(y) else Running(y, running.source, _edge(call, y)) for y in outputs
         ]
     given = [x for x in call.args if isinstance(x, Running)]
-    if given and call.op.name == "Concat" and all(x.edge for x in given):
-        return [_RULES[REPEATED_EDGES](step, call)]
+    if given and call.op.function is shape.concat and all(x.edge for x in given):
+        return [RULES[shape.concat](step, call)]
     if running is not None and (given or not bodies):
         raise NotStreamable(f"it needs the result of {running.source}, which needs the whole sequence")
     outputs = _timed(step, call, any(isinstance(x, Sizes) for x in call.args))
@@ -111,32 +78,44 @@ def apply(step: Step, call: Call) -> list[Any]:
 
 def _edge(call: Call, y: Any) -> tuple[Signal, int] | None:
     """The frame that a running value still repeats after this operator."""
-    repeated = call.args if call.op.name == "Concat" else call.args[:1]
+    repeated = call.args if call.op.function is shape.concat else call.args[:1]
     edges = {getattr(x, "edge", None) for x in repeated}
-    if call.op.name not in ("Concat", "Expand", "Tile") or len(edges) > 1 or (edge := edges.pop()) is None:
+    if (
+        call.op.function not in (shape.concat, shape.expand, shape.tile)
+        or len(edges) > 1
+        or (edge := edges.pop()) is None
+    ):
         return None
     x = edge[0]
     return edge if y.ndim == x.ndim and not np.delete(np.subtract(y.shape, x.shape), x.axis).any() else None
 
 
 def _timed(step: Step, call: Call, has_sizes: bool) -> Any:
-    name = call.op.name if call.op.domain in ("", ML, MICROSOFT, INTERNAL) else ""
+    function, monoid = call.op.function, call.op.monoid
+    if function is shape.identity:
+        return call.args[0]
     has_frames = any(isinstance(x, Timed | tuple) and depends_on_time(x) for x in call.args)
-    axes = _AXES.get(name, _AXES[ELEMENTWISE] if call.op.elementwise and not call.op.random else None)
-    if axes and has_frames and not has_sizes and (labels := axes(call)).keep_time(call):
-        return per_frame(step, _GUARDS[name](step, call) if name in _GUARDS else call, labels)
-    if name in _RULES and (outputs := _RULES[name](step, call)) is not None:
+    axes = axes_of(call) if has_frames and not has_sizes else None
+    labels = (
+        [axes.of_input(i, axis) for i, x in enumerate(call.args) for axis in time_axes(x)] if axes else []
+    )
+    if axes and labels and all(map(axes.keeps, labels)):
+        if function in _CHECKS:
+            _CHECKS[function](step, call)
+        return per_frame(step, within_domain(step, call), axes)
+    if function in RULES and (outputs := RULES[function](step, call)) is not None:
         return outputs
     if has_sizes:
-        if has_frames or not call.op.foldable:
-            raise NotStreamable(USES_LENGTH)
-        return _RULES[SHAPE_ARITHMETIC](step, call)
-    if axes is None:
-        raise NotStreamable("there is no rule to stream this operator")
+        return size_arithmetic(step, call)
+    x, reduces = call.args[0], axes and len(labels) == 1 and labels[0] not in axes.outputs[0]
+    if reduces and monoid and isinstance(x, Timed) and (is_float(x.dtype) or not call.op.divides):
+        return summary(step, call, step.unmerged(x), monoid)
+    if isinstance(call.op.axes, str) and not call.op.elementwise:
+        raise NotStreamable(f"there is no rule to stream this use of the operator: {call.op.axes}")
     raise NotStreamable("it works across the time axis, so each result needs the whole sequence")
 
 
-def _plain(step: Step, call: Call) -> Call:
+def _plain(call: Call) -> Call:
     """The call as the interpreter would make it, with running values as they stand."""
     attributes = {k: x.plain() if isinstance(x, Body) else x for k, x in call.attributes.items()}
     return replace(call, args=list(map(_current, call.args)), attributes=attributes)
@@ -146,11 +125,10 @@ def _current(value: Any) -> Any:
     return value.value if isinstance(value, Running) else value
 
 
-def op(step: Step, like: Call, name: str, *args: Any, **attributes: Any) -> Any:
+def op(step: Step, like: Call, function: Callable[..., object], *args: Any, **attributes: Any) -> Any:
     """The result of another operator, for a rule that is put together from others."""
-    operator = find(name)
-    assert operator is not None, name
-    return apply(step, Call(operator, args, attributes, replace(like.ctx, outputs=("y",))))[0]
+    ctx = replace(like.ctx, outputs=("y",), widens=False, carried=False)
+    return apply(step, Call(BY_FUNCTION[function], args, attributes, ctx))[0]
 
 
 @dataclass(frozen=True)

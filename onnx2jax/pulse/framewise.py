@@ -9,41 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.call import Call
+from onnx2jax.core.labels import Axes
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
 
-Labels = Sequence[Hashable | None]
-
 
 @dataclass(frozen=True)
-class Axes:
-    """A label for each axis of the leading inputs and of the outputs, as in an einsum.
-
-    None, or a label that an output lacks, marks an axis that the operator works across. The last
-    of `outputs` stands for any further ones.
-    """
-
-    inputs: Sequence[Labels]
-    outputs: Sequence[Labels]
-
-    def of_input(self, index: int, axis: int) -> Hashable | None:
-        return (
-            self.inputs[index][axis] if index < len(self.inputs) and axis < len(self.inputs[index]) else None
-        )
-
-    def of_output(self, index: int) -> list[Hashable | None]:
-        return list(self.outputs[min(index, len(self.outputs) - 1)])
-
-    def keep_time(self, call: Call) -> bool:
-        labels = [self.of_input(index, axis) for index, x in enumerate(call.args) for axis in time_axes(x)]
-        return all(label is not None and all(label in own for own in self.outputs) for label in labels)
-
-
-@dataclass(frozen=True)
-class Meeting:
+class SharedAxis:
     """One time axis, as all the operands of a node share it. With no signal on it, it has no delay."""
 
     length: Length
@@ -51,7 +26,7 @@ class Meeting:
     delay: int | None = None
     counted: bool = False
 
-    def joined(self, step: Step, other: "Meeting") -> "Meeting":
+    def joined(self, step: Step, other: "SharedAxis") -> "SharedAxis":
         if other.counted and not self.counted:
             return other.joined(step, self)
         if self.outer * self.length.rate != other.outer * other.length.rate:
@@ -74,22 +49,24 @@ class Uneven(NotStreamable):
         self.rates = rates
 
 
-def meet(step: Step, args: Sequence[Any], axes: Axes, shape: Sequence[Any] = ()) -> dict[Hashable, Meeting]:
+def shared_axes(
+    step: Step, args: Sequence[Any], axes: Axes, shape: Sequence[Any] = ()
+) -> dict[Hashable, SharedAxis]:
     """The time axes among a node's inputs, by label."""
-    found = [(label, Meeting(size)) for label, size in enumerate(shape) if isinstance(size, Length)]
-    meetings: dict[Hashable, Meeting] = dict(found)
+    found = [(label, SharedAxis(size)) for label, size in enumerate(shape) if isinstance(size, Length)]
+    shared: dict[Hashable, SharedAxis] = dict(found)
     for index, x in enumerate(args):
         for axis, length in time_axes(x).items():
-            own = Meeting(length, getattr(x, "outer", 1), x.delays.get(axis), _varies(x, axis))
+            own = SharedAxis(length, getattr(x, "outer", 1), x.delays.get(axis), _varies(x, axis))
             label = axes.of_input(index, axis)
-            meetings[label] = own.joined(step, meetings[label]) if label in meetings else own
+            shared[label] = own.joined(step, shared[label]) if label in shared else own
     for index, x in enumerate(args):
         for axis, size in enumerate(getattr(x, "shape", ())):
-            if size != 1 and axis not in time_axes(x) and axes.of_input(index, axis) in meetings:
+            if size != 1 and axis not in time_axes(x) and axes.of_input(index, axis) in shared:
                 raise NotStreamable(
                     f"it has the length {size} baked in. Export the model with a dynamic time axis"
                 )
-    return meetings
+    return shared
 
 
 def _varies(x: Timed, axis: int) -> bool:
@@ -113,21 +90,21 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Sequence[Any] | None = 
     alike = len(signals) == len(timed) and len({(x.margins, x.delay, x.length) for x in signals}) == 1
     margins = signals[0].margins if alike and len(lengths) < 2 else None
     args = [step.as_signal(x) if isinstance(x, Signal) and not margins else x for x in call.args]
-    meetings = meet(step, args, axes, shape or ())
-    if margins and len(meetings) > 1:
+    shared = shared_axes(step, args, axes, shape or ())
+    if margins and len(shared) > 1:
         settled = [step.as_signal(x) if isinstance(x, Signal) else x for x in args]
         return per_frame(step, replace(call, args=settled), axes, shape)
-    if len(meetings) > 1 or not signals:
-        return _deferred(replace(call, args=args), axes, meetings, shape)
-    ((label, meeting),) = meetings.items()
-    assert meeting.delay is not None
-    spans = {label: Span.step(meeting.length, meeting.delay, meeting.outer)}
+    if len(shared) > 1 or not signals:
+        return _deferred(replace(call, args=args), axes, shared, shape)
+    ((label, time),) = shared.items()
+    assert time.delay is not None
+    spans = {label: Span.step(time.length, time.delay, time.outer)}
     frames = [step.read(x, own) for x, own in zip(args, routes(args, axes, spans), strict=True)]
-    facts = {"outer": meeting.outer, "margins": margins, "silent": margins.before if margins else 0}
+    facts = {"outer": time.outer, "margins": margins, "silent": margins.before if margins else 0}
     return [
         None
         if y is None or not call.ctx.wants(i)
-        else step.signal(y, axes.of_output(i).index(label), meeting.length, meeting.delay, **facts)
+        else step.signal(y, axes.of_output(i).index(label), time.length, time.delay, **facts)
         for i, y in enumerate(_run(call, frames, spans, shape))
     ]
 
@@ -140,13 +117,15 @@ def _run(call: Call, frames: Sequence[Any], spans: dict[Any, Span], shape: Seque
     return propagate(replace(call, args=frames, must_fold=probing))
 
 
-def _deferred(call: Call, axes: Axes, meetings: dict[Any, Meeting], shape: Sequence[Any] | None) -> list[Any]:
-    if any(meeting.outer > 1 for meeting in meetings.values()):
+def _deferred(
+    call: Call, axes: Axes, shared: dict[Any, SharedAxis], shape: Sequence[Any] | None
+) -> list[Any]:
+    if any(time.outer > 1 for time in shared.values()):
         raise NotStreamable("it has two time axes, and one is merged with another axis")
 
     def dry_run() -> list[Any]:
         frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else x for x in call.args]
-        spans = {label: Span.step(meeting.length, 0) for label, meeting in meetings.items()}
+        spans = {label: Span.step(time.length, 0) for label, time in shared.items()}
         return [
             jnp.asarray(as_array(y)) if y is not None and call.ctx.wants(i) else None
             for i, y in enumerate(_run(call, frames, spans, shape))
@@ -159,18 +138,18 @@ def _deferred(call: Call, axes: Axes, meetings: dict[Any, Meeting], shape: Seque
         return routes(call.args, axes, {label: spans[axis] for label, axis in places.items()})
 
     def field(index: int, y: Any) -> Field:
-        places = {label: axes.of_output(index).index(label) for label in meetings}
-        own = {places[label]: meeting for label, meeting in meetings.items()}
+        places = {label: axes.of_output(index).index(label) for label in shared}
+        own = {places[label]: time for label, time in shared.items()}
         return Field(
-            call.op.name,
+            call.op,
             y.shape,
             y.dtype,
             {axis: own[axis].length for axis in sorted(own)},
             partial(compute, index, places),
             call.args,
             partial(route, places),
-            {axis: meeting.delay for axis, meeting in own.items() if meeting.delay is not None},
-            frozenset(axis for axis, meeting in own.items() if meeting.counted),
+            {axis: time.delay for axis, time in own.items() if time.delay is not None},
+            frozenset(axis for axis, time in own.items() if time.counted),
         )
 
     return [None if y is None else field(index, y) for index, y in enumerate(jax.eval_shape(dry_run))]

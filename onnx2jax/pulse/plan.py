@@ -13,7 +13,7 @@ import numpy as np
 from onnx2jax.core.context import Settings
 from onnx2jax.core.dtypes import is_float, lowest
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.tagged import Padded, untagged
+from onnx2jax.core.tagged import PaddedTensor, untagged
 from onnx2jax.core.values import is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.passes.analysis.static import find_static
@@ -68,12 +68,12 @@ class Plan:
         self.fixed = {name: fact for name, fact in self.inputs.items() if fact.axis is None}
         self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
         self.size = int(size * ports[self.fastest].ratio)
-        self._memo: dict[int, Any] = {}
-        jax.eval_shape(self._study, source.weights, self._zeros(self.inputs))
+        self._memo: dict[str, Any] = {}
+        jax.eval_shape(self._plan, source.weights, self._zeros(self.inputs))
         self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
         self.advance = jax.jit(self._advance, donate_argnums=1)
 
-    def _study(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    def _plan(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         step, results = self._trace(weights, None, inputs, Clock(jnp.int32(0), jnp.int32(0)))
         self.timeline, self.priming_steps, self._widest = step.timeline, step.priming_steps, step.widest
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
@@ -252,7 +252,7 @@ def _finished(step: Step, name: str, y: Any) -> Any:
             )
         return step.delayed(step.as_signal(y), 0)
     y = y.value if isinstance(y, Running) else y
-    if isinstance(y, Sizes | Stacked | Padded | tuple | None) or is_host_only(y):
+    if isinstance(y, Sizes | Stacked | PaddedTensor | tuple | None) or is_host_only(y):
         raise NotStreamable(
             f"output {name!r} is the total length, or no tensor of a fixed shape. "
             "Choose another with compile(..., outputs=)."

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.api.signature import Spec, convert
+from onnx2jax.api.signature import convert
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT, is_static, narrowed
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
+from onnx2jax.ops.nn import conv
+from onnx2jax.ops.nn import recurrent as recurrence
 
 
 @dataclass(frozen=True)
@@ -139,11 +142,11 @@ def completed(name: str, spec: Spec, graph: Graph, tensors: Mapping[str, Any]) -
 
 def _needed_shape(name: str, graph: Graph, tensors: Mapping[str, Any]) -> tuple[Any, Any]:
     for node in filter(None, graph.readers.get(name, ())):
-        w = tensors.get((*node.inputs, "")[1]) if node.inputs[:1] == (name,) else None
-        if w is not None and node.kind in ("Conv", "ConvTranspose"):
-            channels = w.shape[1] * node.attributes.get("group", 1) if node.kind == "Conv" else w.shape[0]
+        w = tensors.get(node.input("w")) if node.inputs[:1] == (name,) else None
+        if w is not None and node.is_a(conv.conv, conv.conv_transpose):
+            channels = w.shape[1] * node.get("group") if node.is_a(conv.conv) else w.shape[0]
             return (None, channels, *[None] * (w.ndim - 2)), w.dtype
-        if w is not None and node.kind in ("RNN", "GRU", "LSTM"):
+        if w is not None and node.is_a(recurrence.rnn, recurrence.gru, recurrence.lstm):
             return (None, None, w.shape[2]), w.dtype
         keeps_type = node.op.elementwise and len(node.inputs) == 1 and "to" not in node.attributes
         if keeps_type and (found := _needed_shape(node.outputs[0], graph, tensors))[0] is not None:

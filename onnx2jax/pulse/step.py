@@ -1,9 +1,10 @@
 """One step while it is traced: the clock, the state, and the few primitives that all rules share."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed
 from onnx2jax.pulse.timeline import Length, Misfit, Timeline
 from onnx2jax.runtime.interpreter import Interpreter
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Step:
         clock: Clock,
         buffers: Mapping[str, Any] | None,
         max_context: int | None,
-        memo: dict[int, Any],
+        memo: dict[str, Any],
         fetch: Callable[[Any], np.ndarray | None],
     ) -> None:
         self.timeline, self.interpreter, self.clock = timeline, interpreter, clock
@@ -64,7 +67,8 @@ class Step:
         self.counted: set[Length] = set()
         self.priming_steps = 0
         self.widest = 1
-        self._buffers, self._memo, self._fetch, self._recalled = buffers, memo, fetch, 0
+        self._buffers, self._memo, self._fetch = buffers, memo, fetch
+        self._uses = Counter[str]()
         self._histories: dict[tuple[Signal, int, Any], Any] = {}
         self._origins: dict[int, tuple[Any, Call, int]] = {}
 
@@ -89,14 +93,26 @@ class Step:
         delay = length.least_delay
         return self.signal(self.read(x, {axis: Span.step(length, delay)}), axis, length, delay)
 
+    def unmerged(self, x: Timed) -> Signal:
+        x = self.as_signal(x)
+        if x.outer > 1:
+            raise NotStreamable("it works along an axis in which time is merged with an axis before it")
+        return x
+
     def delayed(self, x: Signal, delay: int) -> Signal:
         if delay <= x.delay:
             return x
         frames = self.window(x, Span.step(x.length, delay, x.outer))
         return self.signal(frames, x.axis, x.length, delay, outer=x.outer)
 
-    def slot(self, initial: Any) -> Slot:
-        name = f"{len(self.slots):03} {self.node}"
+    def key(self, purpose: str) -> str:
+        """The name of some state or memo of the current node. Its repeats, as in a loop, are numbered."""
+        stem = f"{self.node}: {purpose}"
+        self._uses[stem] += 1
+        return stem if self._uses[stem] == 1 else f"{stem} #{self._uses[stem]}"
+
+    def slot(self, purpose: str, initial: Any) -> Slot:
+        name = self.key(purpose)
         initial = traced(untagged(initial))
         self.slots[name] = Slot(initial, initial if self._buffers is None else self._buffers[name])
         return self.slots[name]
@@ -105,10 +121,9 @@ class Step:
         """Says that state depends on all of `x`, even on frames that come before the first step."""
         self.priming_steps = max(self.priming_steps, -(x.delay // x.length.rate))
 
-    def recall(self, work: Callable[[], Any]) -> Any:
+    def recall(self, purpose: str, work: Callable[[], T]) -> T:
         """`work()`, done in the first trace alone."""
-        self._recalled += 1
-        if (key := self._recalled) not in self._memo:
+        if (key := self.key(purpose)) not in self._memo:
             self._memo[key] = work()
         return self._memo[key]
 
@@ -167,7 +182,7 @@ class Step:
         if -x.delay > x.silent or (x.delay < 0 and fill is not None):
             self.prime(x)
         shape = (*frames.shape[:axis], back, *frames.shape[axis + 1 :])
-        history = self.slot(jnp.full(shape, 0 if fill is None else fill, frames.dtype))
+        history = self.slot("history", jnp.full(shape, 0 if fill is None else fill, frames.dtype))
         # Without the barrier, XLA joins them anew for each reader, and copies the old history first.
         joined = jax.lax.optimization_barrier(jnp.concatenate([history.value, frames], axis))
         history.value = jax.lax.slice_in_dim(joined, x.length.rate, None, axis=axis)

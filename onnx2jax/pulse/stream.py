@@ -12,13 +12,13 @@ import numpy as np
 
 from onnx2jax.api.model import Model
 from onnx2jax.api.outputs import one_or_many
-from onnx2jax.api.signature import Spec
+from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidInput, listed, plain
+from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Live
 from onnx2jax.pulse.plan import Plan, Source, State
 from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
-from onnx2jax.pulse.sizing import make_plan
 
 
 def pulsify(

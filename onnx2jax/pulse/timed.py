@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from onnx2jax.core.registry import Operator
 from onnx2jax.pulse.timeline import Length
 
 
@@ -103,15 +104,16 @@ class Field:
     It either depends on position alone, and so has no delay, or has two time axes, as attention scores do.
 
     Attributes:
-        kind: The operator that makes it.
+        op: The operator that makes it.
         shape: With one step's frames along each time axis.
         compute: Its frames, from those of its operands and the span of each time axis.
         route: From those spans, the spans of each operand's time axes.
         delays: By time axis, the delay of the signals that go into it.
         counted: The time axes along which it varies; along the others it is a broadcast.
+        normalised: For a softmax over time, that axis.
     """
 
-    kind: str
+    op: Operator
     shape: tuple[int, ...]
     dtype: np.dtype
     lengths: Mapping[int, Length]
@@ -120,6 +122,7 @@ class Field:
     route: Callable[[Spans], Sequence[Spans]] = lambda spans: ()
     delays: Mapping[int, int] = field(default_factory=dict)
     counted: frozenset[int] = frozenset()
+    normalised: int | None = None
 
     @property
     def ndim(self) -> int:

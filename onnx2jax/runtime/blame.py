@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from onnx2jax.api.custom import is_custom
 from onnx2jax.core.graph import Node
+from onnx2jax.core.registry import is_custom
 from onnx2jax.core.values import describe
 from onnx2jax.errors import Bug, Error, InvalidInput, Unsupported, plain
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context, Settings
 from onnx2jax.core.derivatives import standard_promotion
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.tagged import Padded, Pinned, Tagged
+from onnx2jax.core.tagged import PaddedTensor, Pinned, Tagged
 from onnx2jax.core.values import Failed, NeedsHost, NeedsValue, Role
 from onnx2jax.errors import Error, InvalidModel, NotStreamable
 from onnx2jax.passes.analysis.static import content_inputs
@@ -72,9 +73,10 @@ class Interpreter:
         if node.subgraphs:
             closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
             attributes = {**attributes, **closures}
+        marks = node.exact, node.widens, node.carried
         on_host = self.drive is not None
         ctx = Context(
-            self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live, node.exact
+            self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live, *marks
         )
         return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
 
@@ -82,11 +84,12 @@ class Interpreter:
 def _as_input(node: Node, index: int, value: Any) -> Any:
     if isinstance(value, Failed):
         raise value.kind(Located(value.message))
+    role = node.op.parameter(index).role
+    if role is Role.SHAPED and node.op.elementwise and hasattr(value, "dtype"):
+        return np.zeros((), value.dtype)  # only its type is read, so no rule need follow it
     if not isinstance(value, Pinned) or Pinned in node.op.accepts:
         return value
-    return (
-        value.content if node.op.parameter(index).role in (Role.STATIC, Role.PREFER_STATIC) else value.array
-    )
+    return value.content if role in (Role.STATIC, Role.PREFER_STATIC) else value.array
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,7 @@ def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, Any]) -> str |
         if not sources.keys().isdisjoint(graph.inputs):
             return None
     outer = (name for name in sources if name in node.reads)
-    return next((name for name in outer if isinstance(values.get(name), jax.Array | Padded)), None)
+    return next((name for name in outer if isinstance(values.get(name), jax.Array | PaddedTensor)), None)
 
 
 @contextlib.contextmanager

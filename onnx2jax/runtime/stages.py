@@ -17,7 +17,7 @@ import numpy as np
 from onnx2jax.core.context import Settings
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.tagged import Padded, Pinned, Uncut, Wide, untagged
+from onnx2jax.core.tagged import PaddedTensor, Pinned, Uncut, Wide, untagged
 from onnx2jax.core.values import Role, concrete, is_host_only, is_static, is_symbolic, narrowed, traced
 from onnx2jax.errors import NotStatic
 from onnx2jax.passes.analysis.static import content_inputs, find_static
@@ -184,7 +184,7 @@ class _Run:
             self._fetch(wanted, obstacle)
         for obstacle in progress.obstacles:
             for name in obstacle.node.reads:
-                if isinstance(value := self.values.get(name), Padded) and value.is_concrete:
+                if isinstance(value := self.values.get(name), PaddedTensor) and value.is_concrete:
                     self.values[name] = value.trim()
         done = {self._run_on_host(obstacle) for obstacle in progress.obstacles if obstacle.wanted is None}
         return tuple(node for node in progress.pending if node not in done)
@@ -193,7 +193,7 @@ class _Run:
         if name in self.known:
             raise _not_static(obstacle.node, obstacle.reason)
         value = self.values[name] if name in self.values else _settled(self.weights[name])
-        if isinstance(value, Padded):
+        if isinstance(value, PaddedTensor):
             self.values[name] = self._trimmed(name, obstacle)
             return
         content = concrete(value)
@@ -219,7 +219,7 @@ class _Run:
         graph, given = self.stages.graph, {**self.weights, **self.inputs}
         tracers = {key: [x for x in jax.tree.leaves(given[key]) if _is_tracer(x)] for key in given}
         hidden = {key for key in given if tracers[key]}
-        hidden_sizes = {key for key, x in given.items() if key in hidden and isinstance(x, Padded)}
+        hidden_sizes = {key for key, x in given.items() if key in hidden and isinstance(x, PaddedTensor)}
         for node in graph.nodes:
             drawn = node.op.random or any(n.op.random for g in node.subgraphs.values() for n in g.walk())
             read = node.reads if node.subgraphs else content_inputs(node)
@@ -238,7 +238,7 @@ class _Run:
     def _run_on_host(self, obstacle: _Obstacle) -> Node:
         node, stages = obstacle.node, self.stages
         for name in node.reads:
-            if isinstance(self.values.get(name), Padded):
+            if isinstance(self.values.get(name), PaddedTensor):
                 self.values[name] = self._trimmed(name, obstacle)
         interpreter = Interpreter(stages.settings, stages.static.required, self.rng, self._drive)
         while True:
@@ -253,7 +253,7 @@ class _Run:
                     raise _not_static(node, blocked.reason) from None
                 self._fetch(blocked.wanted, _Obstacle(node, blocked.reason, blocked.wanted))
         self.values |= {
-            k: _settled(x) if isinstance(x, Padded | Wide) else untagged(x) for k, x in outputs.items()
+            k: _settled(x) if isinstance(x, PaddedTensor | Wide) else untagged(x) for k, x in outputs.items()
         }
         return node
 
@@ -303,7 +303,7 @@ def _as_hosted(value: Any) -> Any:
 def _is_readable(node: Node, index: int, values: Mapping[str, Any]) -> bool:
     name = node.inputs[index]
     if name and node.op.parameter(index).role is Role.SHAPED:
-        return hasattr(values.get(name), "shape") and not isinstance(values[name], Padded)
+        return hasattr(values.get(name), "shape") and not isinstance(values[name], PaddedTensor)
     return not name or is_static(values.get(name))
 
 
@@ -316,7 +316,7 @@ def _as_argument(value: Any) -> Any:
 
 
 def _returnable(value: Any) -> Any:
-    if isinstance(value, Padded):
+    if isinstance(value, PaddedTensor):
         return value.cleared()
     return value if isinstance(value, Wide) else traced(untagged(value))
 

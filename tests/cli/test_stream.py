@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from onnx2jax.api.signature import Spec
 from onnx2jax.cli import spool
 from onnx2jax.cli.audio import Recording
+from onnx2jax.core.spec import Spec
 from tests.support import assert_close, graph, normal, reference
 
 SOUND = normal(9001, 2) / 8

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.tagged import Padded, Permuted, Tagged
+from onnx2jax.core.tagged import PaddedTensor, Permuted, Tagged
 from onnx2jax.core.values import Array
 from onnx2jax.kernels.products import is_on_mesh
 
@@ -29,7 +29,7 @@ def _one_zero_for_the_batch(size: Any, batched: Any, x: Array) -> tuple[Array, b
     return _zero_after(x) if x.size else jnp.float32(0), False
 
 
-@op("After", domain=INTERNAL, accepts=(Padded, Permuted))
+@op("After", domain=INTERNAL, accepts=(PaddedTensor, Permuted), axes="it only orders work")
 def after(ctx: Context, scale: Array, activation: Array) -> Array:
     """`scale`, once `activation` has been computed."""
     x = activation.array if isinstance(activation, Tagged) else activation

@@ -4,14 +4,15 @@ from typing import Any
 
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import Padded
+from onnx2jax.core.tagged import PaddedTensor
 from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 
 
-@op("If")
+@op("If", axes=RUNS_A_GRAPH)
 def if_(ctx: Context, condition: PreferStatic, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
     chosen = single_boolean(condition)
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
@@ -48,4 +49,4 @@ def if_(ctx: Context, condition: PreferStatic, *, then_branch: Subgraph, else_br
 
 
 def _result(value: Any) -> Any:
-    return value.cleared() if isinstance(value, Padded) else carriable([value])[0]
+    return value.cleared() if isinstance(value, PaddedTensor) else carriable([value])[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.hosting import joined
-from onnx2jax.core.tagged import Padded, Wide, untagged
+from onnx2jax.core.tagged import PaddedTensor, Wide, untagged
 from onnx2jax.core.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
 from onnx2jax.errors import Error, InvalidModel, NotStatic
 
@@ -57,7 +57,7 @@ def carried(values: Sequence[Any]) -> list[Any]:
 
 def whole(value: Any) -> Any:
     """An ordinary tensor from an iteration that ran by itself."""
-    return value.trim() if isinstance(value, Padded) and value.is_concrete else untagged(value)
+    return value.trim() if isinstance(value, PaddedTensor) and value.is_concrete else untagged(value)
 
 
 def _strong(value: Any) -> Any:

@@ -12,8 +12,9 @@ from onnx2jax import limits
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.dtypes import int64, is_integer
+from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import Swept, Trips
+from onnx2jax.core.tagged import LoopIndex, Trips
 from onnx2jax.core.values import (
     Array,
     AsIs,
@@ -43,7 +44,7 @@ from onnx2jax.ops.control.common import (
     stacked,
 )
 from onnx2jax.ops.control.nest import History, in_nest
-from onnx2jax.ops.control.while_loop import Step, while_loop
+from onnx2jax.ops.control.while_loop import TracedBody, while_loop
 
 _ENDLESS = 2**31 - 1  # exporters write "while" as a trip count of INT64_MAX or INT32_MAX
 _LARGEST_BUFFER = 2**26  # items of scan outputs to set aside for trips that may never run
@@ -52,7 +53,7 @@ _PATIENCE = 8  # enough for every way to trace or unroll four loops inside one a
 _TRUE = np.array(True)
 
 
-@op("Loop", bounded=True)
+@op("Loop", bounded=True, axes=RUNS_A_GRAPH, positions=("trips",))
 def loop(
     ctx: Context,
     trips: PreferStatic | None = None,
@@ -174,7 +175,7 @@ class _Loop:
             return jnp.asarray(jnp.iinfo(int64()).max, int64())
         return traced(self.trips).reshape(()).astype(int64())
 
-    def _trace_body(self, state: list[Any]) -> tuple[Step, bool, list[Any]]:
+    def _trace_body(self, state: list[Any]) -> tuple[TracedBody, bool, list[Any]]:
         """The body as one jaxpr, whether its condition is provably true, and its scan outputs' types."""
         always_true = False
 
@@ -193,17 +194,17 @@ class _Loop:
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
             return traced(more), new, rows
 
-        step_function, (_, _, rows) = Step.of(step, jnp.zeros((), int64()), _TRUE, state)
+        step_function, (_, _, rows) = TracedBody.of(step, jnp.zeros((), int64()), _TRUE, state)
         return step_function, always_true, rows
 
     def _counter(self, index: Array) -> Any:
         count = self.capacity if self.most_trips is None else self.most_trips
         return index.reshape(self.counter_shape) if count is None else self._swept(index, count)
 
-    def _swept(self, index: Array, count: Any) -> Swept:
+    def _swept(self, index: Array, count: Any) -> LoopIndex:
         ends = np.array(0), sizes_array(jax.core.max_dim(count - 1, 0))
         first, last = (end.reshape(self.counter_shape) for end in ends)
-        return Swept(index.reshape(self.counter_shape), first, last, Trips(count))
+        return LoopIndex(index.reshape(self.counter_shape), first, last, Trips(count))
 
     def _wanted(self, results: Sequence[Any]) -> list[Any]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]

@@ -10,6 +10,7 @@ import numpy as np
 from onnx2jax.core import flow
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Static, describe, is_static
 from onnx2jax.errors import InvalidInput
@@ -27,7 +28,7 @@ from onnx2jax.ops.control.nest import in_nest
 Ints = Sequence[int] | None
 
 
-@op("Scan", since=9)
+@op("Scan", since=9, axes=RUNS_A_GRAPH)
 def scan(
     ctx: Context,
     *inputs: Array,
@@ -104,7 +105,7 @@ def _one_by_one(
     return state, [stacked(ctx, column, index) for index, column in enumerate(zip(*rows, strict=True))]
 
 
-@op("Scan")
+@op("Scan", axes=RUNS_A_GRAPH)
 def batched_scan(
     ctx: Context,
     lengths: Static[list[int]] | None = None,

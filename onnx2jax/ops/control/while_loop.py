@@ -15,7 +15,7 @@ from onnx2jax.errors import NotStatic
 
 
 @dataclass(frozen=True)
-class Step:
+class TracedBody:
     """A traced body, `(index, live, state) -> (more, state, rows)`, with its captured values apart."""
 
     jaxpr: Any
@@ -23,7 +23,7 @@ class Step:
     tree: Any
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *example: Any) -> tuple["Step", Any]:
+    def of(cls, function: Callable[..., Any], *example: Any) -> tuple["TracedBody", Any]:
         """The step, and the shapes of its results."""
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
         return cls(closed.jaxpr, list(closed.consts), jax.tree.structure(shapes)), shapes
@@ -35,7 +35,7 @@ class Step:
 
 
 def while_loop(
-    step: Step, state: Any, go: Array, limit: Array, capacity: Any, rows: Any, label: str
+    step: TracedBody, state: Any, go: Array, limit: Array, capacity: Any, rows: Any, label: str
 ) -> tuple[Any, ...]:
     """Runs at most `limit` trips, and at most `capacity`, which also sizes the buffers for `rows`.
 

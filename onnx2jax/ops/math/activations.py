@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.axes import normalise
+from onnx2jax.core.dtypes import lowest
+from onnx2jax.core.labels import Along, from_axis_on
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels import exponentials
 
 
-@op("Relu", elementwise=True)
+@op("Relu", elementwise=True, selects=("x",))
 def relu(x: Array) -> Array:
     return jax.nn.relu(x)
 
@@ -23,17 +25,17 @@ def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     return jnp.where(x < 0, alpha * x, x)
 
 
-@op("PRelu", elementwise=True)
+@op("PRelu", elementwise=True, arithmetic="multiplies", learns=("slope",))
 def prelu(x: Array, slope: Array) -> Array:
     return jnp.where(x < 0, slope * x, x)
 
 
-@op("ThresholdedRelu", elementwise=True)
+@op("ThresholdedRelu", elementwise=True, steps=True)
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return jnp.where(x > alpha, x, 0)
 
 
-@op("Shrink", elementwise=True)
+@op("Shrink", elementwise=True, steps=True)
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
@@ -108,28 +110,31 @@ def geglu(a: Array, b: Array, *, approximate: str = "none") -> Array:
     return gelu(a, approximate=approximate) * b
 
 
-@op("Softmax", since=13, upcast=True)
+@op("Softmax", since=13, upcast=True, axes=Along(), ignores=lowest)
 def softmax(x: Array, *, axis: int = -1) -> Array:
     return exponentials.softmax(x, normalise(axis, x.ndim))
 
 
-@op("LogSoftmax", since=13, upcast=True)
+@op("LogSoftmax", since=13, upcast=True, axes=Along(), ignores=lowest)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return exponentials.log_softmax(x, normalise(axis, x.ndim))
 
 
-@op("Hardmax", since=13)
+@op("Hardmax", since=13, axes=Along(), ignores=lowest, steps=True)
 def hardmax(x: Array, *, axis: int = -1) -> Array:
     axis = normalise(axis, x.ndim)
     return jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis) if x.size else x
 
 
-def _over_trailing_axes(name: str, function: Callable[[Array], Array]) -> None:
-    @op(name, upcast=True)
+def _over_trailing_axes(name: str, function: Callable[[Array], Array]) -> Callable[..., Array]:
+    @op(name, upcast=True, axes=from_axis_on(), ignores=lowest, steps=function is hardmax)
     def before_opset_13(x: Array, *, axis: int = 1) -> Array:
         axis = normalise(axis, x.ndim)
         return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
 
+    return before_opset_13
 
-for _name, _function in {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}.items():
-    _over_trailing_axes(_name, _function)
+
+softmax_before_opset_13 = _over_trailing_axes("Softmax", softmax)
+log_softmax_before_opset_13 = _over_trailing_axes("LogSoftmax", log_softmax)
+_over_trailing_axes("Hardmax", hardmax)

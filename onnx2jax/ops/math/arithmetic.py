@@ -13,44 +13,37 @@ from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.dtypes import is_float, is_half, is_integer, require_same_type
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import operand, quotient
-from onnx2jax.core.values import Array, AsIs, Namespace, is_static, to_namespace
+from onnx2jax.core.values import Array, AsIs, Namespace, Single, is_static, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
-def _binary(name: str, function: str) -> None:
-    @op(name, elementwise=True)
-    def binary(xp: Namespace, a: Array, b: Array) -> Array:
-        require_same_type(a, b)
-        return getattr(xp, function)(a, b)
-
-
-def _rounding_binary(name: str, function: str) -> None:
-    @op(name, elementwise=True)
+def _binary(name: str, function: str, **traits: object) -> Callable[..., Array]:
+    @op(name, elementwise=True, **traits)
     def binary(xp: Namespace, ctx: Context, a: Array, b: Array) -> Array:
         require_same_type(a, b)
-        return getattr(xp, function)(operand(ctx, a), operand(ctx, b))
+        if "arithmetic" in traits:
+            a, b = operand(ctx, a), operand(ctx, b)
+        return getattr(xp, function)(a, b)
+
+    return binary
 
 
-_rounding_binary("Add", "add")
-_rounding_binary("Sub", "subtract")
-_rounding_binary("Mul", "multiply")
-
-for _name, _function in {
-    "Less": "less",
-    "LessOrEqual": "less_equal",
-    "Greater": "greater",
-    "GreaterOrEqual": "greater_equal",
-    "And": "logical_and",
-    "Or": "logical_or",
-    "Xor": "logical_xor",
-    "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor",
-}.items():
-    _binary(_name, _function)
+add = _binary("Add", "add", arithmetic="adds")
+subtract = _binary("Sub", "subtract", arithmetic="adds")
+multiply = _binary("Mul", "multiply", arithmetic="multiplies")
+less = _binary("Less", "less", steps=True)
+less_equal = _binary("LessOrEqual", "less_equal", steps=True)
+greater = _binary("Greater", "greater", steps=True)
+greater_equal = _binary("GreaterOrEqual", "greater_equal", steps=True)
+logical_and = _binary("And", "logical_and")
+logical_or = _binary("Or", "logical_or")
+bitwise_and = _binary("BitwiseAnd", "bitwise_and")
+_binary("Xor", "logical_xor")
+_binary("BitwiseOr", "bitwise_or")
+_binary("BitwiseXor", "bitwise_xor")
 
 
-@op("Equal", elementwise=True)
+@op("Equal", elementwise=True, steps=True)
 def equal(xp: Namespace, a: Array, b: Array) -> Array:
     require_same_type(a, b)
     if object in (a.dtype, b.dtype):
@@ -67,7 +60,7 @@ def _nonzero(xp: Namespace, ctx: Context, divisor: Array) -> Array:
     return divisor
 
 
-@op("Div", elementwise=True)
+@op("Div", elementwise=True, arithmetic="no larger", divides=True, singular={"b": 1})
 def div(xp: Namespace, ctx: Context, a: Array, b: Array) -> Array:
     require_same_type(a, b)
     if not is_integer(a.dtype):
@@ -80,7 +73,7 @@ def div(xp: Namespace, ctx: Context, a: Array, b: Array) -> Array:
     return a // b + rounds_down.astype(np.result_type(a, b))
 
 
-@op("Mod", elementwise=True)
+@op("Mod", elementwise=True, steps=True, singular={"b": 1})
 def mod(xp: Namespace, ctx: Context, a: Array, b: Array, *, fmod: int = 0) -> Array:
     require_same_type(a, b)
     if is_integer(a.dtype):
@@ -93,7 +86,7 @@ def mod(xp: Namespace, ctx: Context, a: Array, b: Array, *, fmod: int = 0) -> Ar
     return remainder
 
 
-@op("Pow", elementwise=True)
+@op("Pow", elementwise=True, arithmetic="multiplies", singular={"base": 0.5, "exponent": 1})
 def power(xp: Namespace, base: Array, exponent: AsIs) -> Array:
     if is_static(exponent) and exponent.size == 1 and exponent.dtype != object and xp is not np:
         # Products are faster than pow, and have a gradient at zero and below.
@@ -131,7 +124,7 @@ def _root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return root(x), dx * jnp.where(x == 0, 0, 0.5 * jax.lax.rsqrt(jnp.where(x == 0, 1, x)))
 
 
-@op("Sqrt", elementwise=True)
+@op("Sqrt", elementwise=True, singular={"x": 0.5})
 def sqrt(xp: Namespace, x: Array) -> Array:
     return np.sqrt(x) if xp is np else root(x)
 
@@ -144,29 +137,29 @@ def _extreme(
     return functools.reduce(np.frompyfunc(of_dimensions, 2, 1) if symbolic else function, tensors)
 
 
-@op("Max", elementwise=True)
+@op("Max", elementwise=True, selects=("first", "others"))
 def maximum(xp: Namespace, first: Array, *others: Array) -> Array:
     return _extreme(xp, (first, *others), xp.maximum, jax.core.max_dim)
 
 
-@op("Min", elementwise=True)
+@op("Min", elementwise=True, selects=("first", "others"))
 def minimum(xp: Namespace, first: Array, *others: Array) -> Array:
     return _extreme(xp, (first, *others), xp.minimum, jax.core.min_dim)
 
 
-@op("Sum", elementwise=True)
+@op("Sum", elementwise=True, arithmetic="adds")
 def total(xp: Namespace, ctx: Context, first: Array, *others: Array) -> Array:
     require_same_type(first, *others)
     return functools.reduce(lambda a, b: operand(ctx, a) + operand(ctx, b), others, first)
 
 
-@op("Mean", elementwise=True, upcast=True)
+@op("Mean", elementwise=True, upcast=True, divides=True)
 def mean(xp: Namespace, ctx: Context, first: Array, *others: Array) -> Array:
     return quotient(ctx, total(xp, ctx, first, *others), 1 + len(others))
 
 
-@op("Clip", elementwise=True)
-def clip(xp: Namespace, x: Array, min: Array | None = None, max: Array | None = None) -> Array:
+@op("Clip", elementwise=True, selects=("x", "min", "max"))
+def clip(xp: Namespace, x: Array, min: Single | None = None, max: Single | None = None) -> Array:
     if object in (x.dtype, getattr(min, "dtype", None), getattr(max, "dtype", None)):
         x = x if min is None else maximum(xp, x, min)
         return x if max is None else minimum(xp, x, max)
@@ -181,13 +174,13 @@ def clip(xp: Namespace, x: Array, min: Array | None = None, max: Array | None = 
     return x
 
 
-@op("Where", elementwise=True)
+@op("Where", elementwise=True, moves=("a", "b"))
 def where(xp: Namespace, condition: Array, a: Array, b: Array) -> Array:
     require_same_type(a, b)
     return xp.where(condition, a, b)
 
 
-@op("BitShift", elementwise=True)
+@op("BitShift", elementwise=True, arithmetic="multiplies", integers=("x",))
 def bit_shift(xp: Namespace, x: Array, amount: Array, *, direction: str) -> Array:
     if direction not in ("LEFT", "RIGHT"):
         raise InvalidModel(f"direction must be LEFT or RIGHT, not {direction!r}")

@@ -22,14 +22,14 @@ from onnx2jax.core.values import (
 from onnx2jax.errors import InvalidModel, Unsupported
 
 
-@op("Cast", elementwise=True)
+@op("Cast", elementwise=True, arithmetic="adds")
 def cast(
     xp: Namespace, ctx: Context, x: Array, *, to: int, saturate: int = 1, round_mode: str = "up"
 ) -> Array:
     return _cast(xp, ctx, x, from_onnx(to), saturate, round_mode)
 
 
-@op("CastLike", elementwise=True)
+@op("CastLike", elementwise=True, arithmetic="adds", steps=True)
 def cast_like(
     xp: Namespace, ctx: Context, x: Array, like: Shaped, *, saturate: int = 1, round_mode: str = "up"
 ) -> Array:

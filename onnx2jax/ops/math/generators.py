@@ -12,9 +12,11 @@ from onnx2jax.core import flow
 from onnx2jax.core.axes import normalise, spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available, int64, is_half, is_integer, require_same_type
-from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.labels import FROM_SIZES, across, new_axes
+from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.tagged import Pinned, untagged
+from onnx2jax.core.traits import at_least, zero
 from onnx2jax.core.values import (
     Array,
     Namespace,
@@ -30,7 +32,7 @@ from onnx2jax.core.values import (
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
-@op("ConstantOfShape", grows=lambda shape, **_: shape)
+@op("ConstantOfShape", grows=lambda shape, **_: shape, axes=FROM_SIZES, sized_by="shape")
 def constant_of_shape(xp: Namespace, shape: Static[list[int]], *, value: np.ndarray | None = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return xp.broadcast_to(to_namespace(xp, fill), shape)
@@ -63,7 +65,15 @@ def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
     return [math.ceil(max(count, 0))]
 
 
-@op("Range", grows=_range_length, bounded=True, accepts=(Pinned,))
+@op(
+    "Range",
+    grows=_range_length,
+    bounded=True,
+    accepts=(Pinned,),
+    axes=FROM_SIZES,
+    steps=True,
+    sized_by="limit",
+)
 def range_(
     xp: Namespace,
     ctx: Context,
@@ -115,13 +125,13 @@ def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Ar
     return ctx.guarded(count, ok, "delta is zero, or an input is NaN")
 
 
-@op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape)
+@op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape, axes=FROM_SIZES)
 def eye_like(xp: Namespace, x: Shaped, *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return xp.eye(rows, columns, k, dtype=available(xp, dtype or x.dtype))
 
 
-@op("Trilu", ranks={"x": at_least(2)})
+@op("Trilu", ranks={"x": at_least(2)}, axes=across(-2, -1), ignores=zero, moves=("x",), positions=("k",))
 def trilu(xp: Namespace, x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     rows, columns = x.shape[-2:]
     offset, diagonal = xp.arange(columns) - xp.arange(rows)[:, None], 0 if k is None else k.reshape(())
@@ -133,7 +143,13 @@ def _classes(depth: Any) -> int:
     return depth if is_symbolic(depth) else int(np.nan_to_num(depth))
 
 
-@op("OneHot", grows=lambda indices, depth, values, **_: (*indices.shape, _classes(depth)))
+@op(
+    "OneHot",
+    grows=lambda indices, depth, values, **_: (*indices.shape, _classes(depth)),
+    axes=lambda call: new_axes(call, [call.get("axis")]),
+    steps=True,
+    positions=("indices",),
+)
 def one_hot(xp: Namespace, indices: Array, depth: Static[float], values: Array, *, axis: int = -1) -> Array:
     depth = _classes(depth)
     if depth < 1 or values.size != 2:

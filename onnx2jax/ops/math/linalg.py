@@ -1,18 +1,29 @@
 """Matrix products and determinants."""
 
+from collections.abc import Hashable
 from typing import Annotated
 
 import jax.numpy as jnp
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import require_same_type
+from onnx2jax.core.labels import Axes, leading, product_axes
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.traits import zero
+from onnx2jax.core.values import Array, Namespace, PackedBy, rank_of
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 
 
-@op("MatMul", accepts=(products.ByColumns,))
+@op(
+    "MatMul",
+    accepts=(products.ByColumns,),
+    axes=product_axes(),
+    ignores=zero,
+    arithmetic="multiplies",
+    learns=("a", "b"),
+)
 def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.pack_matrix)]) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
     return products.matmul(ctx, a, b)
@@ -22,7 +33,14 @@ def gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Ar
     return products.pack_matrix(xp, ctx, b.T if transB else b)
 
 
-@op("Gemm", accepts=(products.ByColumns,))
+@op(
+    "Gemm",
+    accepts=(products.ByColumns,),
+    axes=product_axes("c"),
+    ignores=zero,
+    arithmetic="multiplies",
+    learns=("a", "b", "c"),
+)
 def gemm(
     ctx: Context,
     a: Array,
@@ -42,7 +60,21 @@ def gemm(
     return y.astype(a.dtype)
 
 
-@op("Einsum")
+def _einsum_axes(call: Call) -> Axes:
+    terms, arrow, result = call.get("equation").replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in set(terms) if c.isalpha() and terms.count(c) == 1))
+
+    def spelled(term: str, rank: int) -> list[Hashable]:
+        head, dots, tail = term.partition("...")
+        return [*head, *range(-(rank - len(head) - len(tail)) if dots else 0, 0), *tail]
+
+    inputs = [spelled(term, rank_of(x)) for term, x in zip(terms.split(","), call.args, strict=False)]
+    unnamed = max(sum(isinstance(label, int) for label in labels) for labels in inputs)
+    return Axes(inputs, [spelled(result, len(result.replace("...", "")) + unnamed)])
+
+
+@op("Einsum", axes=_einsum_axes, ignores=zero, arithmetic="multiplies")
 def einsum(ctx: Context, first: Array, *others: Array, equation: str) -> Array:
     require_same_type(first, *others)
     if equation.partition("->")[0].count(",") != len(others):
@@ -52,6 +84,6 @@ def einsum(ctx: Context, first: Array, *others: Array, equation: str) -> Array:
     return products.einsum(ctx, equation.replace(" ", ""), first, *others)
 
 
-@op("Det", upcast=True)
+@op("Det", upcast=True, axes=lambda call: leading(call.rank("x") - 2)(call))
 def det(x: Array) -> Array:
     return jnp.linalg.det(x)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available, is_float
+from onnx2jax.core.labels import DRAWS, Axes, across, working_across
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, PreferStatic, Shaped, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -30,7 +32,7 @@ def _float_types(dtype: Any) -> tuple[np.dtype, np.dtype]:
     return given, jnp.promote_types(given, np.float32)
 
 
-@op("RandomNormal", random=True, grows=lambda shape, **_: shape)
+@op("RandomNormal", random=True, grows=lambda shape, **_: shape, axes=DRAWS)
 def random_normal(
     ctx: Context,
     *,
@@ -44,7 +46,7 @@ def random_normal(
     return (mean + scale * jax.random.normal(_key(ctx, seed), tuple(shape), drawn)).astype(given)
 
 
-@op("RandomUniform", random=True, grows=lambda shape, **_: shape)
+@op("RandomUniform", random=True, grows=lambda shape, **_: shape, axes=DRAWS)
 def random_uniform(
     ctx: Context,
     *,
@@ -58,7 +60,7 @@ def random_uniform(
     return (low + (high - low) * jax.random.uniform(_key(ctx, seed), tuple(shape), drawn)).astype(given)
 
 
-@op("RandomNormalLike", random=True)
+@op("RandomNormalLike", random=True, axes=DRAWS)
 def random_normal_like(
     ctx: Context,
     like: Shaped,
@@ -71,7 +73,7 @@ def random_normal_like(
     return random_normal(ctx, shape=like.shape, dtype=dtype or like.dtype, mean=mean, scale=scale, seed=seed)
 
 
-@op("RandomUniformLike", random=True)
+@op("RandomUniformLike", random=True, axes=DRAWS)
 def random_uniform_like(
     ctx: Context,
     like: Shaped,
@@ -84,13 +86,18 @@ def random_uniform_like(
     return random_uniform(ctx, shape=like.shape, dtype=dtype or like.dtype, high=high, low=low, seed=seed)
 
 
-@op("Bernoulli", since=15, random=True)
+@op("Bernoulli", since=15, random=True, axes=DRAWS)
 def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: float | None = None) -> Array:
     drawn = jax.random.bernoulli(_key(ctx, seed), p.astype(_float_types(p.dtype)[1]))
     return drawn.astype(available(jnp, dtype or p.dtype))
 
 
-@op("Multinomial", random=True, grows=lambda logits, sample_size=1, **_: (*logits.shape, sample_size))
+@op(
+    "Multinomial",
+    random=True,
+    grows=lambda logits, sample_size=1, **_: (*logits.shape, sample_size),
+    axes=DRAWS,
+)
 def multinomial(
     ctx: Context, logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Array:
@@ -101,7 +108,14 @@ def multinomial(
     return drawn.astype(available(jnp, dtype))
 
 
-@op("Dropout", since=12, random=True)
+def _dropout_axes(call: Call) -> Axes | None:
+    training = call.get("training_mode")
+    return (
+        working_across(call, []) if training is None or (is_static(training) and not training.any()) else None
+    )
+
+
+@op("Dropout", since=12, random=True, axes=_dropout_axes)
 def dropout(
     ctx: Context,
     x: Array,
@@ -118,12 +132,12 @@ def dropout(
     return [jnp.where(kept, x.astype(drawn) / (1 - rate), 0).astype(x.dtype), kept]
 
 
-@op("Dropout", since=10)
+@op("Dropout", since=10, axes=across())
 def dropout_at_inference(xp: Namespace, x: Array, *, ratio: float = 0.5) -> list[Array]:
     """Before opset 12 a model cannot ask for training, so `ratio` has no effect."""
     return [x, xp.ones(x.shape, bool)]
 
 
-@op("Dropout")
+@op("Dropout", axes=across())
 def dropout_with_float_mask(xp: Namespace, x: Array, *, ratio: float = 0.5) -> list[Array]:
     return [x, xp.ones_like(x)]

@@ -11,7 +11,9 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.core.axes import along, normalise
+from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.labels import FROM_SIZES, Axes, leading, working_across
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, Static, is_symbolic, surely_at_most, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -48,7 +50,11 @@ def _spectrum(signal: Array, length: Any, axis: int, onesided: int) -> Array:
     return _parts(jnp.concatenate([half, mirrored], axis))
 
 
-@op("DFT", since=20, upcast=True, grows=lambda x, dft_length, *_, **__: [dft_length or 1])
+def _dft_axes(call: Call) -> Axes | None:
+    return working_across(call, [-2 if call.get("axis") is None else call.get("axis"), -1])
+
+
+@op("DFT", since=20, upcast=True, grows=lambda x, dft_length, *_, **__: [dft_length or 1], axes=_dft_axes)
 def dft(
     x: Array,
     dft_length: Static[int] | None = None,
@@ -70,7 +76,7 @@ def dft(
     return _parts(jnp.fft.ifft(signal, dft_length, axis))
 
 
-@op("DFT", since=17, upcast=True, grows=lambda x, dft_length, **_: [dft_length or 1])
+@op("DFT", since=17, upcast=True, grows=lambda x, dft_length, **_: [dft_length or 1], axes=_dft_axes)
 def dft_before_opset_20(
     x: Array, dft_length: Static[int] | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Array:
@@ -87,7 +93,7 @@ def _frames(signal: Array, length: Any, step: int) -> Array:
     return frame(starts)
 
 
-@op("STFT", upcast=True, ranks={"window": 1})
+@op("STFT", upcast=True, ranks={"window": 1}, axes=leading(1))
 def stft(
     signal: Array,
     frame_step: Static[int],
@@ -123,19 +129,19 @@ def _cosine_sum(xp: Namespace, size: int, terms: Sequence[float], periodic: int,
     return to_namespace(xp, window.astype(from_onnx(datatype)))
 
 
-@op("HannWindow")
+@op("HannWindow", axes=FROM_SIZES)
 def hann_window(xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1) -> Array:
     return _cosine_sum(xp, size, [0.5, -0.5], periodic, output_datatype)
 
 
-@op("BlackmanWindow")
+@op("BlackmanWindow", axes=FROM_SIZES)
 def blackman_window(
     xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1
 ) -> Array:
     return _cosine_sum(xp, size, [0.42, -0.5, 0.08], periodic, output_datatype)
 
 
-@op("HammingWindow", since=29)
+@op("HammingWindow", since=29, axes=FROM_SIZES)
 def hamming_window(
     xp: Namespace,
     size: Static[int],
@@ -148,14 +154,14 @@ def hamming_window(
     return _cosine_sum(xp, size, [alpha, -beta], periodic, output_datatype)
 
 
-@op("HammingWindow")
+@op("HammingWindow", axes=FROM_SIZES)
 def hamming_window_before_opset_29(
     xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1
 ) -> Array:
     return _cosine_sum(xp, size, [25 / 46, -21 / 46], periodic, output_datatype)
 
 
-@op("MelWeightMatrix")
+@op("MelWeightMatrix", axes=FROM_SIZES)
 def mel_weight_matrix(
     xp: Namespace,
     num_mel_bins: Static[int],

@@ -1,5 +1,7 @@
 """Mathematical functions of one tensor."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -7,19 +9,30 @@ from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace
 
 
-def _unary(name: str, function: str) -> None:
-    @op(name, elementwise=True)
+def _unary(name: str, function: str = "", **traits: object) -> Callable[..., Array]:
+    @op(name, elementwise=True, **traits)
     def unary(xp: Namespace, x: Array) -> Array:
-        return getattr(xp, function)(x)
+        return getattr(xp, function or name.lower())(x)
+
+    return unary
 
 
-for _name in "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor".split():  # noqa: SIM905
-    _unary(_name, _name.lower())
-for _name in "IsNaN Log Log1p Reciprocal Round Sign Sin Sinh Tan Tanh".split():  # noqa: SIM905
-    _unary(_name, _name.lower())
-_unary("Neg", "negative")
-_unary("Not", "logical_not")
-_unary("BitwiseNot", "invert")
+for _name in ("Asinh", "Atan", "Cos", "Sin"):
+    _unary(_name)
+for _name in ("Ceil", "Floor", "Round"):
+    _unary(_name, steps=True)
+for _name in ("Acos", "Asin", "Atanh", "Cosh", "Expm1", "Log1p", "Reciprocal", "Sinh", "Tan"):
+    _unary(_name, singular={"x": 0.5})
+_unary("Acosh", singular={"x": 1.5})
+_unary("Abs", arithmetic="adds")
+exp = _unary("Exp", singular={"x": 0.5})
+log = _unary("Log", singular={"x": 0.5})
+tanh = _unary("Tanh")
+sign = _unary("Sign", steps=True)
+is_nan = _unary("IsNaN")
+negative = _unary("Neg", "negative", arithmetic="adds")
+logical_not = _unary("Not", "logical_not")
+bitwise_not = _unary("BitwiseNot", "invert", arithmetic="adds", integers=("x",))
 
 
 @op("Erf", elementwise=True, upcast=True)

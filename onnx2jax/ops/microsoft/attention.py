@@ -9,14 +9,16 @@ import numpy as np
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
-from onnx2jax.core.registry import MICROSOFT, at_least, op
-from onnx2jax.core.values import Array, PackedBy
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.traits import at_least
+from onnx2jax.core.values import Array, Codes, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
-from onnx2jax.ops.nn.attention import Attended, attend, band, merge_heads, rotate, split_heads
-from onnx2jax.ops.quantised.codes import Codes
+from onnx2jax.ops.nn.attention import Attended, attend, band, merge_heads, rotary_axes, rotate, split_heads
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
+
+PACKS_SEQUENCES = "its masks, lengths and caches tie the sequences of a batch to their places"
 
 
 def _visible(mask: Array, batch: Any, queries: Any, keys: Any, offset: Any) -> Array:
@@ -129,7 +131,13 @@ def _self_attention(
     return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
 
 
-@op("Attention", domain=MICROSOFT, accepts=(products.ByColumns,))
+@op(
+    "Attention",
+    domain=MICROSOFT,
+    accepts=(products.ByColumns,),
+    axes=PACKS_SEQUENCES,
+    learns=("weights", "bias"),
+)
 @forwards(to=_self_attention)
 def attention(
     ctx: Context,
@@ -148,7 +156,7 @@ def attention(
     return _self_attention(ctx, projected, *state, **attributes)
 
 
-@op("QAttention", domain=MICROSOFT)
+@op("QAttention", domain=MICROSOFT, axes=PACKS_SEQUENCES, learns=("bias",))
 @forwards(to=_self_attention)
 def quantised_attention(
     ctx: Context,
@@ -203,7 +211,13 @@ def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
     return jnp.take_along_axis(by_beam, source[:, :, None, :, None], 1).reshape(cache.shape)
 
 
-@op("MultiHeadAttention", domain=MICROSOFT, ranks={"cache_indirection": 3})
+@op(
+    "MultiHeadAttention",
+    domain=MICROSOFT,
+    ranks={"cache_indirection": 3},
+    axes=PACKS_SEQUENCES,
+    learns=("bias",),
+)
 def multi_head_attention(
     ctx: Context,
     query: Array,
@@ -241,7 +255,13 @@ def multi_head_attention(
     return [merge_heads(result.output), *present, scores]
 
 
-@op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, ranks={"cache_indirection": 3})
+@op(
+    "DecoderMaskedMultiHeadAttention",
+    domain=MICROSOFT,
+    ranks={"cache_indirection": 3},
+    axes=PACKS_SEQUENCES,
+    learns=("bias",),
+)
 def decoder_masked_multi_head_attention(
     ctx: Context,
     query: Array,
@@ -280,7 +300,13 @@ def rotated_at(
     return rotate(heads, cos, sin, interleaved=interleaved)
 
 
-@op("RotaryEmbedding", domain=MICROSOFT, ranks={"x": at_least(3), "cos_cache": at_least(2)})
+@op(
+    "RotaryEmbedding",
+    domain=MICROSOFT,
+    ranks={"x": at_least(3), "cos_cache": at_least(2)},
+    axes=rotary_axes,
+    positions=("position_ids",),
+)
 def rotary_embedding(
     ctx: Context,
     x: Array,

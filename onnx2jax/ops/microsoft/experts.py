@@ -11,7 +11,8 @@ import numpy as np
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards, lacks
-from onnx2jax.core.registry import MICROSOFT, at_least, op
+from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
@@ -19,6 +20,7 @@ from onnx2jax.kernels.exponentials import softmax
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 
+_ROUTED = "its router has a row for each token, whatever the axes of its input"
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": jax.nn.gelu,
     "identity": lambda x: x,
@@ -96,7 +98,7 @@ def _mixture(
     )
 
 
-@op("MoE", domain=MICROSOFT, ranks={"x": at_least(1)})
+@op("MoE", domain=MICROSOFT, ranks={"x": at_least(1)}, axes=_ROUTED, learns=("w1", "b1", "w2", "b2"))
 @lacks("fc3_experts_weights", "fc3_experts_bias", swiglu_limit_after_activation=0, use_sparse_mixer=0)
 @forwards(to=_mixture)
 def mixture_of_experts(
@@ -112,7 +114,7 @@ def mixture_of_experts(
     return _mixture(ctx, x, logits, _Layer(w1, b1), _Layer(w2, b2), **attributes)
 
 
-@op("QMoE", domain=MICROSOFT, ranks={"x": at_least(1)})
+@op("QMoE", domain=MICROSOFT, ranks={"x": at_least(1)}, axes=_ROUTED, learns=("b1", "b2", "b3"))
 @lacks(
     *("fc3_zero_points", "router_weights", "fc1_global_scale", "fc2_global_scale"),
     *("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale"),

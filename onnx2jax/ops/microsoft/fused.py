@@ -8,8 +8,10 @@ from typing import Annotated
 import jax.numpy as jnp
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.labels import Axes, across, leading, product_axes
+from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
@@ -49,13 +51,15 @@ def _activation(name: str, *in_order: float, **by_name: float | None) -> Callabl
     return partial(function, **given)
 
 
-@op("Gelu", domain=MICROSOFT, elementwise=True, upcast=True)
-@op("BiasGelu", domain=MICROSOFT, elementwise=True, upcast=True)
+@op("BiasGelu", domain=MICROSOFT, elementwise=True, upcast=True, learns=("bias",))
 def bias_gelu(x: Array, bias: Array | None = None) -> Array:
     return activations.gelu(x if bias is None else x + bias)
 
 
-@op("FastGelu", domain=MICROSOFT, elementwise=True, upcast=True)
+alias("Gelu", bias_gelu, MICROSOFT)
+
+
+@op("FastGelu", domain=MICROSOFT, elementwise=True, upcast=True, learns=("bias",))
 def fast_gelu(x: Array, bias: Array | None = None) -> Array:
     return activations.gelu(x if bias is None else x + bias, approximate="tanh")
 
@@ -65,22 +69,22 @@ def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
     return activations.swish(x, alpha=alpha)
 
 
-@op("BiasSplitGelu", domain=MICROSOFT, upcast=True)
+@op("BiasSplitGelu", domain=MICROSOFT, upcast=True, axes=across(-1), learns=("bias",))
 def bias_split_gelu(x: Array, bias: Array) -> Array:
     value, gate = jnp.split(x + bias, 2, -1)
     return value * activations.gelu(gate)
 
 
-@op("BiasAdd", domain=MICROSOFT, elementwise=True)
+@op("BiasAdd", domain=MICROSOFT, elementwise=True, learns=("bias",))
 def bias_add(x: Array, bias: Array, skip: Array) -> Array:
     return x + bias + skip
 
 
-@op("GemmFastGelu", domain=MICROSOFT)
+@op("GemmFastGelu", domain=MICROSOFT, axes=product_axes("bias"), learns=("b", "bias"))
 def gemm_fast_gelu(
-    ctx: Context, x: Array, w: Annotated[Array, PackedBy(products.factor)], bias: Array | None = None
+    ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.factor)], bias: Array | None = None
 ) -> Array:
-    return fast_gelu(products.matmul(ctx, x, w), bias)
+    return fast_gelu(products.matmul(ctx, a, b), bias)
 
 
 def _arranged(xp: Namespace, x: Array, transposed: int, batch_second: int) -> Array:
@@ -95,8 +99,14 @@ def _right_factor(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, tra
     return products.pack_matrix(xp, ctx, _arranged(xp, b, transB, transBatchB))
 
 
-@op("FusedMatMul", domain=MICROSOFT, accepts=(products.ByColumns,))
-@op("TransposeMatMul", domain=MICROSOFT, accepts=(products.ByColumns,))
+@op(
+    "FusedMatMul",
+    domain=MICROSOFT,
+    accepts=(products.ByColumns,),
+    axes=product_axes(),
+    ignores=zero,
+    learns=("a", "b"),
+)
 def fused_matmul(
     ctx: Context,
     a: Array,
@@ -109,7 +119,17 @@ def fused_matmul(
     return alpha * products.matmul(ctx, _arranged(jnp, a, transA, transBatchA), b)
 
 
-@op("FusedGemm", domain=MICROSOFT, accepts=(products.ByColumns,))
+alias("TransposeMatMul", fused_matmul, MICROSOFT)
+
+
+@op(
+    "FusedGemm",
+    domain=MICROSOFT,
+    accepts=(products.ByColumns,),
+    axes=product_axes("c"),
+    ignores=zero,
+    learns=("a", "b", "c"),
+)
 def fused_gemm(
     ctx: Context,
     a: Array,
@@ -128,7 +148,7 @@ def fused_gemm(
     return activate(linalg.gemm(ctx, a, b, c, alpha=alpha, beta=beta, transA=transA))
 
 
-@op("FusedConv", domain=MICROSOFT, accepts=(Permuted,))
+@op("FusedConv", domain=MICROSOFT, accepts=(Permuted,), axes=leading(1, "z"), learns=("w", "b"))
 def fused_conv(
     ctx: Context,
     x: Array,
@@ -152,7 +172,7 @@ def fused_conv(
     return permuted(_activation(activation, *activation_params)(y), axes)
 
 
-@op("CDist", domain=MICROSOFT)
+@op("CDist", domain=MICROSOFT, axes=lambda call: Axes([["row"], ["column"]], [["row", "column"]]))
 def distances(ctx: Context, a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     if metric not in ("sqeuclidean", "euclidean"):
         raise Unsupported(f"the metric {metric!r} is not supported")

@@ -11,8 +11,9 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.ops.microsoft.attention import rotated_at
-from onnx2jax.ops.nn.attention import attend, band, masked_softmax, merge_heads, split_heads
+from onnx2jax.kernels.exponentials import masked_softmax
+from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at
+from onnx2jax.ops.nn.attention import attend, band, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
@@ -63,7 +64,12 @@ def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
     )
 
 
-@op("GroupQueryAttention", domain=MICROSOFT)
+@op(
+    "GroupQueryAttention",
+    domain=MICROSOFT,
+    axes=PACKS_SEQUENCES,
+    learns=("head_sink", "q_norm_weight", "k_norm_weight"),
+)
 def group_query_attention(
     ctx: Context,
     query: Array,

@@ -1,18 +1,29 @@
 """Products of 8-bit matrices with their scaling, or their input's quantisation, built in."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
+from onnx2jax.core.context import Context
+from onnx2jax.core.labels import Axes, product_axes
 from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.traits import zero
+from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.quantised.codes import Codes, as_float, divide, dynamic_codes, encode, single
+from onnx2jax.ops.quantised.codes import as_float, divide, dynamic_codes, encode, single
 from onnx2jax.ops.quantised.matmul import Matrix, PackedMatrix, joint_scale, pack_matrix, product
 
 
-@op("MatMulIntegerToFloat", domain=MICROSOFT)
+@op(
+    "MatMulIntegerToFloat",
+    domain=MICROSOFT,
+    axes=product_axes("a_scale", "b_scale", "b_zero", "bias", by_row=["a_zero"]),
+    arithmetic="multiplies",
+    learns=("bias",),
+)
 def matmul_integer_to_float(
     a: Codes,
     b: PackedMatrix,
@@ -27,7 +38,13 @@ def matmul_integer_to_float(
     return (y if bias is None else y + bias).astype(a_scale.dtype)
 
 
-@op("DynamicQuantizeMatMul", domain=MICROSOFT)
+def _dynamic_axes(call: Call) -> Axes:
+    """One scale spans all of `a`, and zero."""
+    axes = product_axes("b_scale", "b_zero", "bias")(call)
+    return replace(axes, mixed=axes.inputs[0])
+
+
+@op("DynamicQuantizeMatMul", domain=MICROSOFT, axes=_dynamic_axes, ignores=zero, learns=("bias",))
 def dynamic_quantize_matmul(
     a: Array, b: PackedMatrix, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
 ) -> Array:
@@ -39,12 +56,19 @@ def _pack_gemm_matrix(xp: Namespace, b: Array, *, transB: int = 0) -> Matrix:
     return pack_matrix(xp, b.T if transB else b)
 
 
-@op("QGemm", domain=MICROSOFT)
+@op(
+    "QGemm",
+    domain=MICROSOFT,
+    gives_codes=True,
+    axes=product_axes("b_scale", "b_zero", "c", by_row=["a_zero"]),
+    arithmetic="multiplies",
+)
 def quantised_gemm(
+    ctx: Context,
     a: Codes,
     a_scale: Array,
     a_zero: Array,
-    b: Annotated[Matrix, PackedBy(_pack_gemm_matrix)],
+    b: Annotated[Matrix, Holds.CODES, PackedBy(_pack_gemm_matrix)],
     b_scale: Array,
     b_zero: Array | None = None,
     c: Array | None = None,
@@ -53,7 +77,6 @@ def quantised_gemm(
     *,
     alpha: float = 1.0,
     transA: int = 0,
-    carried: int = 0,
 ) -> Array:
     if a.ndim != 2 or len(b.shape) != 2:
         raise InvalidInput("A and B must be matrices")
@@ -63,10 +86,10 @@ def quantised_gemm(
     if y_scale is None or y_zero is None:
         raise InvalidModel("y_scale and y_zero_point go together")
     steps = product(a, a_zero, b, b_zero, divide(jnp, scale, single(y_scale)), c)
-    return encode(jnp, steps, single(y_zero), y_zero.dtype, carried)
+    return encode(jnp, steps, single(y_zero), y_zero.dtype, ctx.carried)
 
 
-@op("MatMulInteger16", domain=MICROSOFT)
+@op("MatMulInteger16", domain=MICROSOFT, axes=product_axes(), ignores=zero)
 def matmul_integer_16(a: Array, b: Array) -> Array:
     dtype = np.uint32 if a.dtype == b.dtype == np.uint16 else np.int32
     return jnp.matmul(a.astype(dtype), b.astype(dtype))

@@ -1,6 +1,7 @@
 """Weights of 2, 4 and 8 bits with a scale for each block. They stay packed until they are used."""
 
 import math
+from dataclasses import replace
 from typing import Annotated
 
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import numpy as np
 
 from onnx2jax.core import flow
 from onnx2jax.core.axes import normalise
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.labels import Axes, across
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Namespace, PackedBy, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
@@ -18,6 +21,7 @@ from onnx2jax.kernels.cpu.scheduling import after
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 from onnx2jax.ops.quantised.quantisers import repeat_blocks
+from onnx2jax.ops.tensor.indexing import gather_axes
 
 # A few rows spend their time on expanding weights, which is faster in pieces that stay in the cache.
 _FEW_ROWS, _CACHED_WEIGHTS = 16, 2**19
@@ -78,7 +82,7 @@ def _blockwise_product(
     )
 
 
-@op("MatMulNBits", domain=MICROSOFT)
+@op("MatMulNBits", domain=MICROSOFT, axes=across(-1), learns=("bias",))
 def matmul_n_bits(
     ctx: Context,
     a: Array,
@@ -124,7 +128,7 @@ def matmul_n_bits(
     return y if bias is None else y + bias
 
 
-@op("MatMulBnb4", domain=MICROSOFT)
+@op("MatMulBnb4", domain=MICROSOFT, axes=across(-1))
 def matmul_bnb4(
     ctx: Context,
     a: Array,
@@ -147,7 +151,12 @@ def matmul_bnb4(
     return products.matmul(ctx, a, w.T if transB else w)
 
 
-@op("GatherBlockQuantized", domain=MICROSOFT)
+def _rows_picked(call: Call) -> Axes:
+    axes = gather_axes(call, call.get("gather_axis"))
+    return replace(axes, inputs=[(), axes.inputs[1]])
+
+
+@op("GatherBlockQuantized", domain=MICROSOFT, axes=_rows_picked, positions=("indices",))
 def gather_block_quantized(
     data: Array,
     indices: Array,

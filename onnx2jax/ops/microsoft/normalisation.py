@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import across, leading
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -24,7 +25,12 @@ def _widened(*tensors: Array | None) -> list[Array]:
     return [x if x is None else x.astype(jnp.promote_types(x.dtype, np.float32)) for x in tensors]
 
 
-@op("SkipLayerNormalization", domain=MICROSOFT)
+@op(
+    "SkipLayerNormalization",
+    domain=MICROSOFT,
+    axes=across(-1, others=["skip"]),
+    learns=("gamma", "beta", "bias"),
+)
 def skip_layer_normalization(
     x: Array,
     skip: Array,
@@ -39,7 +45,12 @@ def skip_layer_normalization(
     return [y.astype(x.dtype), mean, inverse, total.astype(x.dtype)]
 
 
-@op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+@op(
+    "SkipSimplifiedLayerNormalization",
+    domain=MICROSOFT,
+    axes=across(-1, others=["skip"]),
+    learns=("gamma", "bias"),
+)
 def skip_simplified_layer_normalization(
     x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> list[Array]:
@@ -66,7 +77,14 @@ def _mask_index(ids: Array, mask: Array | None) -> Array:
     return jnp.zeros(ids.shape[:1], np.int32) if mask is None else (mask == 1).sum(1, np.int32)
 
 
-@op("EmbedLayerNormalization", domain=MICROSOFT, ranks=_EMBEDDING_RANKS)
+@op(
+    "EmbedLayerNormalization",
+    domain=MICROSOFT,
+    ranks=_EMBEDDING_RANKS,
+    axes=leading(1, "segment_ids", "mask", "position_ids"),
+    positions=("input_ids", "segment_ids", "position_ids"),
+    learns=("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"),
+)
 def embed_layer_normalization(
     ctx: Context,
     input_ids: Array,
@@ -95,7 +113,13 @@ def embed_layer_normalization(
     return [y.astype(word_embedding.dtype), _mask_index(input_ids, mask), total.astype(word_embedding.dtype)]
 
 
-@op("QEmbedLayerNormalization", domain=MICROSOFT, ranks=_EMBEDDING_RANKS)
+@op(
+    "QEmbedLayerNormalization",
+    domain=MICROSOFT,
+    ranks=_EMBEDDING_RANKS,
+    axes=leading(1, "segment_ids", "mask"),
+    positions=("input_ids", "segment_ids"),
+)
 def quantised_embed_layer_normalization(
     ctx: Context,
     input_ids: Array,
@@ -122,7 +146,7 @@ def quantised_embed_layer_normalization(
     return [layer_normalization(sum(terms), gamma, beta, epsilon=epsilon)[0], _mask_index(input_ids, mask)]
 
 
-@op("GroupNorm", domain=MICROSOFT, upcast=True)
+@op("GroupNorm", domain=MICROSOFT, upcast=True, axes=leading(1), learns=("gamma", "beta"))
 def group_norm(
     x: Array,
     gamma: Array,
@@ -140,7 +164,7 @@ def group_norm(
     return jnp.moveaxis(jax.nn.silu(y) if activation else y, 1, channel)
 
 
-@op("SkipGroupNorm", domain=MICROSOFT, upcast=True)
+@op("SkipGroupNorm", domain=MICROSOFT, upcast=True, axes=leading(1, "skip"), learns=("gamma", "beta", "bias"))
 def skip_group_norm(
     x: Array,
     gamma: Array,

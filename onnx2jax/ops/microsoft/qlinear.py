@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import normalise, normalise_all
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import Along, Axes, from_axis_on, leading, working_across
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.tagged import Permuted, as_stored, channels_first, permuted, untagged
-from onnx2jax.core.values import Array
+from onnx2jax.core.values import Array, Codes, Single
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.nn import pooling
 from onnx2jax.ops.quantised.codes import (
-    Codes,
     as_float,
     dequantised,
     divide,
@@ -29,6 +30,7 @@ from onnx2jax.ops.quantised.codes import (
     is_carried,
     single,
 )
+from onnx2jax.ops.tensor.shape import joining
 
 
 def _zero(zero_point: Array | None) -> Array:
@@ -44,119 +46,128 @@ def _quantised(y: Array, scale: Array, zero: Array | None, dtype: np.dtype, carr
     return encode(jnp, in_steps(jnp, y, single(scale)), _zero(zero), dtype, carried)
 
 
-@op("QLinearAdd", domain=MICROSOFT, elementwise=True)
+@op("QLinearAdd", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_add(
+    ctx: Context,
     a: Codes,
-    a_scale: Array,
-    a_zero: Array | None,
+    a_scale: Single,
+    a_zero: Single | None,
     b: Codes,
-    b_scale: Array,
-    b_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
-    *,
-    carried: int = 0,
+    b_scale: Single,
+    b_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
 ) -> Array:
     a_ratio, b_ratio = (divide(jnp, single(scale), single(y_scale)) for scale in (a_scale, b_scale))
     fixed = _zero(y_zero) - (a_ratio * _zero(a_zero) + b_ratio * _zero(b_zero))
     y = as_float(jnp, a) * a_ratio + (as_float(jnp, b) * b_ratio + fixed)
-    return encode(jnp, y, None, _code_type(y_zero, a_zero, b_zero, a, b), carried)
+    return encode(jnp, y, None, _code_type(y_zero, a_zero, b_zero, a, b), ctx.carried)
 
 
-@op("QLinearMul", domain=MICROSOFT, elementwise=True)
+@op("QLinearMul", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_mul(
+    ctx: Context,
     a: Codes,
-    a_scale: Array,
-    a_zero: Array | None,
+    a_scale: Single,
+    a_zero: Single | None,
     b: Codes,
-    b_scale: Array,
-    b_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
-    *,
-    carried: int = 0,
+    b_scale: Single,
+    b_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
 ) -> Array:
     steps = in_steps(jnp, dequantised(a, a_scale, a_zero) * dequantised(b, b_scale, b_zero), single(y_scale))
-    return encode(jnp, steps + _zero(y_zero), None, _code_type(y_zero, a_zero, b_zero, a, b), carried)
+    return encode(jnp, steps + _zero(y_zero), None, _code_type(y_zero, a_zero, b_zero, a, b), ctx.carried)
 
 
-@op("QLinearSigmoid", domain=MICROSOFT, elementwise=True)
+@op("QLinearSigmoid", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_sigmoid(
+    ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
-    *,
-    carried: int = 0,
+    x_scale: Single,
+    x_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
 ) -> Array:
     y = activations.sigmoid(dequantised(x, x_scale, x_zero))
-    return _quantised(y, y_scale, y_zero, _code_type(y_zero, x_zero, x), carried)
+    return _quantised(y, y_scale, y_zero, _code_type(y_zero, x_zero, x), ctx.carried)
 
 
-@op("QLinearLeakyRelu", domain=MICROSOFT, elementwise=True)
+@op("QLinearLeakyRelu", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_leaky_relu(
+    ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
+    x_scale: Single,
+    x_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
     *,
     alpha: float = 0.01,
-    carried: int = 0,
 ) -> Array:
     y = activations.leaky_relu(dequantised(x, x_scale, x_zero), alpha=alpha)
-    return _quantised(y, y_scale, y_zero, _code_type(y_zero, x_zero, x), carried)
+    return _quantised(y, y_scale, y_zero, _code_type(y_zero, x_zero, x), ctx.carried)
 
 
-@op("QLinearWhere", domain=MICROSOFT, elementwise=True)
+@op("QLinearWhere", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_where(
+    ctx: Context,
     condition: Array,
     a: Codes,
-    a_scale: Array,
-    a_zero: Array,
+    a_scale: Single,
+    a_zero: Single,
     b: Codes,
-    b_scale: Array,
-    b_zero: Array,
-    y_scale: Array,
-    y_zero: Array,
-    *,
-    carried: int = 0,
+    b_scale: Single,
+    b_zero: Single,
+    y_scale: Single,
+    y_zero: Single,
 ) -> Array:
     y = jnp.where(condition, dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero))
-    return _quantised(y, y_scale, y_zero, y_zero.dtype, carried)
+    return _quantised(y, y_scale, y_zero, y_zero.dtype, ctx.carried)
 
 
-@op("QLinearConcat", domain=MICROSOFT, accepts=(Permuted,))
-def qlinear_concat(
-    y_scale: Array, y_zero: Array, *triples: Codes | None, axis: int, carried: int = 0
-) -> Array:
+@op(
+    "QLinearConcat",
+    domain=MICROSOFT,
+    accepts=(Permuted,),
+    gives_codes=True,
+    axes=lambda call: joining(call, range(2, len(call.args), 3)),
+)
+def qlinear_concat(ctx: Context, y_scale: Single, y_zero: Single, *triples: Codes | None, axis: int) -> Array:
     if not triples or len(triples) % 3 or any(x is None for x in (*triples[::3], *triples[1::3])):
         raise InvalidModel("each input needs its scale and zero point")
     axes = as_stored(triples[0])[1]
     stored = [untagged(permuted(x, np.argsort(axes).tolist())) for x in triples[::3]]
     parts = list(map(dequantised, stored, triples[1::3], triples[2::3]))
     y = jnp.concatenate(parts, axes[normalise(axis, len(axes))])
-    return permuted(_quantised(y, y_scale, y_zero, y_zero.dtype, carried), axes)
+    return permuted(_quantised(y, y_scale, y_zero, y_zero.dtype, ctx.carried), axes)
 
 
-@op("QLinearSoftmax", domain=MICROSOFT)
+def _softmax_axes(call: Call) -> Axes | None:
+    return Along()(call) if call.get("opset") >= 13 else from_axis_on()(call)
+
+
+def pool_axes(call: Call) -> Axes | None:
+    first = 1 if call.get("channels_last") else 2
+    return working_across(call, range(first, first + call.rank("x") - 2))
+
+
+@op("QLinearSoftmax", domain=MICROSOFT, gives_codes=True, axes=_softmax_axes)
 def qlinear_softmax(
+    ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array,
+    x_scale: Single,
+    x_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single,
     *,
     opset: int,
     axis: int = -1,
-    carried: int = 0,
 ) -> Array:
     axis = normalise(axis, x.ndim)
     shape = x.shape if opset >= 13 else (*x.shape[:axis], math.prod(x.shape[axis:]))
     y = activations.softmax(dequantised(x, x_scale, x_zero).reshape(shape), axis=axis).reshape(x.shape)
     steps_in_one = jnp.floor(divide(jnp, jnp.float32(1), single(y_scale)))
-    return encode(jnp, y * steps_in_one, _zero(y_zero), y_zero.dtype, carried)
+    return encode(jnp, y * steps_in_one, _zero(y_zero), y_zero.dtype, ctx.carried)
 
 
 def _in_layout(y: Array, axes: Sequence[int], channels_last: int) -> Array:
@@ -164,14 +175,14 @@ def _in_layout(y: Array, axes: Sequence[int], channels_last: int) -> Array:
     return permuted(y, (0, *range(2, y.ndim), 1)) if channels_last else y
 
 
-@op("QLinearAveragePool", domain=MICROSOFT, accepts=(Permuted,))
+@op("QLinearAveragePool", domain=MICROSOFT, accepts=(Permuted,), gives_codes=True, axes=pool_axes)
 def qlinear_average_pool(
     ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
+    x_scale: Single,
+    x_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -180,7 +191,6 @@ def qlinear_average_pool(
     count_include_pad: int = 0,
     pads: Ints = None,
     strides: Ints = None,
-    carried: int = 0,
 ) -> Array:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
     pooled = pooling.average_pool(
@@ -195,47 +205,51 @@ def qlinear_average_pool(
     )
     y, axes = as_stored(pooled)
     steps = in_steps(jnp, y, single(y_scale)) + _zero(y_zero)
-    return _in_layout(encode(jnp, steps, None, _code_type(y_zero, x_zero, x), carried), axes, channels_last)
+    return _in_layout(
+        encode(jnp, steps, None, _code_type(y_zero, x_zero, x), ctx.carried), axes, channels_last
+    )
 
 
-@op("QLinearReduceMean", domain=MICROSOFT)
+def _mean_axes(call: Call) -> Axes | None:
+    return Along("axes", reduces=True)(call) if call.get("axes") else None
+
+
+@op("QLinearReduceMean", domain=MICROSOFT, gives_codes=True, axes=_mean_axes)
 def qlinear_reduce_mean(
+    ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array | None,
-    y_scale: Array,
-    y_zero: Array | None = None,
+    x_scale: Single,
+    x_zero: Single | None,
+    y_scale: Single,
+    y_zero: Single | None = None,
     *,
     axes: Sequence[int],
     keepdims: int,
-    carried: int = 0,
 ) -> Array:
     axes = normalise_all(axes, x.ndim)
     total = (as_float(jnp, x) - _zero(x_zero)).sum(axes, keepdims=bool(keepdims))
     count = jnp.asarray(math.prod(x.shape[axis] for axis in axes), np.float32)
     steps = total * divide(jnp, single(x_scale), single(y_scale) * count)
-    return encode(jnp, steps, _zero(y_zero), _code_type(y_zero, x_zero, x), carried)
+    return encode(jnp, steps, _zero(y_zero), _code_type(y_zero, x_zero, x), ctx.carried)
 
 
-@op("QLinearGlobalAveragePool", domain=MICROSOFT, accepts=(Permuted,))
+@op("QLinearGlobalAveragePool", domain=MICROSOFT, accepts=(Permuted,), gives_codes=True, axes=pool_axes)
 def qlinear_global_average_pool(
+    ctx: Context,
     x: Codes,
-    x_scale: Array,
-    x_zero: Array,
-    y_scale: Array,
-    y_zero: Array,
+    x_scale: Single,
+    x_zero: Single,
+    y_scale: Single,
+    y_zero: Single,
     *,
     channels_last: int = 0,
-    carried: int = 0,
 ) -> Array:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
-    y = qlinear_reduce_mean(
-        stored, x_scale, x_zero, y_scale, y_zero, axes=axes[2:], keepdims=1, carried=carried
-    )
+    y = qlinear_reduce_mean(ctx, stored, x_scale, x_zero, y_scale, y_zero, axes=axes[2:], keepdims=1)
     return _in_layout(y, axes, channels_last)
 
 
-@op("NhwcMaxPool", domain=MICROSOFT, accepts=(Permuted,))
+@op("NhwcMaxPool", domain=MICROSOFT, accepts=(Permuted,), axes=leading(1), selects=("x",))
 def nhwc_max_pool(
     ctx: Context,
     x: Array,

@@ -37,7 +37,12 @@ def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
 Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]
 
 
-@op("DynamicQuantizeLSTM", domain=MICROSOFT)
+@op(
+    "DynamicQuantizeLSTM",
+    domain=MICROSOFT,
+    axes="one scale spans the whole batch and sequence",
+    learns=("b", "peepholes"),
+)
 @forwards(to=lstm)
 def dynamic_quantize_lstm(
     ctx: Context,

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards, lacks
-from onnx2jax.core.registry import MICROSOFT, at_least, op
+from onnx2jax.core.labels import across, leading, new_axes
+from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import channels_first, channels_last
+from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Namespace, PackedBy, Static
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, Unsupported
@@ -16,22 +18,22 @@ from onnx2jax.ops.nn import conv, stateful
 from onnx2jax.ops.tensor import indexing, shape
 from onnx2jax.ops.vision import sampling
 
-op("GatherND", domain=MICROSOFT, ranks={"indices": at_least(1)})(indexing.gather_nd)
-op("GridSample", domain=MICROSOFT, upcast=True)(sampling.grid_sample)
-op("Trilu", domain=MICROSOFT, ranks={"x": at_least(2)})(generators.trilu)
+alias("GatherND", indexing.gather_nd, MICROSOFT)
+alias("GridSample", sampling.grid_sample, MICROSOFT)
+alias("Trilu", generators.trilu, MICROSOFT)
 
 
-@op("ExpandDims", domain=MICROSOFT)
+@op("ExpandDims", domain=MICROSOFT, axes=lambda call: new_axes(call, [call.get("axis")]), moves=("x",))
 def expand_dims(xp: Namespace, x: Array, axis: Static[int]) -> Array:
     return shape.unsqueeze(xp, x, [axis])
 
 
-@op("Inverse", domain=MICROSOFT, upcast=True)
+@op("Inverse", domain=MICROSOFT, upcast=True, axes=across(-2, -1))
 def inverse(x: Array) -> Array:
     return jnp.linalg.inv(x)
 
 
-@op("LinearAttention", domain=MICROSOFT)
+@op("LinearAttention", domain=MICROSOFT, axes=leading(1, "key", "value", "past_state", "decay", "beta"))
 @lacks(state_window=0)
 def linear_attention(
     ctx: Context,
@@ -59,7 +61,13 @@ def linear_attention(
     return stateful.attend_linearly(ctx, query, key, value, past_state, decay, beta, counts, scale)[:2]
 
 
-@op("CausalConvWithState", domain=MICROSOFT, upcast=True)
+@op(
+    "CausalConvWithState",
+    domain=MICROSOFT,
+    upcast=True,
+    axes=leading(1, "past_state"),
+    learns=("weight", "bias"),
+)
 @lacks(channels_last=0, input_channel_offset=0, input_channels=0, ndim=1)
 @lacks(state_channels_last=-1, state_length=0, state_update_capacity=0, state_window=0)
 @forwards(to=stateful.causal_conv_with_state)
@@ -82,7 +90,7 @@ def _pack_channels_last_kernel(
     return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), group=group, strides=strides, dilations=dilations)
 
 
-@op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)})
+@op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)}, axes=leading(1), learns=("w", "b"))
 def nhwc_conv(
     ctx: Context,
     x: Array,

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_float
+from onnx2jax.core.labels import across, new_axes
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import TEXT, Array, AsIs, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -72,7 +73,7 @@ def _labels(
     return _encoding(keys, values, default if default_tensor is None else default_tensor)
 
 
-@op("LabelEncoder", domain=ML, since=2)
+@op("LabelEncoder", domain=ML, since=2, axes=across(), steps=True)
 def label_encoder(ctx: Context, x: AsIs, encoding: Annotated[Encoding, from_attributes(_labels)]) -> Array:
     return take(ctx, encoding.values, encoding.keys.find(x))
 
@@ -95,13 +96,13 @@ def _classes(
     )
 
 
-@op("CategoryMapper", domain=ML)
+@op("CategoryMapper", domain=ML, axes=across())
 def category_mapper(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_categories)]) -> Array:
     from_text, to_text = both
     return label_encoder(ctx, x, from_text if is_text(x) else to_text)
 
 
-@op("LabelEncoder", domain=ML)
+@op("LabelEncoder", domain=ML, axes=across())
 def label_encoder_1(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_classes)]) -> Array:
     return category_mapper(ctx, x, both)
 
@@ -110,7 +111,7 @@ def _one_hot_keys(*, cats_int64s: Ints = (), cats_strings: Strings = ()) -> Keys
     return index_keys(one_of(cats_int64s=cats_int64s, cats_strings=cats_strings))
 
 
-@op("OneHotEncoder", domain=ML)
+@op("OneHotEncoder", domain=ML, axes=lambda call: new_axes(call, [-1]), steps=True)
 def one_hot_encoder(
     ctx: Context, x: AsIs, keys: Annotated[Keys, from_attributes(_one_hot_keys)], *, zeros: int = 1
 ) -> Array:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -79,7 +80,7 @@ def _scores(ctx: Context, x: Array, linear: Linear) -> Array:
     return matmul(ctx, features(x, linear.weights), linear.weights) + linear.bias
 
 
-@op("LinearRegressor", domain=ML)
+@op("LinearRegressor", domain=ML, axes=by_row)
 def linear_regressor(
     ctx: Context,
     x: Array,
@@ -90,7 +91,7 @@ def linear_regressor(
     return transformed(_scores(ctx, x, on_device(linear)), post_transform)
 
 
-@op("LinearClassifier", domain=ML)
+@op("LinearClassifier", domain=ML, axes=by_row)
 def linear_classifier(
     ctx: Context,
     x: Array,

@@ -9,6 +9,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available
+from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import TEXT, Array, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput
@@ -17,7 +18,7 @@ from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_
 _CASTS: dict[str, Any] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
 
 
-@op("ZipMap", domain=ML)
+@op("ZipMap", domain=ML, axes=NO_TENSORS)
 def zip_map(
     ctx: Context, x: AsIs, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
 ) -> tuple[dict[Any, Any], ...]:
@@ -58,14 +59,14 @@ def _vocabulary(*, int64_vocabulary: Ints = (), string_vocabulary: Strings = ())
     return OnHost(one_of(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary).tolist())
 
 
-@op("DictVectorizer", domain=ML, host=True)
+@op("DictVectorizer", domain=ML, host=True, axes=NO_TENSORS)
 def dict_vectorizer(mapping: AsIs, vocabulary: Annotated[OnHost, from_attributes(_vocabulary)]) -> Array:
     values = _values(mapping, type(vocabulary.value[0]))
     positions = {key: position for position, key in enumerate(mapping)}
     return _row(values, [positions.get(key, -1) for key in vocabulary.value])
 
 
-@op("CastMap", domain=ML, host=True)
+@op("CastMap", domain=ML, host=True, axes=NO_TENSORS)
 def cast_map(mapping: AsIs, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
     dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
     if dtype == TEXT and values.dtype != TEXT:

@@ -8,8 +8,10 @@ import numpy as np
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.registry import ML, at_least, op
+from onnx2jax.core.labels import RESHAPES, across, by_row
+from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import quotient
+from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, AsIs, Namespace, traced
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.ml.tables import Floats, Ints, choice, floats, from_attributes, one_of, require_same_length
@@ -36,13 +38,13 @@ def _scaling(*, offset: Floats = (), scale: Floats = ()) -> tuple[np.ndarray, np
     return floats(offset or [0.0]), floats(scale or [1.0])
 
 
-@op("Scaler", domain=ML)
+@op("Scaler", domain=ML, axes=across(-1))
 def scaler(x: Array, scaling: Annotated[tuple, from_attributes(_scaling)]) -> Array:
     offset, scale = (_per_feature(values, x) for values in traced(scaling))
     return ((x - offset) * scale).astype(np.float32)
 
 
-@op("Normalizer", domain=ML)
+@op("Normalizer", domain=ML, axes=across(-1))
 def normalizer(ctx: Context, x: Array, *, norm: str = "MAX") -> Array:
     if x.ndim not in (1, 2):
         raise InvalidModel(f"the input must have rank 1 or 2, not {x.ndim}")
@@ -52,13 +54,13 @@ def normalizer(ctx: Context, x: Array, *, norm: str = "MAX") -> Array:
     return quotient(ctx, x, jnp.sqrt(size) if norm == "L2" else size)
 
 
-@op("Binarizer", domain=ML)
+@op("Binarizer", domain=ML, elementwise=True, steps=True)
 def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
     above = (x > threshold).astype(x.dtype)
     return jnp.where(jnp.isnan(x), x, above)  # ONNX Runtime raises on NaN
 
 
-@op("Imputer", domain=ML)
+@op("Imputer", domain=ML, axes=across(-1), steps=True)
 def imputer(
     x: Array,
     *,
@@ -75,12 +77,12 @@ def imputer(
     return jnp.where(missing, _per_feature(traced(values), x).astype(x.dtype), x)
 
 
-@op("ArrayFeatureExtractor", domain=ML)
+@op("ArrayFeatureExtractor", domain=ML, axes=by_row)
 def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs) -> Array:
     return gather(xp, ctx, x[None] if x.ndim == 1 else x, indices.reshape(indices.size), axis=-1)
 
 
-@op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)})
+@op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)}, axes=RESHAPES)
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     """Each input is cut or padded to its declared width."""
     require_same_length(inputs=inputs, inputdimensions=inputdimensions)

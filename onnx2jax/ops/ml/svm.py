@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
@@ -121,7 +122,7 @@ def _squared_distances(x: Array, vectors: Array) -> Array:
     return jnp.square(x[:, :, None] - vectors).sum(1)
 
 
-@op("SVMRegressor", domain=ML)
+@op("SVMRegressor", domain=ML, axes=by_row)
 def svm_regressor(
     ctx: Context,
     x: Array,
@@ -139,7 +140,7 @@ def svm_regressor(
     return jnp.where(scores > 0, np.float32(1), np.float32(-1)) if one_class else scores
 
 
-@op("SVMClassifier", domain=ML)
+@op("SVMClassifier", domain=ML, axes=by_row)
 def svm_classifier(
     ctx: Context,
     x: Array,

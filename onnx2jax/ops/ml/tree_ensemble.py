@@ -4,6 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
+from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
@@ -96,7 +97,7 @@ def _with_searches(nodes: Nodes, tests: np.ndarray, membership_values: np.ndarra
     return Nodes(np.array(features), np.array(thresholds, nodes.thresholds.dtype), np.array(children))
 
 
-@op("TreeEnsemble", domain=ML, since=5)
+@op("TreeEnsemble", domain=ML, since=5, axes=by_row, steps=True)
 def tree_ensemble(
     x: Array,
     forest: Annotated[Forest, from_attributes(_forest)],

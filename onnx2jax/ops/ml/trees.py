@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.values import TEXT, Array
@@ -109,7 +110,7 @@ def _regressor(
     return _forest((target_treeids, target_nodeids, target_ids, weights), n_targets, **nodes)
 
 
-@op("TreeEnsembleRegressor", domain=ML)
+@op("TreeEnsembleRegressor", domain=ML, axes=by_row, steps=True)
 def tree_ensemble_regressor(
     x: Array,
     forest: Annotated[Forest, from_attributes(_regressor, _forest)],
@@ -157,7 +158,7 @@ def _classifier(
     return Classifier(forest, stored(labels), one_sided, bool((weights < 0).any()))
 
 
-@op("TreeEnsembleClassifier", domain=ML)
+@op("TreeEnsembleClassifier", domain=ML, axes=by_row, steps=True)
 def tree_ensemble_classifier(
     ctx: Context,
     x: Array,

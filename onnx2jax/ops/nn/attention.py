@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.dtypes import available, is_float, is_half
+from onnx2jax.core.labels import RUNS_A_GRAPH, Axes, labelled
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Array, AsIs, is_symbolic, traced
@@ -113,7 +115,18 @@ def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array]
     return given, (given != jnp.finfo(given.dtype).min) & (given != -np.inf)
 
 
-@op("Attention", since=23)
+def attention_axes(call: Call, key: str | None = None) -> Axes | None:
+    """The keys and values have the label `key` along their sequence."""
+    if any(call.ctx.outputs[1:]) or any(x is not None for x in call.args[4:]):
+        return None
+    sequences = zip(call.args, ("query", key, key), strict=False)
+    q, k, v = (["batch", None, label] if x.ndim == 4 else ["batch", label] for x, label in sequences)
+    has_band = call.get("is_causal") or max(call.get("left_window_size"), call.get("right_window_size")) >= 0
+    inputs = labelled(call, q=q, k=k, v=v, attn_mask=["batch", None, "query", key])
+    return Axes(inputs, [q], {"query"} if has_band else ())
+
+
+@op("Attention", since=23, axes=attention_axes)
 def attention(
     ctx: Context,
     q: Array,
@@ -172,7 +185,16 @@ def rotate(x: Array, cos: Array, sin: Array, *, interleaved: int = 0) -> Array:
     return jnp.concatenate([turned.astype(x.dtype), kept], -1)
 
 
-@op("RotaryEmbedding", since=23, upcast=True)
+def rotary_axes(call: Call) -> Axes | None:
+    """With no positions, the tables have a row for each token. One position alone is that of the first."""
+    tokens = ["batch", "time"]
+    x = ["batch", None, "time"] if call.rank("x") == 4 else tokens
+    if call.given("position_ids") is None:
+        return Axes(labelled(call, x=x, cos_cache=tokens, sin_cache=tokens), [x])
+    return Axes(labelled(call, x=x, position_ids=tokens), [x]) if call.rank("position_ids") == 2 else None
+
+
+@op("RotaryEmbedding", since=23, upcast=True, axes=rotary_axes, positions=("position_ids",))
 def rotary_embedding(
     ctx: Context,
     x: Array,
@@ -203,7 +225,7 @@ def _modified(scores: Array, modifier: Subgraph | None) -> Array:
     return results[0]
 
 
-@op("FlexAttention", domain="ai.onnx.preview", ranks={"q": 4, "k": 4, "v": 4})
+@op("FlexAttention", domain="ai.onnx.preview", ranks={"q": 4, "k": 4, "v": 4}, axes=RUNS_A_GRAPH)
 def flex_attention(
     ctx: Context,
     q: Array,

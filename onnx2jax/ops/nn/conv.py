@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import INTERNAL, op
 from onnx2jax.core.tagged import Permuted, channels_first, channels_last, untagged
 from onnx2jax.core.values import Array, Namespace, PackedBy
@@ -30,7 +31,7 @@ def pack_kernel(
     return conv_cpu.pack(xp, ctx, w, Window.of(w.shape[2:], strides, dilations), group)
 
 
-@op("Conv", accepts=(Permuted,))
+@op("Conv", accepts=(Permuted,), axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
 def conv(
     ctx: Context,
     x: Array,
@@ -111,7 +112,7 @@ def transposed_window(
     return replace(window, pads=tuple((a, b - extra) for (a, b), extra in zip(crops, extras, strict=True)))
 
 
-@op("ConvTranspose", accepts=(Permuted,))
+@op("ConvTranspose", accepts=(Permuted,), axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
 def conv_transpose(
     ctx: Context,
     x: Array,
@@ -148,7 +149,7 @@ def conv_transpose(
     return y if b is None else y + spread(b, 1, y.ndim)
 
 
-@op("FoldBatchNorm", domain=INTERNAL, upcast=True)
+@op("FoldBatchNorm", domain=INTERNAL, upcast=True, axes="it works on weights")
 def fold_batch_norm(
     xp: Namespace,
     w: Array,

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, AsIs, surely_at_most
 from onnx2jax.errors import InvalidInput
@@ -10,7 +11,14 @@ from onnx2jax.kernels import products
 from onnx2jax.ops.tensor.indexing import checked
 
 
-@op("GroupedMatMul", since=29, upcast=True)
+@op(
+    "GroupedMatMul",
+    since=29,
+    upcast=True,
+    axes=leading(1, "group_indices"),
+    positions=("group_indices",),
+    learns=("weights", "bias"),
+)
 def grouped_matmul(
     ctx: Context, x: Array, weights: Array, group_indices: AsIs, bias: Array | None = None, *, transB: int = 0
 ) -> Array:

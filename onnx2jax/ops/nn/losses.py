@@ -10,8 +10,10 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.activations import log_softmax
 from onnx2jax.ops.tensor.indexing import checked
 
+_WHOLE_BATCH = "a loss may be summed or averaged over the whole batch"
 
-@op("NegativeLogLikelihoodLoss", since=12, upcast=True)
+
+@op("NegativeLogLikelihoodLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
 def negative_log_likelihood(
     ctx: Context,
     x: Array,
@@ -36,7 +38,7 @@ def negative_log_likelihood(
     return losses.sum() if reduction == "sum" else quotient(ctx, losses.sum(), weights.sum())
 
 
-@op("SoftmaxCrossEntropyLoss", since=12, upcast=True)
+@op("SoftmaxCrossEntropyLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
 def softmax_cross_entropy(
     ctx: Context,
     scores: Array,

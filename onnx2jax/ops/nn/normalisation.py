@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import normalise, normalise_all, spread
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import from_onnx
-from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.labels import Along, Axes, across, from_axis_on, leading, working_across
+from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_items
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.traits import at_least, zero
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.arithmetic import root
@@ -44,7 +47,19 @@ def is_training(outputs: Sequence[str], training_mode: int | None) -> bool:
     return bool(training_mode) or len(outputs) > 1
 
 
-@op("BatchNormalization", accepts=(Permuted,), upcast=True)
+def _batch_normalization_axes(call: Call) -> Axes | None:
+    if is_training(call.ctx.outputs, call.get("training_mode")):
+        return None
+    return working_across(call, range(1, min(1 + call.rank("scale"), call.rank("x"))))
+
+
+@op(
+    "BatchNormalization",
+    accepts=(Permuted,),
+    upcast=True,
+    axes=_batch_normalization_axes,
+    learns=("scale", "bias"),
+)
 def batch_normalization(
     ctx: Context,
     x: Array,
@@ -78,7 +93,14 @@ def batch_normalization(
     return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
 
 
-@op("InstanceNormalization", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)})
+@op(
+    "InstanceNormalization",
+    accepts=(Permuted,),
+    upcast=True,
+    ranks={"x": at_least(2)},
+    axes=leading(1),
+    learns=("scale", "bias"),
+)
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     stored, axes = as_stored(x)
     mean, variance = moments(stored, axes[2:])
@@ -86,7 +108,7 @@ def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: floa
     return permuted((stored - mean) * gain + spread(bias, axes[1], x.ndim), axes)
 
 
-@op("LayerNormalization")
+@op("LayerNormalization", axes=from_axis_on("scale", "bias"), learns=("scale", "bias"))
 def layer_normalization(
     x: Array,
     scale: Array,
@@ -105,8 +127,7 @@ def layer_normalization(
     return [y.astype(x.dtype), *(term.astype(_stashed(stash_type)) for term in (mean, inverse))]
 
 
-@op("SimplifiedLayerNormalization")
-@op("RMSNormalization")
+@op("RMSNormalization", axes=from_axis_on("scale"), learns=("scale",))
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Array]:
@@ -115,7 +136,10 @@ def rms_normalization(
     return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
 
 
-@op("GroupNormalization", upcast=True, ranks={"x": at_least(2)})
+alias("SimplifiedLayerNormalization", rms_normalization)
+
+
+@op("GroupNormalization", upcast=True, ranks={"x": at_least(2)}, axes=leading(1), learns=("scale", "bias"))
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
@@ -131,19 +155,19 @@ def group_normalization(
     return ((groups - mean) * jax.lax.rsqrt(variance + epsilon)).reshape(x.shape) * scale + bias
 
 
-@op("MeanVarianceNormalization", since=9, upcast=True)
+@op("MeanVarianceNormalization", since=9, upcast=True, axes=Along("axes"))
 def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
     mean, variance = moments(x, normalise_all(axes or range(x.ndim), x.ndim))
     return (x - mean) / (root(variance) + epsilon)
 
 
-@op("MeanVarianceNormalization", upcast=True)
+@op("MeanVarianceNormalization", upcast=True, axes="its statistics are those of the whole batch")
 def mean_variance_before_opset_9(x: Array, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
     axes = [axis for axis in range(x.ndim) if axis != 1 or across_channels]
     return mean_variance_normalization(x, axes=axes) if normalize_variance else x - moments(x, axes)[0]
 
 
-@op("LpNormalization", upcast=True)
+@op("LpNormalization", upcast=True, axes=Along(), ignores=zero)
 def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     if p not in (1, 2):
         raise InvalidModel(f"p must be 1 or 2, not {p}")
@@ -151,7 +175,7 @@ def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total) ** (1 / p))
 
 
-@op("LRN", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)}, positive=("size",))
+@op("LRN", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)}, positive=("size",), axes=across(1))
 def local_response_normalization(
     x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:

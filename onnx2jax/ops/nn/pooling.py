@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import spread
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, lowest
+from onnx2jax.core.labels import Axes, leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.traits import MAXIMUM, SUM, zero
 from onnx2jax.core.values import Array, Static, is_symbolic
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.ops.math.arithmetic import root
@@ -56,7 +59,15 @@ def _pool(ctx: Context, x: Array, axes: Sequence[int], window: Window, fill: Any
     )
 
 
-@op("MaxPool", accepts=(Permuted,))
+def _max_pool_axes(call: Call) -> Axes | None:
+    return None if call.ctx.wants(1) else leading(2)(call)  # its indices count the items of the whole tensor
+
+
+def _global_axes(call: Call) -> Axes:
+    return Axes([range(call.rank("x"))], [[0, 1]])
+
+
+@op("MaxPool", accepts=(Permuted,), axes=_max_pool_axes, selects=("x",))
 def max_pool(
     ctx: Context,
     x: Array,
@@ -91,7 +102,7 @@ def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Arra
     return found
 
 
-@op("AveragePool", accepts=(Permuted,), upcast=True)
+@op("AveragePool", accepts=(Permuted,), upcast=True, axes=leading(2), divides=True)
 def average_pool(
     ctx: Context,
     x: Array,
@@ -123,7 +134,7 @@ def _lp_root(total: Array, p: int) -> Array:
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))  # a finite slope at zero
 
 
-@op("LpPool", accepts=(Permuted,), upcast=True)
+@op("LpPool", accepts=(Permuted,), upcast=True, axes=leading(2))
 def lp_pool(
     ctx: Context,
     x: Array,
@@ -143,25 +154,25 @@ def lp_pool(
     return permuted(_lp_root(total, p), axes)
 
 
-@op("GlobalAveragePool", accepts=(Permuted,), upcast=True)
+@op("GlobalAveragePool", accepts=(Permuted,), upcast=True, axes=_global_axes, monoid=SUM, divides=True)
 def global_average_pool(ctx: Context, x: Array) -> Array:
     stored, axes = as_stored(x)
     return permuted(mean_over(jnp, ctx, stored, axes[2:]), axes)
 
 
-@op("GlobalMaxPool", accepts=(Permuted,))
+@op("GlobalMaxPool", accepts=(Permuted,), axes=_global_axes, monoid=MAXIMUM, selects=("x",))
 def global_max_pool(x: Array) -> Array:
     stored, axes = as_stored(x)
     return permuted(stored.max(axes[2:], keepdims=True), axes)
 
 
-@op("GlobalLpPool", accepts=(Permuted,), upcast=True)
+@op("GlobalLpPool", accepts=(Permuted,), upcast=True, axes=_global_axes, ignores=zero)
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
     stored, axes = as_stored(x)
     return permuted(_lp_root((jnp.abs(stored) ** p).sum(axes[2:], keepdims=True), p), axes)
 
 
-@op("MaxUnpool", integers=("indices",))
+@op("MaxUnpool", integers=("indices",), axes="its indices count the items of the whole tensor")
 def max_unpool(
     x: Array,
     indices: Array,

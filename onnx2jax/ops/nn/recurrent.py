@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 
 from onnx2jax.core import flow
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
+from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -163,7 +165,13 @@ def _biases(b: Array | None, index: int) -> list[Any]:
     return [None, None] if b is None else jnp.split(b[index], 2)
 
 
-@op("RNN", upcast=True)
+def recurrent_axes(call: Call) -> Axes:
+    """Only the batch is kept."""
+    x, y = (["batch"], ["batch"]) if call.get("layout") else ([None, "batch"], [None, None, "batch"])
+    return Axes(labelled(call, x=x, sequence_lens=["batch"], initial_h=x, initial_c=x), [y, x])
+
+
+@op("RNN", upcast=True, axes=recurrent_axes, learns=("w", "r", "b"))
 @forwards(to=Layer)
 def rnn(
     ctx: Context,
@@ -188,7 +196,7 @@ def rnn(
     return layer.run(ctx, x, (w, r), sequence_lens, [initial_h], make_cell)
 
 
-@op("GRU", upcast=True)
+@op("GRU", upcast=True, axes=recurrent_axes, learns=("w", "r", "b"))
 @forwards(to=Layer)
 def gru(
     ctx: Context,
@@ -226,7 +234,7 @@ def gru(
     return layer.run(ctx, x, (w, r), sequence_lens, [initial_h], make_cell)
 
 
-@op("LSTM", upcast=True)
+@op("LSTM", upcast=True, axes=recurrent_axes, learns=("w", "r", "b", "peepholes"))
 @forwards(to=Layer)
 def lstm(
     ctx: Context,

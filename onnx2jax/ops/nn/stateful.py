@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -34,7 +35,7 @@ def _by_token(x: Array, heads: int, dtype: Any) -> Array:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(0, 1).astype(dtype)
 
 
-@op("LinearAttention", since=27)
+@op("LinearAttention", since=27, axes=leading(1, "key", "value", "past_state", "decay", "beta"))
 def linear_attention(
     ctx: Context,
     query: Array,
@@ -107,7 +108,7 @@ def attend_linearly(
     ]
 
 
-@op("CausalConvWithState", since=27, upcast=True)
+@op("CausalConvWithState", since=27, upcast=True, axes=leading(1, "past_state"), learns=("weight", "bias"))
 def causal_conv_with_state(
     x: Array,
     weight: Array,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.context import Subgraph
+from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Array, traced
@@ -24,7 +25,7 @@ def _each_tensor(update: Callable[..., Sequence[Array]], inputs: Sequence[Array]
     return [y for kind in zip(*results, strict=True) for y in kind]
 
 
-@op("Adagrad", domain=TRAINING)
+@op("Adagrad", domain=TRAINING, axes="it updates whole weights")
 def adagrad(
     rate: Array,
     step: Array,
@@ -43,7 +44,7 @@ def adagrad(
     return _each_tensor(update, inputs, 3)
 
 
-@op("Adam", domain=TRAINING)
+@op("Adam", domain=TRAINING, axes="it updates whole weights")
 def adam(
     rate: Array,
     step: Array,
@@ -70,7 +71,7 @@ def adam(
     return _each_tensor(update, inputs, 4)
 
 
-@op("Momentum", domain=TRAINING)
+@op("Momentum", domain=TRAINING, axes="it updates whole weights")
 def momentum(
     rate: Array, step: Array, *inputs: Array, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> list[Array]:
@@ -85,7 +86,7 @@ def momentum(
     return _each_tensor(update, inputs, 3)
 
 
-@op("Gradient", domain=TRAINING)
+@op("Gradient", domain=TRAINING, axes=RUNS_A_GRAPH)
 def gradient(
     *inputs: Array, xs: Sequence[str], y: str, body: Subgraph, zs: Sequence[str] = ()
 ) -> list[Array]:

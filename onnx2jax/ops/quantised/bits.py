@@ -7,6 +7,7 @@ import onnx
 
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.labels import Along
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, Static
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -59,7 +60,7 @@ def _rebased(xp: Namespace, digits: Array, base: int, new_base: int, count: int)
     return xp.stack(columns, -1).astype(np.uint8)
 
 
-@op("Pack")
+@op("Pack", axes=Along())
 def pack(
     xp: Namespace,
     x: Array,
@@ -79,7 +80,7 @@ def pack(
     return xp.moveaxis(_join_bits(xp, stream, from_onnx(output_type)), -1, axis)
 
 
-@op("Unpack")
+@op("Unpack", axes=Along())
 def unpack(
     xp: Namespace,
     x: Array,

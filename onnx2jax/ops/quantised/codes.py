@@ -18,10 +18,6 @@ from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.math.cast import convert
 
 
-class Codes(Any):
-    """Marks an input that holds codes, as stored or carried."""
-
-
 def is_carried(codes: Array) -> bool:
     return bool(codes.dtype == np.float32)
 

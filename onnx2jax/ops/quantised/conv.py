@@ -13,14 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import tagged
+from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
-from onnx2jax.core.registry import INTERNAL, MICROSOFT, op
+from onnx2jax.core.labels import leading
+from onnx2jax.core.registry import INTERNAL, MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permuted, untagged
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.products import unfused
-from onnx2jax.ops.quantised.codes import Codes, as_float, divide, encode, single
+from onnx2jax.ops.quantised.codes import as_float, divide, encode, single
 from onnx2jax.ops.quantised.matmul import (
     Matrix,
     offset,
@@ -43,7 +45,7 @@ def pack_patch_matrix(xp: Namespace, w: Array) -> Matrix:
     return dataclasses.replace(pack_matrix(xp, rows), shape=w.shape)
 
 
-PackedKernel = Annotated[Matrix, PackedBy(pack_patch_matrix)]
+PackedKernel = Annotated[Matrix, Holds.CODES, PackedBy(pack_patch_matrix)]
 
 
 def _patches(window: Window, group: int, x: Array, fill: Any) -> Array:
@@ -120,25 +122,24 @@ def _sums(
     return summed_as_float(exact, smooth, _per_channel(bias, w), *operands) if as_floats else exact(*operands)
 
 
-@op("ConvInteger", accepts=(Permuted,))
+@op("ConvInteger", accepts=(Permuted,), gives_codes=True, axes=leading(1))
 @forwards(to=_sums)
 def conv_integer(
+    ctx: Context,
     x: Codes,
     w: PackedKernel,
     x_zero: Array | None = None,
     w_zero: Array | None = None,
-    *,
-    carried: int = 0,
     **geometry: Any,
 ) -> Array:
-    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, carried, **geometry)
+    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, ctx.carried, **geometry)
     return tagged.channels_first(y)
 
 
-@op("QLinearConv", accepts=(Permuted,))
-@op("QLinearConv", domain=MICROSOFT, accepts=(Permuted,))
+@op("QLinearConv", accepts=(Permuted,), gives_codes=True, axes=leading(1))
 @forwards(to=_sums)
 def qlinear_conv(
+    ctx: Context,
     x: Codes,
     x_scale: Array,
     x_zero: Array,
@@ -150,17 +151,20 @@ def qlinear_conv(
     b: Array | None = None,
     *,
     channels_last: int = 0,
-    carried: int = 0,
     **geometry: Any,
 ) -> Array:
     x = untagged(x) if channels_last else tagged.channels_last(x)
     scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w), single(y_scale))
     steps = _sums(x, x_zero, w, w_zero, b, True, **geometry) * scale
-    y = encode(jnp, steps, single(y_zero), y_zero.dtype, carried)
+    y = encode(jnp, steps, single(y_zero), y_zero.dtype, ctx.carried)
     return y if channels_last else tagged.channels_first(y)
 
 
-@op("DequantisedConv", domain=INTERNAL, accepts=(Permuted,))
+alias("QLinearConv", qlinear_conv, MICROSOFT)
+
+
+@op("DequantisedConv", domain=INTERNAL, accepts=(Permuted,), axes=leading(1), arithmetic="multiplies")
+@forwards(to=_sums)
 def dequantised_conv(
     x: Codes,
     x_scale: Array,

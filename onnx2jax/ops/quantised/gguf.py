@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.dtypes import available
+from onnx2jax.core.labels import RESHAPES
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
@@ -131,7 +132,7 @@ def _nvfp4(b: Array) -> Array:
     return _scaled(jnp.take(_TWICE_FP4, _planes(b[:, 4:], 4, 8)), jnp.take(halved_scales, b[:, :4]))
 
 
-@op("DequantizePacked", grows=lambda x, *, shape, **_: shape)
+@op("DequantizePacked", grows=lambda x, *, shape, **_: shape, axes=RESHAPES)
 def dequantize_packed(x: Array, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Array:
     if format not in _FORMATS:
         raise Unsupported(f"the format {format!r} is not supported; these are: {', '.join(sorted(_FORMATS))}")

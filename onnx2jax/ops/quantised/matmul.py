@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import differentiated_as
+from onnx2jax.core.labels import product_axes
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.products import is_on_mesh, unfused
 from onnx2jax.ops.quantised.codes import (
-    Codes,
     as_float,
     divide,
     encode,
@@ -53,7 +54,7 @@ def pack_matrix(xp: Namespace, b: Array) -> Matrix:
     return Matrix(codes, xp.sum(codes, -2, np.int32, keepdims=True), shift, b.shape)
 
 
-PackedMatrix = Annotated[Matrix, PackedBy(pack_matrix)]
+PackedMatrix = Annotated[Matrix, Holds.CODES, PackedBy(pack_matrix)]
 
 
 def signed(codes: Array, zero_point: Array | None) -> tuple[Array, Any]:
@@ -161,15 +162,16 @@ def joint_scale(a_scale: Array, b_scale: Array) -> Array:
     return as_float(jnp, per_row(a_scale)) * as_float(jnp, per_column(b_scale))
 
 
-@op("MatMulInteger")
+@op("MatMulInteger", gives_codes=True, axes=product_axes("b_zero", by_row=["a_zero"]))
 def matmul_integer(
-    a: Codes, b: PackedMatrix, a_zero: Array | None = None, b_zero: Array | None = None, *, carried: int = 0
+    ctx: Context, a: Codes, b: PackedMatrix, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
-    return product(a, a_zero, b, b_zero, jnp.float32(1) if carried else None)
+    return product(a, a_zero, b, b_zero, jnp.float32(1) if ctx.carried else None)
 
 
-@op("QLinearMatMul")
+@op("QLinearMatMul", gives_codes=True, axes=product_axes("b_scale", "b_zero", by_row=["a_scale", "a_zero"]))
 def qlinear_matmul(
+    ctx: Context,
     a: Codes,
     a_scale: Array,
     a_zero: Array,
@@ -178,8 +180,6 @@ def qlinear_matmul(
     b_zero: Array,
     y_scale: Array,
     y_zero: Array,
-    *,
-    carried: int = 0,
 ) -> Array:
     scale = divide(jnp, joint_scale(a_scale, b_scale), as_float(jnp, single(y_scale)))
-    return encode(jnp, product(a, a_zero, b, b_zero, scale), single(y_zero), y_zero.dtype, carried)
+    return encode(jnp, product(a, a_zero, b, b_zero, scale), single(y_zero), y_zero.dtype, ctx.carried)

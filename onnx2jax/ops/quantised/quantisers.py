@@ -1,18 +1,22 @@
 """QuantizeLinear and DequantizeLinear, with a scale for each tensor, slice or block."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from onnx2jax.core.axes import along, normalise, spread
+from onnx2jax.core.call import Call
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available
-from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core.labels import Axes, working_across
+from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
-from onnx2jax.core.values import Array, Namespace
+from onnx2jax.core.traits import zero
+from onnx2jax.core.values import Array, Codes, Namespace
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.quantised.codes import (
-    Codes,
     as_float,
     centred,
     dynamic_codes,
@@ -60,10 +64,17 @@ def _with_parameters(
     return permuted(function(x, fitted(as_float(xp, untagged(scale))), zero), axes)
 
 
-@op("QuantizeLinear", accepts=(Permuted,))
-@op("QuantizeLinear", domain=MICROSOFT, accepts=(Permuted,))
+def _quantiser_axes(call: Call) -> Axes | None:
+    if call.get("block_size"):
+        return working_across(call, [call.get("axis")], "scale", "zero_point")
+    is_single = all(math.prod(x.shape) == 1 for x in call.args[1:] if x is not None)
+    return working_across(call, [] if is_single else [call.get("axis")])
+
+
+@op("QuantizeLinear", accepts=(Permuted,), gives_codes=True, axes=_quantiser_axes, steps=True)
 def quantize_linear(
     xp: Namespace,
+    ctx: Context,
     x: Array,
     scale: Array,
     zero_point: Array | None = None,
@@ -73,7 +84,6 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    carried: int = 0,
 ) -> Array:
     dtype = available(xp, output_dtype or (np.uint8 if zero_point is None else zero_point.dtype))
     if zero_point is not None and zero_point.dtype != dtype:
@@ -82,13 +92,12 @@ def quantize_linear(
 
     def quantize(x: Array, scale: Array, zero: Array | None) -> Array:
         steps = as_float(xp, in_steps(xp, x.astype(working), scale.astype(working)))
-        return encode(xp, steps, zero, dtype, carried, saturate)
+        return encode(xp, steps, zero, dtype, ctx.carried, saturate)
 
     return _with_parameters(xp, quantize, x, scale, zero_point, axis, block_size)
 
 
-@op("DequantizeLinear", accepts=(Permuted,))
-@op("DequantizeLinear", domain=MICROSOFT, accepts=(Permuted,))
+@op("DequantizeLinear", accepts=(Permuted,), axes=_quantiser_axes)
 def dequantize_linear(
     xp: Namespace,
     x: Codes,
@@ -107,8 +116,25 @@ def dequantize_linear(
     return _with_parameters(xp, dequantize, x, scale, zero_point, axis, block_size)
 
 
-@op("DynamicQuantizeLinear", accepts=(Permuted,))
-def dynamic_quantize_linear(xp: Namespace, x: Array, *, carried: int = 0) -> list[Array]:
+alias("QuantizeLinear", quantize_linear, MICROSOFT)
+alias("DequantizeLinear", dequantize_linear, MICROSOFT)
+
+
+def _dynamic_axes(call: Call) -> Axes:
+    """One scale spans the whole tensor, and zero."""
+    labels = range(call.rank("x"))
+    return Axes([labels], [labels, ()])
+
+
+@op(
+    "DynamicQuantizeLinear",
+    accepts=(Permuted,),
+    gives_codes=True,
+    axes=_dynamic_axes,
+    ignores=zero,
+    steps=True,
+)
+def dynamic_quantize_linear(xp: Namespace, ctx: Context, x: Array) -> list[Array]:
     x, axes = as_stored(x)
     codes, scale, zero_point = dynamic_codes(xp, as_float(xp, x))
-    return [permuted(codes if carried else codes.astype(np.uint8), axes), scale, zero_point]
+    return [permuted(codes if ctx.carried else codes.astype(np.uint8), axes), scale, zero_point]

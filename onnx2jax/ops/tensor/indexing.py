@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import along, normalise, normalise_all, spread
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.dtypes import int64, is_float, is_integer, require_same_type
-from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.labels import Along, Axes, leading
+from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, to_namespace
+from onnx2jax.core.traits import at_least
+from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, rank_of, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 # Each reduction as a method of JAX's `.at[]`, and as a NumPy function.
@@ -47,7 +50,14 @@ def _take(xp: Namespace, x: Array, index: tuple[Any, ...]) -> Array:
     return x.at[index].get(mode="fill")
 
 
-@op("Gather")
+def gather_axes(call: Call, axis: int) -> Axes:
+    """For an operator whose second input picks slices of its first."""
+    data, picks = range(rank_of(call.args[0])), [f"index {i}" for i in range(rank_of(call.args[1]))]
+    axis = normalise(axis, len(data))
+    return Axes([data, picks], [[*data[:axis], *picks, *data[axis + 1 :]]])
+
+
+@op("Gather", axes=lambda call: gather_axes(call, call.get("axis")), moves=("x",), positions=("indices",))
 def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
     axis = normalise(axis, x.ndim)
     if is_static(indices) and indices.dtype == object and xp is np:
@@ -74,7 +84,13 @@ def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Any, axis: in
     return tuple(chosen if other == axis else grid for other, grid in enumerate(grids))
 
 
-@op("GatherElements")
+def _gather_elements_axes(call: Call) -> Axes:
+    labels = range(call.rank("indices"))
+    axis = normalise(call.get("axis"), len(labels))
+    return Axes([[None if label == axis else label for label in labels], labels], [labels])
+
+
+@op("GatherElements", axes=_gather_elements_axes, moves=("x",), positions=("indices",))
 def gather_elements(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
     return _take(xp, x, _element_index(xp, ctx, x, indices, axis))
 
@@ -91,7 +107,13 @@ def _tuple_index(
     return (*batch, *(checked(xp, ctx, indices[..., i], x.shape[batch_dims + i]) for i in range(depth)))
 
 
-@op("GatherND", ranks={"indices": at_least(1)})
+def _gather_nd_axes(call: Call) -> Axes:
+    batch, depth, rows = call.get("batch_dims"), call.args[1].shape[-1], range(call.rank("indices") - 1)
+    items = [f"item {axis}" for axis in range(batch + depth, call.rank("x"))]
+    return Axes([[*rows[:batch], *[None] * depth, *items], rows], [[*rows, *items]])
+
+
+@op("GatherND", ranks={"indices": at_least(1)}, axes=_gather_nd_axes, moves=("x",), positions=("indices",))
 def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, batch_dims: int = 0) -> Array:
     if not (index := _tuple_index(xp, ctx, x, indices, batch_dims)):
         return xp.broadcast_to(x, (*indices.shape[:-1], *x.shape))
@@ -157,8 +179,12 @@ def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     return products(updates, index)
 
 
-@op("Scatter")
-@op("ScatterElements")
+@op(
+    "ScatterElements",
+    axes=Along(others=("indices", "updates")),
+    arithmetic="no larger",
+    positions=("indices",),
+)
 def scatter_elements(
     xp: Namespace,
     ctx: Context,
@@ -174,7 +200,16 @@ def scatter_elements(
     return _scatter(xp, x, _element_index(xp, ctx, x, indices, axis), updates, reduction)
 
 
-@op("ScatterND", ranks={"indices": at_least(1)})
+alias("Scatter", scatter_elements)
+
+
+@op(
+    "ScatterND",
+    ranks={"indices": at_least(1)},
+    axes="its indices can name any item",
+    arithmetic="no larger",
+    positions=("indices",),
+)
 def scatter_nd(
     xp: Namespace, ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none"
 ) -> Array:
@@ -186,7 +221,7 @@ def scatter_nd(
     return _scatter(xp, x, _tuple_index(xp, ctx, x, indices), updates, reduction)
 
 
-@op("TensorScatter")
+@op("TensorScatter", axes=leading(1, "update", "write_indices"))
 def tensor_scatter(
     ctx: Context,
     cache: Array,
@@ -215,7 +250,7 @@ def reversed_within(x: Array, lengths: Array, xp: Namespace = jnp) -> Array:
     return x[xp.where(time < lengths, lengths - 1 - time, time), xp.arange(x.shape[1])]
 
 
-@op("ReverseSequence")
+@op("ReverseSequence", axes="each sequence is reversed within a length of its own", moves=("x",))
 def reverse_sequence(
     xp: Namespace, ctx: Context, x: Array, lengths: AsIs, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:

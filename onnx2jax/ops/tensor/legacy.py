@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.axes import spread
-from onnx2jax.core.registry import op
+from onnx2jax.core.labels import across, leading
+from onnx2jax.core.registry import alias, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.tensor.shape import identity
 from onnx2jax.ops.tensor.slicing import slice_
 
-op("DynamicSlice", integers=("starts", "ends"))(slice_)
-op("MemcpyFromHost")(identity)
-op("MemcpyToHost")(identity)
+alias("DynamicSlice", slice_)
+alias("MemcpyFromHost", identity)
+alias("MemcpyToHost", identity)
 
 
 @op("Affine", elementwise=True)
@@ -37,12 +38,12 @@ def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
     return alpha * jax.nn.softplus(beta * x)
 
 
-@op("ImageScaler")
+@op("ImageScaler", axes=across(1))
 def image_scaler(x: Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> Array:
     return scale * x + spread(jnp.array(bias, x.dtype), 1, x.ndim)
 
 
-@op("Crop", ranks={"x": 4})
+@op("Crop", ranks={"x": 4}, axes=leading(2), moves=("x",))
 def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] | None = None) -> Array:
     """`border` is left, top, right and bottom; `scale` is the height and width to keep."""
     if len(border) != 4 or (scale and len(scale) != 2):

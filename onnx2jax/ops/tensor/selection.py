@@ -13,8 +13,9 @@ import numpy as np
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_integer
+from onnx2jax.core.labels import FROM_SIZES, SIZED_BY_VALUES
 from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.tagged import Measured, Padded, Size, untagged
+from onnx2jax.core.tagged import Measured, PaddedTensor, Size, untagged
 from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -37,7 +38,13 @@ def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
     return jnp.stack(coordinates[::-1]), count
 
 
-@op("NonZero", bounded=True, grows=lambda x: (x.ndim, int(np.count_nonzero(x))) if is_static(x) else ())
+@op(
+    "NonZero",
+    bounded=True,
+    grows=lambda x: (x.ndim, int(np.count_nonzero(x))) if is_static(x) else (),
+    axes=SIZED_BY_VALUES,
+    steps=True,
+)
 def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
     if ctx.bound is None or is_static(x):
@@ -45,19 +52,19 @@ def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
     return ctx.padded(*_coordinates(x, ctx.bound), axis=1)
 
 
-@op("NonZero", domain=INTERNAL, pads=True, accepts=(Padded,))
+@op("NonZero", domain=INTERNAL, pads=True, accepts=(PaddedTensor,), axes=SIZED_BY_VALUES, steps=True)
 def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None) -> Any:
     """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
     x = untagged(x)
     if is_static(x) or x.size == 0:
         return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
     coordinates, count = _coordinates(x, x.size)
-    if isinstance(twin, Padded) and twin.array.shape[1] == x.size:
+    if isinstance(twin, PaddedTensor) and twin.array.shape[1] == x.size:
         count = twin.shape[1]  # the same tracer, so that the sizes are provably equal
-    return Padded(coordinates, (len(coordinates), count))
+    return PaddedTensor(coordinates, (len(coordinates), count))
 
 
-@op("AtMost", domain=INTERNAL)
+@op("AtMost", domain=INTERNAL, axes=FROM_SIZES)
 def at_most(ctx: Context, sizes: AsIs) -> Any:
     """A tensor of sizes that `bounds=` names."""
     if is_static(sizes):
@@ -72,7 +79,7 @@ def at_most(ctx: Context, sizes: AsIs) -> Any:
     return Measured(sizes, items, np.dtype(np.int64) if sizes.dtype == int64() else sizes.dtype)
 
 
-@op("Compress", bounded=True)
+@op("Compress", bounded=True, axes=SIZED_BY_VALUES)
 def compress(xp: Namespace, ctx: Context, x: Array, condition: AsIs, *, axis: int | None = None) -> Any:
     if condition.ndim != 1 or condition.dtype != np.bool_:
         raise InvalidModel("the condition must be a vector of booleans")
@@ -88,7 +95,7 @@ def compress(xp: Namespace, ctx: Context, x: Array, condition: AsIs, *, axis: in
     return ctx.padded(jnp.take(x, positions, axis), count, axis)
 
 
-@op("Unique", bounded=True)
+@op("Unique", bounded=True, axes=SIZED_BY_VALUES, steps=True)
 def unique(xp: Namespace, ctx: Context, x: AsIs, *, axis: int | None = None, sorted: int = 1) -> list[Any]:
     along = 0 if axis is None else normalise(axis, x.ndim)
     items = x.ravel() if axis is None else x

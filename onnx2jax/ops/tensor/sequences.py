@@ -11,6 +11,7 @@ from onnx2jax import limits
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.hosting import joined
+from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import (
     Array,
@@ -41,22 +42,22 @@ def _position(sequence: Tensors, position: int, *, room: int = 0) -> int:
     return position + len(sequence) if position < 0 else position
 
 
-@op("SequenceEmpty")
+@op("SequenceEmpty", axes=NO_TENSORS)
 def sequence_empty(xp: Namespace, *, dtype: int = 1) -> Tensors:
     return ()
 
 
-@op("SequenceConstruct")
+@op("SequenceConstruct", axes=NO_TENSORS)
 def sequence_construct(xp: Namespace, *tensors: AsIs) -> Tensors:
     return tensors
 
 
-@op("SequenceLength")
+@op("SequenceLength", axes=NO_TENSORS)
 def sequence_length(xp: Namespace, sequence: Shaped) -> Array:
     return np.array(len(sequence), np.int64)
 
 
-@op("SequenceAt", integers=("position",))
+@op("SequenceAt", integers=("position",), axes=NO_TENSORS, positions=("position",))
 def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferStatic) -> Array:
     if (
         not is_static(position)
@@ -72,7 +73,7 @@ def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferSta
     return sequence[_position(sequence, static(position).item())]
 
 
-@op("SequenceInsert")
+@op("SequenceInsert", axes=NO_TENSORS)
 def sequence_insert(
     xp: Namespace, sequence: AsIs, tensor: AsIs, position: Static[int] | None = None
 ) -> Tensors:
@@ -80,13 +81,13 @@ def sequence_insert(
     return (*sequence[:at], tensor, *sequence[at:])
 
 
-@op("SequenceErase")
+@op("SequenceErase", axes=NO_TENSORS)
 def sequence_erase(xp: Namespace, sequence: AsIs, position: Static[int] | None = None) -> Tensors:
     at = _position(sequence, -1 if position is None else position)
     return (*sequence[:at], *sequence[at + 1 :])
 
 
-@op("SplitToSequence", integers=("split",))
+@op("SplitToSequence", integers=("split",), axes=NO_TENSORS)
 def split_to_sequence(
     xp: Namespace, x: Array, split: Static[np.ndarray] | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Tensors:
@@ -106,7 +107,7 @@ def split_to_sequence(
     return tuple(part.squeeze(axis) if drops_axis else part for part in parts)
 
 
-@op("ConcatFromSequence")
+@op("ConcatFromSequence", axes=NO_TENSORS)
 def concat_from_sequence(
     xp: Namespace, ctx: Context, sequence: AsIs, *, axis: int, new_axis: int = 0
 ) -> Array:
@@ -119,7 +120,7 @@ def concat_from_sequence(
     return joined(ctx, join, sequence) if xp is np else join(traced(sequence))
 
 
-@op("SequenceMap")
+@op("SequenceMap", axes=NO_TENSORS)
 def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]:
     if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
         raise InvalidInput("the sequences must be equally long")
@@ -132,17 +133,17 @@ def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) ->
     return [tuple(whole(row[index]) for row in rows) for index in range(body.output_count)]
 
 
-@op("Optional")
+@op("Optional", axes=NO_TENSORS)
 def optional(xp: Namespace, value: AsIs | None = None, *, type: Any = None) -> Any:
     return value
 
 
-@op("OptionalHasElement")
+@op("OptionalHasElement", axes=NO_TENSORS)
 def optional_has_element(xp: Namespace, value: Shaped | None = None) -> Array:
     return np.array(value is not None)
 
 
-@op("OptionalGetElement")
+@op("OptionalGetElement", axes=NO_TENSORS)
 def optional_get_element(xp: Namespace, value: AsIs) -> Any:
     if value is None:
         raise InvalidInput("the optional is empty")

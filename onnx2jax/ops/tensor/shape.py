@@ -8,29 +8,41 @@ from typing import Any
 import jax.numpy as jnp
 
 from onnx2jax.core.axes import along, normalise, normalise_all
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import require_same_type
+from onnx2jax.core.labels import FROM_SIZES, RESHAPES, Along, Axes, across, leading, new_axes, working_across
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, AsIs, Namespace, Shaped, Static, is_symbolic, sizes_array
+from onnx2jax.core.values import (
+    Array,
+    AsIs,
+    Namespace,
+    Shaped,
+    Static,
+    is_empty,
+    is_symbolic,
+    rank_of,
+    sizes_array,
+)
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
-@op("Identity")
+@op("Identity", axes=across(), moves=("x",))
 def identity(xp: Namespace, x: AsIs) -> Any:
     return x
 
 
-@op("Shape")
+@op("Shape", axes=FROM_SIZES)
 def shape_of(xp: Namespace, x: Shaped, *, start: int = 0, end: int | None = None) -> Array:
     return sizes_array(x.shape[start:end])
 
 
-@op("Size")
+@op("Size", axes=FROM_SIZES)
 def size_of(xp: Namespace, x: Shaped) -> Array:
     return sizes_array(math.prod(x.shape))
 
 
-@op("Reshape")
+@op("Reshape", axes=RESHAPES, moves=("x",), sized_by="shape")
 def reshape(xp: Namespace, x: Array, shape: Static[list[int]], *, allowzero: int = 0) -> Array:
     if any(not is_symbolic(size) and size < -1 for size in shape):
         raise InvalidInput(f"the shape {shape} has a negative size")
@@ -42,13 +54,18 @@ def reshape(xp: Namespace, x: Array, shape: Static[list[int]], *, allowzero: int
     return x.reshape(shape)
 
 
-@op("Flatten")
+@op("Flatten", axes=RESHAPES, moves=("x",))
 def flatten(xp: Namespace, x: Array, *, axis: int = 1) -> Array:
     axis = axis if axis == x.ndim else normalise(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze")
+def _squeeze_axes(call: Call) -> Axes | None:
+    """With no axes given, the sizes decide which go."""
+    return Along("axes", reduces=True)(call) if call.get("axes") else None
+
+
+@op("Squeeze", axes=_squeeze_axes, moves=("x",))
 def squeeze(xp: Namespace, x: Array, axes: Static[list[int]] | None = None) -> Array:
     if axes:
         return x.squeeze(tuple({normalise(axis, x.ndim) for axis in axes}))
@@ -57,12 +74,17 @@ def squeeze(xp: Namespace, x: Array, axes: Static[list[int]] | None = None) -> A
     return x.squeeze()
 
 
-@op("Unsqueeze")
+@op("Unsqueeze", axes=lambda call: new_axes(call, call.get("axes")), moves=("x",))
 def unsqueeze(xp: Namespace, x: Array, axes: Static[list[int]]) -> Array:
     return xp.expand_dims(x, normalise_all(axes, x.ndim + len(axes)))
 
 
-@op("Transpose")
+def _transpose_axes(call: Call) -> Axes:
+    labels = range(call.rank("x"))
+    return Axes([labels], [normalise_all(call.get("perm") or labels[::-1], len(labels))])
+
+
+@op("Transpose", axes=_transpose_axes, moves=("x",))
 def transpose(xp: Namespace, x: Array, *, perm: Sequence[int] | None = None) -> Array:
     return xp.transpose(x, perm)
 
@@ -73,7 +95,7 @@ def _expanded(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(x.shape, tuple(shape))
 
 
-@op("Expand", grows=_expanded)
+@op("Expand", grows=_expanded, axes=RESHAPES, moves=("x",), sized_by="shape")
 def expand(xp: Namespace, x: Array, shape: Static[list[int]]) -> Array:
     return xp.broadcast_to(x, _expanded(x, shape))
 
@@ -84,12 +106,23 @@ def _tiled(x: Array, repeats: Sequence[int]) -> list[int]:
     return [size * count for size, count in zip(x.shape, repeats, strict=True)]
 
 
-@op("Tile", grows=_tiled)
+def _tile_axes(call: Call) -> Axes | None:
+    return working_across(call, [axis for axis, count in enumerate(call.get("repeats")) if count != 1])
+
+
+@op("Tile", grows=_tiled, axes=_tile_axes, moves=("x",))
 def tile(xp: Namespace, x: Array, repeats: Static[list[int]]) -> Array:
     return xp.tile(x, repeats) if repeats else x
 
 
-@op("Concat")
+def joining(call: Call, places: Sequence[int]) -> Axes:
+    """For an operator that joins the inputs at `places` along its `axis`, and skips the empty ones."""
+    labels = range(max(rank_of(call.args[index]) for index in places))
+    inputs = [labels if i in places and not is_empty(x) else () for i, x in enumerate(call.args)]
+    return Axes(inputs, [labels], {normalise(call.get("axis"), len(labels))})
+
+
+@op("Concat", axes=lambda call: joining(call, range(len(call.args))), moves=("first", "others"))
 def concat(xp: Namespace, first: Array, *others: Array, axis: int) -> Array:
     require_same_type(first, *others)
     # ONNX Runtime skips an empty tensor whatever its other sizes are, and exported caches rely on it.
@@ -97,7 +130,7 @@ def concat(xp: Namespace, first: Array, *others: Array, axis: int) -> Array:
     return xp.concatenate(parts, normalise(axis, parts[0].ndim))
 
 
-@op("Split")
+@op("Split", axes=Along(), moves=("x",))
 def split_(
     xp: Namespace,
     ctx: Context,
@@ -132,7 +165,7 @@ def _channels_last_in_block(mode: str) -> bool:
     return mode == "DCR"
 
 
-@op("DepthToSpace", ranks={"x": 4}, positive=("blocksize",))
+@op("DepthToSpace", ranks={"x": 4}, positive=("blocksize",), axes=leading(1), moves=("x",))
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
@@ -143,7 +176,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return x.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@op("SpaceToDepth", ranks={"x": 4}, positive=("blocksize",))
+@op("SpaceToDepth", ranks={"x": 4}, positive=("blocksize",), axes=leading(1), moves=("x",))
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     x = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)

@@ -1,5 +1,6 @@
 """Slice and Pad: a tensor's axes made shorter or longer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import along, normalise_all
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64
+from onnx2jax.core.labels import Axes, working_across
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import Padded, Swept, untagged
+from onnx2jax.core.tagged import LoopIndex, PaddedTensor, untagged
 from onnx2jax.core.values import (
     Array,
     Namespace,
@@ -64,7 +67,19 @@ def traced_window(
     return jnp.take(x, start + jnp.arange(room) * step, axis, mode="clip"), count
 
 
-@op("Slice", accepts=(Swept,), bounded=True, integers=("starts", "ends"))
+def sliced_axes(call: Call) -> Sequence[int]:
+    return call.get("axes") or range(math.prod(np.shape(call.get("starts"))))
+
+
+@op(
+    "Slice",
+    accepts=(LoopIndex,),
+    bounded=True,
+    integers=("starts", "ends"),
+    axes=lambda call: working_across(call, sliced_axes(call)),
+    positions=("starts", "ends"),
+    moves=("x",),
+)
 def slice_(
     xp: Namespace,
     ctx: Context,
@@ -74,7 +89,7 @@ def slice_(
     axes: Static[list[int]] | None = None,
     steps: Static[list[int]] | None = None,
 ) -> Array:
-    x = x.array if isinstance(x, Swept) else x
+    x = x.array if isinstance(x, LoopIndex) else x
     count = starts.shape[0] if starts.ndim else 1
     chosen, steps = normalise_all(axes or range(count), x.ndim), steps or [1] * count
     if not count == len(chosen) == len(steps) == int(np.prod(ends.shape)):
@@ -95,7 +110,7 @@ def slice_(
 
 def _bounded(
     ctx: Context, x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
-) -> Padded:
+) -> PaddedTensor:
     if 0 in steps:
         raise InvalidInput("a step is zero")
     shape = list(x.shape)
@@ -103,7 +118,7 @@ def _bounded(
     for axis, start, end, step in zip(axes, *positions, steps, strict=True):
         part = ctx.padded(*traced_window(x, axis, start, end, step, x.shape[axis], ctx.bound), axis)
         x, shape[axis] = part.array, part.shape[axis]
-    return Padded(x, shape)
+    return PaddedTensor(x, shape)
 
 
 def _strided(x: Array, ranges: Sequence[range]) -> Array:
@@ -119,7 +134,9 @@ def _moving_window(
     x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
 ) -> Array | None:
     """A dynamic slice, if a loop's counter moves a window of fixed size that never leaves the tensor."""
-    if not isinstance(starts, Swept) or not (is_static(ends) or getattr(ends, "loop", None) is starts.loop):
+    if not isinstance(starts, LoopIndex) or not (
+        is_static(ends) or getattr(ends, "loop", None) is starts.loop
+    ):
         return None
     x = traced(x)
     begins = np.stack([starts.first.ravel(), starts.last.ravel()], 1).tolist()
@@ -163,7 +180,12 @@ def _padded_shape(x: Array, pads: Sequence[int], _: Any, axes: Sequence[int] | N
     return [size + sum(width) for size, width in zip(x.shape, _widths(x.ndim, pads, axes), strict=True)]
 
 
-@op("Pad", grows=_padded_shape)
+def _pad_axes(call: Call) -> Axes | None:
+    widths = _widths(call.rank("x"), call.get("pads"), call.get("axes"))
+    return working_across(call, [axis for axis, width in enumerate(widths) if any(width)])
+
+
+@op("Pad", grows=_padded_shape, axes=_pad_axes, moves=("x", "value"))
 def pad(
     xp: Namespace,
     x: Array,
@@ -188,7 +210,12 @@ def pad(
     return xp.pad(x[crops], margins, mode=mode)  # negative pads crop first
 
 
-@op("CenterCropPad", grows=lambda x, shape, **_: shape)
+@op(
+    "CenterCropPad",
+    grows=lambda x, shape, **_: shape,
+    axes=lambda call: working_across(call, call.get("axes") or range(call.rank("x"))),
+    moves=("x",),
+)
 def center_crop_pad(x: Array, shape: Static[list[int]], *, axes: Sequence[int] | None = None) -> Array:
     chosen = normalise_all(range(x.ndim) if axes is None else axes, x.ndim)
     if len(shape) != len(chosen):

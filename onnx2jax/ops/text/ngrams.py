@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, AsIs, Namespace, is_symbolic, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -96,7 +97,7 @@ def _states(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip: 
     return xp.concatenate(found, 1)
 
 
-@op("TfIdfVectorizer")
+@op("TfIdfVectorizer", axes=by_row)
 def tf_idf_vectorizer(
     x: AsIs,
     trie: Annotated[Trie, from_attributes(_trie)],

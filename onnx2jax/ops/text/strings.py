@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core.labels import ON_THE_HOST
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import TEXT, Array, describe, is_text
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
@@ -40,13 +41,13 @@ def _regex(pattern: str, *, longest: bool = False) -> Any:
         raise InvalidModel(f"the pattern {pattern!r} is not valid RE2: {error}") from None
 
 
-@op("StringConcat", host=True, grows=lambda x, y: np.broadcast_shapes(x.shape, y.shape))
+@op("StringConcat", host=True, grows=lambda x, y: np.broadcast_shapes(x.shape, y.shape), axes=ON_THE_HOST)
 def string_concat(x: Array, y: Array) -> Array:
     x, y = np.broadcast_arrays(x, y)
     return np.array([a + b for a, b in zip(_items(x), _items(y), strict=True)], TEXT).reshape(x.shape)
 
 
-@op("StringSplit", host=True)
+@op("StringSplit", host=True, axes=ON_THE_HOST)
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> list[Array]:
     rows = [_split(item, delimiter, maxsplit) for item in _items(x)]
     return [_padded(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)]
@@ -65,13 +66,13 @@ def _split(text: str, delimiter: str, maxsplit: int) -> list[str]:
     return [*parts, rest] if rest else parts
 
 
-@op("RegexFullMatch", host=True)
+@op("RegexFullMatch", host=True, axes=ON_THE_HOST)
 def regex_full_match(x: Array, *, pattern: str) -> Array:
     regex = _regex(pattern)
     return np.array([regex.fullmatch(item) is not None for item in _items(x)], bool).reshape(x.shape)
 
 
-@op("StringNormalizer", host=True)
+@op("StringNormalizer", host=True, axes=ON_THE_HOST)
 def string_normalizer(
     x: Array,
     *,
@@ -98,7 +99,7 @@ def _recased(text: str, change: Callable[[str], str] | None) -> str:
     return "".join(c if len(change(c)) > 1 and change is str.upper else change(c)[0] for c in text)
 
 
-@op("Tokenizer", domain=MICROSOFT, host=True)
+@op("Tokenizer", domain=MICROSOFT, host=True, axes=ON_THE_HOST)
 def tokenizer(
     x: Array, *, mark: int, mincharnum: int, pad_value: str, separators: Strings = (), tokenexp: str = ""
 ) -> Array:

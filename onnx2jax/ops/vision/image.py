@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 
+from onnx2jax.core.labels import ON_THE_HOST
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, describe
 from onnx2jax.errors import InvalidInput, Unsupported
@@ -14,7 +15,7 @@ _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 _MODES = {"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}
 
 
-@op("ImageDecoder", host=True)
+@op("ImageDecoder", host=True, axes=ON_THE_HOST)
 def image_decoder(encoded: Array, *, pixel_format: str = "RGB") -> Array:
     """[height, width, channels]; for what cannot be decoded, the standard asks for an empty image."""
     try:

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
+from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.values import Array, AsIs
@@ -24,6 +26,10 @@ class _Samples(NamedTuple):
     weights: Array
     made: Array  # false where a row is longer than the bin needs
     count: Array
+
+
+def _by_region(call: Call) -> Axes:
+    return Axes(labelled(call, rois=["region"], batch_indices=["region"]), [["region"]])
 
 
 def _samples(start: Array, span: Array, bins: int, ratio: int, size: int) -> _Samples:
@@ -84,7 +90,7 @@ def _each_region(ctx: Context, pool: Callable[..., Array], x: Array, images: Arr
 
 
 def _register_roi_align(since: int, default_coordinates: str) -> None:
-    @op("RoiAlign", since=since, upcast=True)
+    @op("RoiAlign", since=since, upcast=True, axes=_by_region, positions=("batch_indices",))
     def roi_align(
         ctx: Context,
         x: Array,
@@ -125,7 +131,7 @@ def _bin_masks(first: Array, last: Array, bins: int, size: int) -> Array:
     return (pixels >= jnp.floor(edges[:-1])) & (pixels < jnp.ceil(edges[1:]))
 
 
-@op("MaxRoiPool", upcast=True)
+@op("MaxRoiPool", upcast=True, axes=_by_region)
 def max_roi_pool(
     ctx: Context, x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.core.axes import normalise_all, spread
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.registry import op
+from onnx2jax.core.registry import alias, op
 from onnx2jax.core.values import Array, Static, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.vision.sampling import cubic_weight
@@ -184,7 +184,13 @@ def _as_integers(y: Array, dtype: np.dtype, sampling: Sampling) -> Array:
     return jnp.clip(nearest, float(span.min), float(span.max)).astype(dtype)
 
 
-@op("Resize", since=11, upcast=True)
+@op(
+    "Resize",
+    since=11,
+    upcast=True,
+    axes="its sizes and scales are for the whole tensor",
+    arithmetic="no larger",
+)
 def resize(
     x: Array,
     roi: Static[list[float]] | None = None,
@@ -215,8 +221,10 @@ def resize(
     return _resample(x, chosen, targets, roi, sampling)
 
 
-@op("Resize", upcast=True)
-@op("Upsample", upcast=True)
+@op("Upsample", upcast=True, axes="its sizes and scales are for the whole tensor", arithmetic="no larger")
 def upsample(x: Array, scales: Static[list[float]], *, mode: str = "nearest") -> Array:
     sampling = Sampling(mode, nearest_mode="before_opset_11")
     return _resample(x, range(x.ndim), _targets(x.shape, scales, None, "stretch"), None, sampling)
+
+
+alias("Resize", upsample)

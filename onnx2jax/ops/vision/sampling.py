@@ -13,7 +13,9 @@ import numpy as np
 from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.registry import at_least, op
+from onnx2jax.core.labels import FROM_SIZES, leading
+from onnx2jax.core.registry import op
+from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Static
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -69,7 +71,7 @@ def _blend(x: Array, taps: Sequence[Taps]) -> Array:
     return sum(terms[1:], terms[0])
 
 
-@op("GridSample", since=16, upcast=True)
+@op("GridSample", since=16, upcast=True, axes=leading(1, "grid"))
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Array:
@@ -89,7 +91,13 @@ def grid_sample(
     return jnp.moveaxis(_blend(jnp.moveaxis(image, 1, -1), taps), -1, 1).astype(x.dtype)
 
 
-@op("AffineGrid", since=20, upcast=True, grows=lambda theta, size, **_: [*size[:1], *size[2:]])
+@op(
+    "AffineGrid",
+    since=20,
+    upcast=True,
+    grows=lambda theta, size, **_: [*size[:1], *size[2:]],
+    axes=FROM_SIZES,
+)
 def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0) -> Array:
     rank = len(size) - 2
     if theta.shape != (expected := (*size[:1], rank, rank + 1)):
@@ -113,7 +121,15 @@ def _window_positions(window: Window, counts: Sequence[Any]) -> list[Array]:
     ]
 
 
-@op("DeformConv", since=19, upcast=True, ranks={"x": at_least(3)}, positive=("group", "offset_group"))
+@op(
+    "DeformConv",
+    since=19,
+    upcast=True,
+    ranks={"x": at_least(3)},
+    positive=("group", "offset_group"),
+    axes=leading(1, "offset", "mask"),
+    learns=("weight", "bias"),
+)
 def deform_conv(
     ctx: Context,
     x: Array,
@@ -153,6 +169,7 @@ def deform_conv(
     upcast=True,
     ranks={"x": 3},
     grows=lambda x, image_shape, *_, **__: [x.shape[0], *image_shape],
+    axes=leading(1),
 )
 def col2im(
     x: Array,

@@ -9,12 +9,13 @@ import numpy as np
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_float
+from onnx2jax.core.labels import SIZED_BY_VALUES
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, AsIs, Namespace, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
-@op("NonMaxSuppression", bounded=True)
+@op("NonMaxSuppression", bounded=True, axes=SIZED_BY_VALUES, steps=True)
 def non_max_suppression(
     xp: Namespace,
     ctx: Context,

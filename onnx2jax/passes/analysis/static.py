@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.values import Role
+from onnx2jax.ops.control.branch import if_
 
 
 class Origin(enum.Flag):
@@ -88,7 +89,7 @@ def _trace_origins(graph: Graph, origins: dict[str, Origin], inputs: set[str], b
         shaped = [name for name in node.inputs if name and name not in sources]
         if not inputs.issuperset(shaped):
             origin |= Origin.TRACE
-        computes = not (node.op.foldable or node.kind == "If") or Origin.WEIGHT in origin
+        computes = not (node.op.foldable or node.is_a(if_)) or Origin.WEIGHT in origin
         if node.op.random or node.op.host or (Origin.INPUT in origin and computes):
             origin |= Origin.DATA
         origins |= dict.fromkeys(node.outputs, origin)

@@ -4,89 +4,61 @@ An integer tensor has no tangent. So each tensor of codes gets a *carrier*: a fl
 same values, which whatever dequantises it reads instead. Most of the integer tensors are then unread.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 from onnx import TensorProto
 
 from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import INTERNAL
-from onnx2jax.ops.quantised.codes import Codes
-from onnx2jax.ops.quantised.matmul import Matrix
+from onnx2jax.core.schemas import output_type
+from onnx2jax.core.values import Holds
+from onnx2jax.ops.internal import carry, refuse_gradient
+from onnx2jax.ops.math import arithmetic
+from onnx2jax.ops.math.cast import cast, cast_like
+from onnx2jax.ops.microsoft.integer_products import quantised_gemm
+from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune
 
-_FIRST, _ALL = slice(1), slice(None)
-
-# They select among the values of these inputs, so carriers give the same result.
-_SELECTING = {
-    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"), _FIRST),
-    **dict.fromkeys(("Expand", "Tile", "Slice", "Split", "DepthToSpace", "SpaceToDepth"), _FIRST),
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Relu", "ReduceMax", "ReduceMin"), _FIRST),
-    **dict.fromkeys(("MaxPool", "GlobalMaxPool", "com.microsoft.NhwcMaxPool"), _FIRST),
-    **dict.fromkeys(("Concat", "Clip", "Max", "Min"), _ALL),
-    "Pad": slice(0, 3, 2),
-    "Where": slice(1, 3),
-}
-# These may round or wrap, so carriers give only the derivative.
-_COMPUTING = {
-    **dict.fromkeys(("Cast", "Resize", "Upsample", "Neg", "Abs", "ReduceSum", "ReduceMean"), _FIRST),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "MatMul"), _ALL),
-}
-# These have no derivative on floats either.
-_DISCRETE = frozenset(
-    {
-        "Shape",
-        "Size",
-        "ArgMax",
-        "ArgMin",
-        "NonZero",
-        "Equal",
-        "Less",
-        "LessOrEqual",
-        "Greater",
-        "GreaterOrEqual",
-    }
-)
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def carry_codes(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Graph:
-    """`tensors` are the stored ones."""
+def carry_codes(graph: Graph, stored: Stored) -> Graph:
     if not any(_quantises(node) or _code_inputs(node) for node in graph.walk()):
         return graph
-    graph = _with_rounded_products(graph).map_nodes(lambda node: _marked_per_tensor(node, tensors))
+    graph = _with_rounded_products(graph)
     return prune(_Carrying(graph).rewrite(graph))
 
 
 def _with_rounded_products(graph: Graph) -> Graph:
     """ONNX rounds after each operator. XLA's fused multiply-add does not, which moves codes near a half."""
     quantised = graph.ancestors(name for node in graph.walk() if _quantises(node) for name in node.inputs)
-    products = {node.outputs[0] for node in quantised if node.kind == "Mul"}
-    sums = [node for node in quantised if node.kind in ("Add", "Sub", "Sum")]
+    products = {node.outputs[0] for node in quantised if node.is_a(arithmetic.multiply)}
+    sums = [node for node in quantised if node.op.arithmetic == "adds"]
     exact = {node.outputs for node in sums if not products.isdisjoint(node.inputs)}
     return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in exact else node)
 
 
-def _marked_per_tensor(node: Node, tensors: Mapping[str, np.ndarray]) -> Node:
-    """With one scale a quantiser is elementwise, which `bounds=` and other passes can work through."""
-    if node.op.name not in ("QuantizeLinear", "DequantizeLinear") or node.attributes.get("block_size"):
-        return node
-    if all(name in tensors and tensors[name].size == 1 for name in node.inputs[1:]):
-        return node.replace(op=dataclasses.replace(node.op, elementwise=True))
-    return node
-
-
 def _quantises(node: Node) -> bool:
-    gives_floats = node.op.name == "QGemm" and not any(node.inputs[7:])
-    return "carried" in node.op.attributes and not gives_floats
+    return node.op.gives_codes and not (node.is_a(quantised_gemm) and not node.input("y_scale"))
 
 
 def _code_inputs(node: Node) -> list[int]:
-    if node.kind == "Cast":
-        return [0] if node.attributes["to"] in _FLOATS else []
-    return [index for index in range(len(node.inputs)) if node.op.parameter(index).type in (Codes, Matrix)]
+    if node.is_a(cast):
+        return [0] if node.get("to") in _FLOATS else []
+    return [index for index in range(len(node.inputs)) if node.op.parameter(index).holds is Holds.CODES]
+
+
+def _followed_inputs(node: Node) -> list[int]:
+    """Those for which the same operator on floats gives the same result, or at least its derivative."""
+    op, count = node.op, len(node.inputs)
+    if op.arithmetic and not op.integers and not node.is_a(cast_like):
+        return op.data_places(count)
+    return op.places(op.moves or op.selects, count)
+
+
+def _is_discrete(node: Node) -> bool:
+    """Whether its result is a count or a truth, which has no derivative on floats either."""
+    return output_type(node.op.name, node.op.domain, 0)[1] in ({"tensor(bool)"}, {"tensor(int64)"})
 
 
 def _with_inputs(node: Node, changed: Mapping[int, str]) -> Node:
@@ -97,7 +69,7 @@ class _Carrying:
     def __init__(self, graph: Graph) -> None:
         self.carriers: dict[str, str] = {}
         self.serial = itertools.count()
-        ends = [node for node in graph.walk() if _code_inputs(node) or node.kind in ("Cast", "CastLike")]
+        ends = [node for node in graph.walk() if _code_inputs(node) or node.is_a(cast, cast_like)]
         self.before_floats = graph.ancestors(name for node in ends for name in node.outputs)
 
     def rewrite(self, level: Graph, owner: Node | None = None) -> Graph:
@@ -114,17 +86,17 @@ class _Carrying:
         codes = {
             i: self.carriers[node.inputs[i]] for i in _code_inputs(node) if node.inputs[i] in self.carriers
         }
-        data = range(len(node.inputs))[(_SELECTING | _COMPUTING).get(node.kind, slice(0))]
+        data = _followed_inputs(node)
         if _quantises(node):
             node = _with_inputs(node, codes)
             yield node.replace(outputs=node.outputs[:1])
             outputs = (self._carrier(node.outputs[0]), *node.outputs[1:])
-            yield node.replace(outputs=outputs, attributes={**node.attributes, "carried": 1})
+            yield node.replace(outputs=outputs, carried=True)
         elif codes:
             yield _with_inputs(node, codes)
         elif any(node.inputs[index] in self.carriers for index in data):
             yield from self._twinned(node, data)
-        elif original in self.before_floats and node.kind not in _DISCRETE:
+        elif original in self.before_floats and not _is_discrete(node):
             guards = self._guards(node, node.inputs)
             yield from guards.values()
             yield _with_inputs(node, {index: guard.outputs[0] for index, guard in guards.items()})
@@ -140,13 +112,13 @@ class _Carrying:
         floats = {index: self.carriers.get(node.inputs[index]) for index in data if node.inputs[index]}
         inputs = {index: name or derived(output, f"operand {index}") for index, name in floats.items()}
         for index in (index for index, name in floats.items() if name is None):
-            yield make_node("Cast", [node.inputs[index]], inputs[index], name=node.name, to=TensorProto.FLOAT)
+            yield make_node(cast, [node.inputs[index]], inputs[index], name=node.name, to=TensorProto.FLOAT)
         twin = _with_inputs(node, inputs)
-        if node.kind in _SELECTING:
+        if node.op.moves or node.op.selects:
             yield node
-            values = node.outputs if node.kind == "Split" else node.outputs[:1]
+            values = node.outputs if node.op.moves else node.outputs[:1]
             yield twin.replace(outputs=tuple(map(self._carrier, values)))
-        elif node.kind == "Cast":
+        elif node.is_a(cast):
             yield from self._cast(node, inputs[0])
         else:
             yield node
@@ -167,11 +139,10 @@ class _Carrying:
         """Where codes go on without their carrier, a gradient is an error rather than zero."""
         return {
             index: make_node(
-                "RefuseGradient",
+                refuse_gradient,
                 (name, self.carriers[name]),
                 derived(name, f"guard {next(self.serial)}"),
                 name=node.name,
-                domain=INTERNAL,
                 reader=node.label,
             )
             for index, name in enumerate(names)
@@ -180,4 +151,4 @@ class _Carrying:
 
 
 def _carry(node: Node, exact: str, smooth: str, output: str) -> Node:
-    return make_node("Carry", (exact, smooth), output, name=node.name, domain=INTERNAL)
+    return make_node(carry, (exact, smooth), output, name=node.name)

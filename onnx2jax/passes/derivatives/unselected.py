@@ -6,38 +6,30 @@ guards that let derivatives pass only where the arm is selected. Values do not c
 removes both the guards and the copy.
 """
 
-from collections.abc import Container, Iterator
-
-import jax
-import numpy as np
+from collections.abc import Iterator
 
 from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.values import Array, Namespace
+from onnx2jax.ops.internal import guard
+from onnx2jax.ops.math import activations, arithmetic, unary
+from onnx2jax.ops.math.cast import cast
 from onnx2jax.passes.analysis.static import Origin, find_static
+from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune
 
-_SELECTORS = frozenset({"Where", "Min", "Max", "Clip"})
-_BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean"})
-_SINGULAR = frozenset(
-    {"Sqrt", "Log", "Log1p", "Reciprocal", "Pow", "Exp", "Expm1", "Sinh", "Cosh", "Tan"}
-    | {"Asin", "Acos", "Acosh", "Atanh"}
+_SELECTORS = (arithmetic.where, arithmetic.minimum, arithmetic.maximum, arithmetic.clip)
+_SOFTMAXES = (
+    *(activations.softmax, activations.softmax_before_opset_13),
+    *(activations.log_softmax, activations.log_softmax_before_opset_13),
 )
 _LONGEST_ARM = 48  # nested selections copy each other's copies
 
 
-@op("Guard", domain=INTERNAL, elementwise=True)
-def guard(xp: Namespace, x: Array, condition: Array, *, when: int) -> Array:
-    """`x`, broadcast against `condition`, with a derivative only where that equals `when`."""
-    return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))
-
-
-def guard_unselected(graph: Graph, constants: Container[str]) -> Graph:
-    if not any(node.kind in _SELECTORS for node in graph.walk()):
+def guard_unselected(graph: Graph, stored: Stored) -> Graph:
+    if not any(node.is_a(*_SELECTORS) for node in graph.walk()):
         return graph
-    facts = find_static(graph, constants)
+    facts = find_static(graph, stored.constants)
     data = {name for name, origin in facts.origins.items() if origin & (Origin.INPUT | Origin.DATA)}
-    rewriter = _Rewriter(data, facts.required)
+    rewriter = _Rewriter(data)
     rewritten = rewriter.rewrite(graph)
     return prune(rewritten) if rewriter.changed else graph
 
@@ -45,15 +37,15 @@ def guard_unselected(graph: Graph, constants: Container[str]) -> Graph:
 class _Rewriter:
     """`varying` names the values that can have a derivative; shapes and literals have none."""
 
-    def __init__(self, varying: set[str], static: frozenset[str]) -> None:
-        self.varying, self.static, self.changed = varying, static, False
+    def __init__(self, varying: set[str]) -> None:
+        self.varying, self.changed = varying, False
 
     def rewrite(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
         positions: dict[str, int] = {}
         for node in graph.nodes:
             node = node.map_subgraphs(self.rewrite)
-            selects = node.kind in _SELECTORS and self.static.isdisjoint(node.outputs)
+            selects = node.is_a(*_SELECTORS)
             for new in list(self._guarded(node, nodes, positions)) if selects else [node]:
                 positions |= dict.fromkeys(filter(None, new.outputs), len(nodes))
                 nodes.append(new)
@@ -67,16 +59,12 @@ class _Rewriter:
             if not arm:
                 continue
             self.changed, tag = True, derived(result, f"arm {index}")
-            if arm[0].kind == "Softmax":
-                # An item that is dropped still moves the others in its row, unless the whole row is NaN.
-                condition, when = derived(tag, "undefined"), False
-                yield make_node("IsNaN", arm[0].outputs, condition, name=selector.name)
-            elif selector.kind == "Where":
+            if selector.is_a(arithmetic.where):
                 condition, when = inputs[0], index == 1
             else:
                 condition, when, value = derived(tag, "selected"), True, derived(tag, "value")
                 yield selector.replace(outputs=(value,))
-                yield make_node("Equal", [value, inputs[index]], condition, name=selector.name)
+                yield make_node(arithmetic.equal, [value, inputs[index]], condition, name=selector.name)
             names: dict[str, str] = {}
             yield from self._copies(arm, condition, when, tag, names)
             inputs[index] = names[inputs[index]]
@@ -90,9 +78,9 @@ class _Rewriter:
             if name not in self.varying or name not in positions or positions[name] in found:
                 continue
             node = nodes[positions[name]]
-            if node.kind == "Softmax" and name == end and end in tested:
-                return [node]
-            if node.op.elementwise and len(node.outputs) == 1 and not node.op.random:
+            if tested and node.is_a(*_SOFTMAXES):
+                found.add(positions[name])
+            elif node.op.elementwise and len(node.outputs) == 1 and not node.op.random:
                 found.add(positions[name])
                 pending += (node.inputs[index] for index in _operands(node))
         arm, tainted = [], set[str]()
@@ -103,7 +91,7 @@ class _Rewriter:
         return arm
 
     def _is_singular(self, node: Node) -> bool:
-        return node.kind in _SINGULAR or (node.kind in ("Div", "Mod") and node.inputs[1] in self.varying)
+        return any(node.input(name) in self.varying for name in node.op.singular)
 
     def _copies(
         self, arm: list[Node], condition: str, when: bool, tag: str, names: dict[str, str]
@@ -117,35 +105,36 @@ class _Rewriter:
 
         for node in arm:
             inputs = list(node.inputs)
-            for index in _operands(node):
+            if node.is_a(*_SOFTMAXES):
+                # An item that is dropped still moves the others in its row, unless the whole row is NaN.
+                undefined, inputs[0] = (derived(tag, f"{len(names)} {part}") for part in ("NaN", "scores"))
+                yield make_node(unary.is_nan, node.outputs, undefined, name=node.name)
+                yield make_node(guard, [node.inputs[0], undefined], inputs[0], name=node.name, when=False)
+            for index in _operands(node) if node.op.elementwise else ():
                 name = inputs[index]
                 if name in self.varying and name not in names:
-                    guarded = stand_in(name)
-                    yield make_node(
-                        "Guard", [name, condition], guarded, name=node.name, domain=INTERNAL, when=when
-                    )
+                    yield make_node(guard, [name, condition], stand_in(name), name=node.name, when=when)
                 inputs[index] = names.get(name, name)
             yield node.replace(inputs=tuple(inputs), outputs=(stand_in(node.outputs[0]),))
 
 
-def _operands(node: Node) -> range:
-    """The inputs that are numbers and may be broadcast further."""
-    if node.kind == "Where":
-        return range(1, len(node.inputs))
-    return range(len(node.inputs) if node.kind in _BROADCASTING else 1)
+def _operands(node: Node) -> list[int]:
+    """The inputs of an elementwise node that are numbers and may be broadcast further."""
+    count = len(node.inputs)
+    return node.op.places(node.op.moves, count) or list(filter(node.op.broadcasts, range(count)))
 
 
 def _tested_for_nan(selector: Node, nodes: list[Node], positions: dict[str, int]) -> set[str]:
     """The values that the condition tests for NaN or infinity. With such data, any operator is singular."""
     tested, seen = set(), set()
-    pending = [selector.inputs[0]] if selector.kind == "Where" else []
+    pending = [selector.inputs[0]] if selector.is_a(arithmetic.where) else []
     while pending:
         name = pending.pop()
         if name in positions and name not in seen:
             seen.add(name)
             node = nodes[positions[name]]
-            if node.kind in ("IsNaN", "IsInf"):
+            if node.is_a(unary.is_nan, unary.is_inf):
                 tested.add(node.inputs[0])
-            elif node.kind in ("Not", "And", "Or", "Cast"):
+            elif node.is_a(unary.logical_not, arithmetic.logical_and, arithmetic.logical_or, cast):
                 pending += node.inputs
     return tested

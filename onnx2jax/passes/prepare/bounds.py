@@ -4,12 +4,11 @@ from collections.abc import Container, Mapping
 from numbers import Integral
 
 from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import INTERNAL
 from onnx2jax.core.values import Role
 from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.ops.tensor.selection import at_most, compress
+from onnx2jax.ops.tensor.slicing import slice_
 from onnx2jax.passes.analysis.static import Origin, find_static
-
-_SIZED_BY = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "TopK": 1, "Range": 1}
 
 
 def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
@@ -27,7 +26,7 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
         if not isinstance(bound, Integral) or isinstance(bound, bool) or not 0 < int(bound) < 2**31:
             raise InvalidInput(f"the bound for {name!r} must be a positive integer, not {bound!r}")
         meant = [node for node in graph.walk() if name and name in (node.name, *node.outputs)]
-        counted = [node for node in graph.walk() if name in _counts(node)]
+        counted = [node for node in graph.walk() if name and name in _counts(node)]
         if named := [node for node in (*meant, *counted) if node.op.bounded]:
             direct |= {node.outputs: int(bound) for node in named}
             if counted:  # the count may size other tensors too
@@ -45,7 +44,7 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
 
 
 def _counts(node: Node) -> tuple[str, ...]:
-    return {"Loop": node.inputs[:1], "Range": node.inputs[1:2]}.get(node.kind, ())
+    return (node.input("trips"), node.input(node.op.sized_by)) if node.op.bounded else ()
 
 
 def _is_computed(origin: Origin) -> bool:
@@ -54,9 +53,9 @@ def _is_computed(origin: Origin) -> bool:
 
 def _varies(node: Node, origins: Mapping[str, Origin]) -> bool:
     """Whether the size of its result, or its trip count, can depend on values."""
-    if not node.op.bounded or node.kind == "Loop":
+    if not node.op.bounded or node.subgraphs:
         return node.op.bounded
-    deciding = {"Slice": node.inputs[1:3], "Compress": node.inputs[1:]}.get(node.kind, node.inputs)
+    deciding = node.inputs[1:3] if node.is_a(slice_, compress) else node.inputs
     return any(name and _is_computed(origins[name]) for name in deciding)
 
 
@@ -69,20 +68,12 @@ def _size_tensors(
     graph: Graph, name: str, meant: list[Node], origins: Mapping[str, Origin], besides: Container[Node] = ()
 ) -> list[str]:
     """The computed sizes that a name stands for: itself, or the input that sizes the node of that name."""
-    held = [node.inputs[_SIZED_BY[node.kind]] for node in meant if _takes_size(node)]
-    shapes = [
-        node.inputs[_SIZED_BY[node.kind]]
-        for node in graph.walk()
-        if _takes_size(node) and node not in besides
-    ]
+    held = [node.input(node.op.sized_by) for node in meant]
+    shapes = [node.input(node.op.sized_by) for node in graph.walk() if node not in besides]
     on_the_way = graph.ancestors(shapes, _moves_sizes)
-    if name in shapes or any(name in node.inputs for node in on_the_way if _moves_sizes(node)):
+    if (name and name in shapes) or any(name in node.inputs for node in on_the_way if _moves_sizes(node)):
         held = [name]
-    return [tensor for tensor in held if _is_computed(origins[tensor])]
-
-
-def _takes_size(node: Node) -> bool:
-    return len(node.inputs) > _SIZED_BY.get(node.kind, len(node.inputs))
+    return [tensor for tensor in held if tensor and _is_computed(origins[tensor])]
 
 
 def _moves_sizes(node: Node) -> bool:
@@ -96,7 +87,7 @@ def _limit_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
         for name in dict.fromkeys(node.inputs):
             if name in sizes and name not in added:
                 added.add(name)
-                limit = make_node("AtMost", [name], _limited(graph, name), name=name, domain=INTERNAL)
+                limit = make_node(at_most, [name], _limited(graph, name), name=name)
                 nodes.append(limit.replace(bound=sizes[name]))
         node = node.replace(
             inputs=tuple(_limited(graph, name) if name in sizes else name for name in node.inputs)

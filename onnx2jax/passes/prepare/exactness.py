@@ -5,23 +5,18 @@ from collections.abc import Iterator
 from onnx2jax.core.dtypes import from_onnx, is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.values import Role
-
-_STEPS = frozenset(
-    {"Floor", "Ceil", "Round", "CastLike", "Mod", "Sign", "QuantizeLinear", "Shrink", "ThresholdedRelu"}
-    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero", "Unique", "OneHot", "Range"}
-    | {"NonMaxSuppression", "Binarizer", "Imputer", "LabelEncoder", "OneHotEncoder"}
-    | {"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}
-)
-_DIVIDING = frozenset({"Div", "Mean", "ReduceMean", "AveragePool", "GlobalAveragePool"})
-_EXTREMES = frozenset({"ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool", "TopK", "Max", "Min"})
+from onnx2jax.ops.math.arithmetic import subtract
+from onnx2jax.ops.math.cast import cast
+from onnx2jax.passes.analysis.static import content_inputs
+from onnx2jax.passes.analysis.stored import Stored
 
 
-def mark_exact(graph: Graph) -> Graph:
-    exact = {node.outputs for node in graph.ancestors(_deciding_values(graph), _keeps_last_bit)}
-    exact |= {node.outputs for node in graph.walk() if _subtracts_extreme(graph, node)}
+def mark_exact(graph: Graph, stored: Stored) -> Graph:
+    exact = graph.ancestors(_deciding_values(graph), _keeps_last_bit) | set(_cancelling(graph))
     last = graph.ancestors(graph.outputs, lambda node: False)
-    exact |= {node.outputs for node in last if node.kind in _DIVIDING}  # the caller may compare them
-    return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in exact else node)
+    exact |= {node for node in last if node.op.divides}  # the caller may compare them
+    marked = {node.outputs for node in exact}
+    return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in marked else node)
 
 
 def _deciding_values(graph: Graph) -> Iterator[str]:
@@ -36,19 +31,28 @@ def _deciding_values(graph: Graph) -> Iterator[str]:
 
 
 def _is_step(node: Node) -> bool:
-    if node.kind == "Cast":
-        return not is_float(from_onnx(node.attributes["to"]))
-    return node.op.name in _STEPS
+    return not is_float(from_onnx(node.get("to"))) if node.is_a(cast) else node.op.steps
 
 
 def _keeps_last_bit(node: Node) -> bool:
     """A layer with weights sums its products in an order of its own, so no care before it helps."""
-    return node.kind not in ("Shape", "Size", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+    return not node.op.is_product and bool(content_inputs(node))
 
 
-def _subtracts_extreme(graph: Graph, node: Node) -> bool:
-    """In a spelled-out softmax, `x - max(x)` must be 0 at the peak, however large that is."""
-    if node.kind != "Sub":
-        return False
-    nearby = graph.ancestors(node.inputs, lambda other: other.kind in ("Reshape", "Unsqueeze", "Expand"))
-    return any(other.kind in _EXTREMES for other in nearby)
+def _cancelling(graph: Graph) -> Iterator[Node]:
+    """Spelled out, `x - max(x)` must be 0 at the peak, and `x - mean(x)` must be 0 for equal items."""
+    peaked = {name for node in graph.walk() if _is_extreme(node) for name in node.inputs}
+    for node in graph.walk():
+        if node.op.elementwise and node.op.arithmetic == "adds" and len(node.inputs) > 1:
+            nearby = (
+                graph.ancestors(node.inputs, lambda other: bool(other.op.moves))
+                if node.is_a(subtract)
+                else ()
+            )
+            yield from (other for other in nearby if other.op.divides and other.op.monoid)
+            if not peaked.isdisjoint(node.inputs) or any(map(_is_extreme, nearby)):
+                yield node
+
+
+def _is_extreme(node: Node) -> bool:
+    return bool(node.op.selects) and (not node.op.elementwise or node.op.variadic is not None)

@@ -1,22 +1,15 @@
 """Puts back together an operator that an exporter spelled out, where the whole is more accurate."""
 
-from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.ops.math import arithmetic, reductions, unary
+from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, rewrite
+
+_X = Pattern()
+_SHIFTED = Op(arithmetic.subtract, _X, Op(reductions.reduce_max, _X, shared=True), shared=True)
+_TOTAL = Op(reductions.reduce_sum, Op(unary.exp, _SHIFTED, shared=True), shared=True)
 
 
-def restore_log_sum_exp(graph: Graph) -> Graph:
-    """The Log(ReduceSum(Exp(x - ReduceMax(x)))) of a log-softmax, which rounds a confident score to 0."""
-
-    def producer(node: Node | None, index: int, kind: str) -> Node | None:
-        source = graph.producers.get(node.inputs[index]) if node else None
-        return source if source and source.kind == kind else None
-
-    def restore(log: Node) -> Node:
-        total = producer(log, 0, "ReduceSum") if log.kind == "Log" else None
-        shift = producer(producer(total, 0, "Exp"), 0, "Sub")
-        peak = producer(shift, 1, "ReduceMax")
-        if not (total and shift and peak and peak.inputs[0] == shift.inputs[0]):
-            return log
-        inputs = (shift.outputs[0], *total.inputs[1:])
-        return make_node("ReduceLogSumExp", inputs, *log.outputs, name=log.name, **total.attributes)
-
-    return graph.map_nodes(restore)
+@rewrite(Op(unary.log, _TOTAL))
+def restore_log_sum_exp(match: Match, build: Builder) -> None:
+    """As a log-softmax spells it, the logarithm rounds a confident score to 0."""
+    total = match.node(_TOTAL)
+    build(reductions.reduce_log_sum_exp, match[_SHIFTED], *total.inputs[1:], **total.attributes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.ops.tensor.shape import identity
 
 
 def prune(graph: Graph) -> Graph:
@@ -26,7 +27,7 @@ def remove_identities(graph: Graph, aliases: dict[str, str] | None = None) -> Gr
     for node in graph.nodes:
         if any(name in names for name in node.inputs):
             node = node.replace(inputs=tuple(names.get(name, name) for name in node.inputs))
-        if node.kind == "Identity" and node.outputs[0] not in graph.outputs:
+        if node.is_a(identity) and node.outputs[0] not in graph.outputs:
             names[node.outputs[0]] = node.inputs[0]
         else:
             nodes.append(node.map_subgraphs(lambda subgraph: remove_identities(subgraph, names)))

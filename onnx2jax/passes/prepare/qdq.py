@@ -1,91 +1,67 @@
-"""Layers whose weights come through DequantizeLinear, which would otherwise expand them on every call."""
+"""A layer between dequantised 8-bit tensors becomes an exact integer product, as in ONNX Runtime.
+
+This is no tuning: a last bit can move a code, so a stream must round as the whole model does.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import INTERNAL, MICROSOFT
+from onnx2jax.core.graph import Node
+from onnx2jax.ops.math.arithmetic import add
+from onnx2jax.ops.math.linalg import gemm, matmul
+from onnx2jax.ops.microsoft.integer_products import matmul_integer_to_float, quantised_gemm
+from onnx2jax.ops.nn.conv import conv
+from onnx2jax.ops.quantised.conv import dequantised_conv
 from onnx2jax.ops.quantised.matmul import is_byte
-from onnx2jax.passes.prepare.prune import prune
+from onnx2jax.ops.quantised.quantisers import dequantize_linear
+from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Weight, rewrite
 
 # int32 holds a sum of this many products of centred codes.
 _LONGEST_SUM = 2**31 // 255**2
 
+DEQUANTISED_WEIGHTS = Op(
+    dequantize_linear, where=lambda node, match: match.stored.tensors.keys() >= set(node.inputs), shared=True
+)
+_SCALE, _ZERO = Weight(lambda x: x.size == 1), Weight(lambda x: x.size == 1 and is_byte(x))
+_INPUT = Op(dequantize_linear, Pattern(), _SCALE, _ZERO, shared=True)
 
-def fuse_dequantisers(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Graph:
-    """A layer between 8-bit tensors becomes an integer product; any other expands its weights late."""
-    dequantisers = {node.outputs[0]: node for node in graph.walk() if node.op.name == "DequantizeLinear"}
-    return prune(_Fusing(dequantisers, tensors).rewrite(graph)) if dequantisers else graph
+
+@rewrite(Op((conv, gemm, matmul), _INPUT, DEQUANTISED_WEIGHTS))
+def recover_integer_products(match: Match, build: Builder) -> None:
+    layer, source, weights = build.root, match.node(_INPUT), match.node(DEQUANTISED_WEIGHTS)
+    tensors = match.stored.tensors
+    if not (
+        _has_plain_scale(source, tensors)
+        and _has_plain_scale(weights, tensors)
+        and _fits(layer, weights, tensors)
+    ):
+        return
+    x, x_scale, x_zero = source.inputs
+    w, w_scale, w_zero = map(weights.input, ("x", "scale", "zero_point"))
+    if layer.is_a(conv):
+        build(dequantised_conv, x, x_scale, x_zero, w, w_scale, w_zero, layer.input("b"), **layer.attributes)
+    elif layer.is_a(matmul):
+        build(matmul_integer_to_float, x, w, x_scale, w_scale, x_zero, w_zero)
+    elif layer.get("beta") == 1:
+        attributes = {name: value for name, value in layer.attributes.items() if name != "beta"}
+        y = build(quantised_gemm, x, x_scale, x_zero, w, w_scale, w_zero, **attributes)
+        if layer.input("c"):
+            build(add, y, layer.input("c"))
 
 
-@dataclass(frozen=True)
-class _Fusing:
-    dequantisers: Mapping[str, Node]
-    tensors: Mapping[str, np.ndarray]
+def _has_plain_scale(dequantiser: Node, tensors: Mapping[str, np.ndarray]) -> bool:
+    scale = tensors[dequantiser.input("scale")]
+    is_special = dequantiser.get("block_size") or dequantiser.get("output_dtype")
+    return scale.dtype == np.float32 and scale.ndim <= 1 and not is_special
 
-    def rewrite(self, level: Graph) -> Graph:
-        nodes: list[Node] = []
-        for node in level.nodes:
-            weights = (
-                self.dequantisers.get(node.inputs[1]) if node.kind in ("Conv", "Gemm", "MatMul") else None
-            )
-            if weights is None or not all(name in self.tensors for name in weights.inputs):
-                nodes.append(node.map_subgraphs(self.rewrite))
-            else:
-                nodes += self._as_integers(node, weights) or self._expanding_late(node, weights)
-        return level.with_nodes(nodes)
 
-    def _as_integers(self, layer: Node, weights: Node) -> list[Node] | None:
-        source, w = self.dequantisers.get(layer.inputs[0]), self.tensors[weights.inputs[0]]
-        channel = 0 if layer.kind == "Conv" or layer.attributes.get("transB") else 1
-        if source is None or not (
-            self._is_per_tensor_bytes(source) and self._is_per_channel(weights, channel)
-        ):
-            return None
-        if w.size > _LONGEST_SUM * w.shape[channel] or (layer.kind != "Conv" and w.ndim != 2):
-            return None
-        (x, x_scale, x_zero), (codes, w_scale, w_zero) = source.inputs, (*weights.inputs, "")[:3]
-        operands, bias = (x, x_scale, x_zero, codes, w_scale, w_zero), (*layer.inputs, "")[2]
-        name, (y,), attributes = layer.name, layer.outputs, dict(layer.attributes)
-        if layer.kind == "Conv":
-            return [
-                make_node("DequantisedConv", (*operands, bias), y, name=name, domain=INTERNAL, **attributes)
-            ]
-        if layer.kind == "MatMul":
-            operands = (x, codes, x_scale, w_scale, x_zero, w_zero)
-            return [make_node("MatMulIntegerToFloat", operands, y, name=name, domain=MICROSOFT)]
-        if attributes.pop("beta", 1) != 1:
-            return None
-        product = derived(y, "product") if bias else y
-        gemm = make_node("QGemm", operands, product, name=name, domain=MICROSOFT, **attributes)
-        return [gemm, make_node("Add", (product, bias), y, name=name)] if bias else [gemm]
-
-    def _has_plain_scale(self, dequantiser: Node) -> bool:
-        scale = self.tensors.get(dequantiser.inputs[1])
-        special = dequantiser.attributes.get("block_size") or dequantiser.attributes.get("output_dtype")
-        return scale is not None and scale.dtype == np.float32 and scale.ndim <= 1 and not special
-
-    def _is_per_tensor_bytes(self, source: Node) -> bool:
-        zero = self.tensors.get((*source.inputs, "")[2])
-        single = self._has_plain_scale(source) and self.tensors[source.inputs[1]].size == 1
-        return single and zero is not None and zero.size == 1 and is_byte(zero)
-
-    def _is_per_channel(self, weights: Node, channel: int) -> bool:
-        w, *parameters = (self.tensors[name] for name in weights.inputs)
-        if not (is_byte(w) and w.ndim >= 2 and self._has_plain_scale(weights)):
-            return False
-        on_channels = weights.attributes.get("axis", 1) in (channel, channel - w.ndim)
-        return all(x.size == 1 or (on_channels and x.shape == (w.shape[channel],)) for x in parameters)
-
-    def _expanding_late(self, layer: Node, weights: Node) -> list[Node]:
-        codes, scale, *zero = weights.inputs
-        if self.tensors[scale].dtype.itemsize == 1:  # float8e8m0 has no zero to add
-            return [layer]
-        late, expanded = derived(layer.outputs[0], "late scale"), derived(layer.outputs[0], "expanded")
-        return [
-            make_node("After", (scale, layer.inputs[0]), late, name=weights.name, domain=INTERNAL),
-            weights.replace(inputs=(codes, late, *zero), outputs=(expanded,)),
-            layer.replace(inputs=(layer.inputs[0], expanded, *layer.inputs[2:])),
-        ]
+def _fits(layer: Node, weights: Node, tensors: Mapping[str, np.ndarray]) -> bool:
+    """Whether the weights are bytes, scaled by output channel at most, and few enough to sum."""
+    w, *parameters = (tensors[name] for name in weights.inputs)
+    channel = 0 if layer.is_a(conv) or layer.get("transB") else 1
+    if not is_byte(w) or w.ndim < 2 or (w.ndim > 2 and not layer.is_a(conv)):
+        return False
+    on_channels = weights.get("axis") in (channel, channel - w.ndim)
+    per_channel = all(x.size == 1 or (on_channels and x.shape == (w.shape[channel],)) for x in parameters)
+    return per_channel and w.size <= _LONGEST_SUM * w.shape[channel]

@@ -7,10 +7,10 @@ import numpy as np
 
 from onnx2jax import limits
 from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import find
 from onnx2jax.errors import InvalidModel, listed
-from onnx2jax.ops.math.randomness import dropout
+from onnx2jax.ops.math.randomness import dropout, dropout_at_inference
 from onnx2jax.ops.nn.training import gradient
+from onnx2jax.ops.tensor.shape import identity
 from onnx2jax.passes.prepare.prune import prune
 
 
@@ -87,11 +87,11 @@ def settle_dropouts(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
     """A Dropout that cannot be in training mode draws nothing, and needs no key."""
 
     def settle(node: Node) -> Node:
-        mode = node.inputs[2] if len(node.inputs) > 2 else ""
-        if node.op.function is not dropout or (mode and (mode not in constants or constants[mode].any())):
+        mode = node.input("training_mode")
+        if not node.is_a(dropout) or (mode and (mode not in constants or constants[mode].any())):
             return node
         if any(node.outputs[1:]):
-            return node.replace(op=find("Dropout", version=10), inputs=node.inputs[:1], attributes={})
-        return make_node("Identity", node.inputs[:1], node.outputs[0], name=node.name)
+            return make_node(dropout_at_inference, node.inputs[:1], *node.outputs, name=node.name)
+        return make_node(identity, node.inputs[:1], node.outputs[0], name=node.name)
 
     return graph.map_nodes(settle)

@@ -1,98 +1,75 @@
 """Finds where a graph's run-time values may need 64 bits."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 import onnx
 
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.values import Role, fits_32_bits, is_wide
+from onnx2jax.core.registry import ML
+from onnx2jax.core.schemas import input_type, output_type
+from onnx2jax.core.values import fits_32_bits, is_wide
 from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.control.loop import loop
+from onnx2jax.ops.math.generators import constant_of_shape, range_
 from onnx2jax.passes.analysis.static import Origin, find_static
+from onnx2jax.passes.analysis.stored import Stored
 
-# Operators whose integer result can be larger than their inputs.
-_ARITHMETIC = frozenset(
-    {
-        "Add",
-        "Sub",
-        "Mul",
-        "Pow",
-        "Neg",
-        "Abs",
-        "BitShift",
-        "BitwiseNot",
-        "PRelu",
-        "Sum",
-        "MatMul",
-        "Gemm",
-        "Einsum",
-    }
-    | {
-        "CumSum",
-        "CumProd",
-        "ReduceSum",
-        "ReduceProd",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceSumSquare",
-        "ReduceMean",
-    }
-)
-_MAKES_INT64 = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"})
-_MAKES_BOOL = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"})
-_TYPED_LIKE = {"Where": 1, "CastLike": 1, "OneHot": 2}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-_INTEGERS = (onnx.TensorProto.INT64, onnx.TensorProto.UINT64)
+_INT64 = {"tensor(int64)", "tensor(uint64)"}
 
 
-def mark_wide(
-    graph: Graph,
-    dtypes: Mapping[str, np.dtype | None],
-    tensors: Mapping[str, np.ndarray],
-    origins: Mapping[str, Origin],
-) -> tuple[Graph, bool]:
-    """Marks int64 arithmetic on run-time values, and says whether x64 can change any result.
+def mark_wide(graph: Graph, stored: Stored) -> Graph:
+    """Marks int64 arithmetic on run-time values."""
+    wide = {node.outputs for node, _ in _wide_nodes(graph, stored)}
+    return graph.map_nodes(lambda node: node.replace(widens=True) if node.outputs in wide else node)
 
-    `dtypes` has the declared types of the inputs of every graph.
-    """
-    dtypes = {**dtypes, **{name: tensors[name].dtype for name in graph.captures}}
-    inputs = (
-        *graph.inputs,
-        *graph.captures,
-        *(n for node in graph.walk() for g in node.subgraphs.values() for n in g.inputs),
+
+def needs_64_bits(graph: Graph, stored: Stored) -> bool:
+    """Whether x64 can change any result."""
+    types = _source_types(graph, stored).values()
+    return (
+        any(dtype is not None and is_wide(dtype) and dtype.kind in "fc" for dtype in types)
+        or not _huge_tensors(graph, stored).isdisjoint(graph.outputs)
+        or any(map(_mentions_64_bits, graph.walk()))
+        or any(may_overflow for _, may_overflow in _wide_nodes(graph, stored))
     )
-    types = {name: dtypes.get(name) for name in inputs}
-    # A subgraph's input with no declared type may be anything.
-    integers = {
-        name for name, dtype in types.items() if dtype is None or (is_wide(dtype) and dtype.kind in "iu")
-    }
-    matters = any(dtype is not None and is_wide(dtype) and dtype.kind in "fc" for dtype in types.values())
-    huge = {name for name in graph.captures if name in integers and not fits_32_bits(tensors[name])}
-    matters |= not huge.isdisjoint(graph.outputs)
 
+
+def _source_types(graph: Graph, stored: Stored) -> dict[str, np.dtype | None]:
+    declared = {name: stored.input_types.get(name) for level in graph.levels() for name in level.inputs}
+    return declared | {name: stored.tensors[name].dtype for name in graph.captures}
+
+
+def _is_int64(dtype: np.dtype | None) -> bool:
+    """A subgraph's input with no declared type may be anything."""
+    return dtype is None or (dtype.kind in "iu" and is_wide(dtype))
+
+
+def _huge_tensors(graph: Graph, stored: Stored) -> set[str]:
+    tensors = ((name, stored.tensors[name]) for name in graph.captures)
+    return {name for name, x in tensors if _is_int64(x.dtype) and not fits_32_bits(x)}
+
+
+def _wide_nodes(graph: Graph, stored: Stored) -> Iterator[tuple[Node, bool]]:
+    """Each with whether 32 bits may be too few for it."""
+    types, huge = _source_types(graph, stored), _huge_tensors(graph, stored)
+    integers = {name for name, dtype in types.items() if _is_int64(dtype)}
+    origins = find_static(graph, stored.constants).origins
     for_shapes = find_static(graph, graph.captures).required - set(graph.outputs)
-
-    def visit(node: Node) -> Node:
-        nonlocal matters
-        if node.kind == "Range":
+    for node in graph.walk():
+        if node.is_a(range_):
             _require_one_type(node, types)
-        integers.update(_int64_outputs(node, integers))
-        matters |= _mentions_64_bits(node)
-        data = [n for i, n in enumerate(node.inputs) if node.op.parameter(i).role in (Role.ARRAY, Role.AS_IS)]
-        meets_huge = not huge.isdisjoint(data)
-        is_computed = bool(origins[next(filter(None, node.outputs))] & (Origin.INPUT | Origin.DATA))
+        outputs = [name for name in node.outputs if name]
+        integers.update(name for name in outputs if _may_be_int64(node, node.outputs.index(name), integers))
+        meets_huge = any(node.inputs[index] in huge for index in node.op.data_places(len(node.inputs)))
+        is_computed = bool(origins[outputs[0]] & (Origin.INPUT | Origin.DATA))
         if meets_huge and not is_computed:
-            huge.update(filter(None, node.outputs))
-        scatters = node.attributes.get("reduction") in ("add", "mul")
-        grows = node.kind in _ARITHMETIC or node.kind in ("Cast", "CastLike") or scatters
-        if meets_huge or (grows and not integers.isdisjoint(node.outputs)):
-            multiplies = meets_huge or node.kind not in ("Add", "Sub", "Neg", "Abs", "Cast", "CastLike")
-            matters |= is_computed or (multiplies and not for_shapes.issuperset(filter(None, node.outputs)))
-            return node.replace(op=replace(node.op, widens=True))
-        return node
-
-    return graph.map_nodes(visit), matters
+            huge.update(outputs)
+        grows = node.op.arithmetic in ("adds", "multiplies") or node.get("reduction") in ("add", "mul")
+        if meets_huge or (grows and not integers.isdisjoint(outputs)):
+            grows_fast = meets_huge or node.op.arithmetic != "adds" or not node.op.elementwise
+            yield node, is_computed or (grows_fast and not for_shapes.issuperset(outputs))
 
 
 def _require_one_type(node: Node, types: Mapping[str, np.dtype | None]) -> None:
@@ -101,29 +78,28 @@ def _require_one_type(node: Node, types: Mapping[str, np.dtype | None]) -> None:
         raise InvalidModel(f"{node.label}: the inputs must have one type, not {' and '.join(sorted(known))}")
 
 
-def _int64_outputs(node: Node, integers: set[str]) -> list[str]:
+def _may_be_int64(node: Node, index: int, integers: Container[str]) -> bool:
+    """For one output, by the standard's type constraints, or else by the first input."""
     if node.subgraphs:
-        results = [graph.outputs[node.kind == "Loop" :] for graph in node.subgraphs.values()]
-        return [
-            out
-            for names in results
-            for out, name in zip(node.outputs, names, strict=False)
-            if name in integers
-        ]
-    declared = next((node.attributes[name] for name in _TYPE_ATTRIBUTES if name in node.attributes), None)
-    if node.kind == "ConstantOfShape":
-        first = getattr(node.attributes.get("value"), "dtype", None) in (np.int64, np.uint64)
-    elif declared is not None:
-        first = declared in _INTEGERS
-    else:
-        like = (*node.inputs, "", "", "")[_TYPED_LIKE.get(node.kind, 0)]
-        first = (
-            node.kind in _MAKES_INT64 or node.op.host or (node.kind not in _MAKES_BOOL and like in integers)
+        skipped = 1 if node.is_a(loop) else 0  # a loop's body gives its condition first
+        return any(
+            name in integers for g in node.subgraphs.values() for name in g.outputs[skipped + index :][:1]
         )
-        if node.kind.endswith("Classifier") or node.kind.endswith("Encoder"):
-            return [node.outputs[0]]
-    indices = node.outputs[1:] if node.kind in ("TopK", "MaxPool", "Unique") else ()
-    return list(filter(None, node.outputs if first else indices))
+    variable, allowed = output_type(node.op.name, node.op.domain, index)
+    if allowed and not any("int64" in name for name in allowed):
+        return False
+    if allowed and allowed - {"tensor(string)"} <= _INT64:
+        return True
+    types = (input_type(node.op.name, node.op.domain, place) for place in range(len(node.inputs)))
+    if variable and (
+        alike := [name for name, own in zip(node.inputs, types, strict=True) if own == variable]
+    ):
+        return any(name in integers for name in alike)
+    if declared := [node.attributes[name] for name in _TYPE_ATTRIBUTES if name in node.attributes]:
+        return declared[0] in (onnx.TensorProto.INT64, onnx.TensorProto.UINT64)
+    if node.is_a(constant_of_shape):
+        return getattr(node.get("value"), "dtype", None) in (np.int64, np.uint64)
+    return node.op.host or node.op.domain == ML or any(name in integers for name in node.inputs[:1])
 
 
 def _mentions_64_bits(node: Node) -> bool:

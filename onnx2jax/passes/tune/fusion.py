@@ -1,61 +1,58 @@
 """Rewrites that trade run-time work for work on the weights, which packing then does once."""
 
-from collections.abc import Mapping
+from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.kernels.cpu.scheduling import after
+from onnx2jax.ops.math.linalg import gemm, matmul
+from onnx2jax.ops.nn.conv import conv, fold_batch_norm
+from onnx2jax.ops.nn.normalisation import batch_normalization, is_training
+from onnx2jax.ops.tensor.shape import concat, split_
+from onnx2jax.passes.analysis.stored import Stored
+from onnx2jax.passes.prepare.qdq import DEQUANTISED_WEIGHTS
+from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Weight, rewrite
 
-import numpy as np
-
-from onnx2jax.core.graph import Graph, Node, derived, make_node
-from onnx2jax.core.registry import INTERNAL
-from onnx2jax.ops.nn.normalisation import is_training
+_KERNEL, _STATISTICS = Weight(), [Weight() for _ in range(4)]
+_CONV = Op(conv, Pattern(), _KERNEL)
 
 
-def fold_batch_norms(graph: Graph, weights: Mapping[str, np.ndarray]) -> Graph:
+@rewrite(Op(batch_normalization, _CONV, *_STATISTICS))
+def fold_batch_norms(match: Match, build: Builder) -> None:
     """Conv -> BatchNormalization becomes one Conv, whose kernel and bias are functions of both."""
-    replaced: dict[Node, list[Node]] = {}
-    for norm in graph.nodes:
-        conv = graph.producers.get(norm.inputs[0]) if norm.kind == "BatchNormalization" else None
-        if conv is None or conv.kind != "Conv" or graph.readers.get(norm.inputs[0]) != [norm]:
-            continue
-        kernel, bias = (*conv.inputs, "")[1:3]
-        inference = not is_training(norm.outputs, norm.attributes.get("training_mode"))
-        local = conv in graph.readers.get(kernel, ())
-        if not (
-            inference and local and all(name in weights for name in (*conv.inputs[1:], *norm.inputs[1:]))
-        ):
-            continue
-        if any(weights[name].shape != weights[kernel].shape[:1] for name in norm.inputs[1:]):
-            continue
-        folded = derived(norm.outputs[0], "kernel"), derived(norm.outputs[0], "bias")
-        epsilon = norm.attributes.get("epsilon", 1e-5)
-        operands = (kernel, *norm.inputs[1:], bias)
-        replaced[conv] = []
-        replaced[norm] = [
-            make_node("FoldBatchNorm", operands, *folded, name=norm.name, domain=INTERNAL, epsilon=epsilon),
-            conv.replace(inputs=(conv.inputs[0], *folded), outputs=norm.outputs[:1]),
-        ]
-    nodes = (new for node in graph.nodes for new in replaced.get(node, [node]))
-    return graph.with_nodes(node.map_subgraphs(lambda g: fold_batch_norms(g, weights)) for node in nodes)
+    layer, norm = match.node(_CONV), build.root
+    weights = (match[_KERNEL], *norm.inputs[1:], *layer.inputs[2:])
+    by_channel = all(match.tensor(term).shape == match.tensor(_KERNEL).shape[:1] for term in _STATISTICS)
+    if (
+        by_channel
+        and match.stored.params.keys() >= set(weights)
+        and not is_training(norm.outputs, norm.get("training_mode"))
+    ):
+        fold = make_node(fold_batch_norm, (), name=norm.name, epsilon=norm.get("epsilon"))
+        build.like(layer, layer.inputs[0], *build.like(fold, *weights, outputs=2))
 
 
-def fuse_projections(graph: Graph, weights: Mapping[str, np.ndarray]) -> Graph:
+def fuse_projections(graph: Graph, stored: Stored) -> Graph:
     """Matrices that multiply the same input, such as query, key and value, become one."""
     groups: dict[tuple[object, ...], list[Node]] = {}
-    for node in graph.nodes:
-        matrix = weights.get(node.inputs[1]) if node.kind == "MatMul" else None
-        if matrix is not None and matrix.ndim == 2 and node.inputs[0] not in weights:
-            groups.setdefault((node.inputs[0], matrix.shape[0], matrix.dtype), []).append(node)
+    for level in graph.levels():
+        for node in level.nodes:
+            matrix = stored.params.get(node.inputs[1]) if node.is_a(matmul) else None
+            if matrix is not None and matrix.ndim == 2 and node.inputs[0] not in stored.params:
+                groups.setdefault((level, node.inputs[0], matrix.shape[0], matrix.dtype), []).append(node)
     replaced: dict[Node, list[Node]] = {}
-    for first, *others in groups.values():
-        if others:
-            matrices = [node.inputs[1] for node in (first, *others)]
-            joined, product = derived(first.outputs[0], "matrices"), derived(first.outputs[0], "products")
-            outputs = [node.outputs[0] for node in (first, *others)]
-            widths = [weights[name].shape[1] for name in matrices]
-            replaced |= {node: [] for node in others}
-            replaced[first] = [
-                make_node("Concat", matrices, joined, name=first.name, axis=1),
-                first.replace(inputs=(first.inputs[0], joined), outputs=(product,)),
-                make_node("Split", [product], *outputs, name=first.name, axis=-1, split=widths),
-            ]
-    nodes = (new for node in graph.nodes for new in replaced.get(node, [node]))
-    return graph.with_nodes(node.map_subgraphs(lambda g: fuse_projections(g, weights)) for node in nodes)
+    for first, *others in (group for group in groups.values() if len(group) > 1):
+        matrices, build = [node.inputs[1] for node in (first, *others)], Builder(first, "projections")
+        (product,) = build.like(first, first.inputs[0], build(concat, *matrices, axis=1))
+        outputs = [node.outputs[0] for node in (first, *others)]
+        widths = [stored.params[name].shape[1] for name in matrices]
+        parts = make_node(split_, [product], *outputs, name=first.name, axis=-1, split=widths)
+        replaced |= {node: [] for node in others} | {first: [*build.nodes, parts]}
+    return graph.with_replaced(replaced)
+
+
+@rewrite(Op((conv, gemm, matmul), Pattern(), DEQUANTISED_WEIGHTS))
+def expand_weights_late(match: Match, build: Builder) -> None:
+    """Quantised weights become floats only once their layer's input is there, and so one at a time."""
+    layer, weights = build.root, match.node(DEQUANTISED_WEIGHTS)
+    codes, scale, *zero = weights.inputs
+    if match.stored.tensors[scale].dtype.itemsize > 1:  # float8e8m0 has no zero to add
+        (expanded,) = build.like(weights, codes, build(after, scale, layer.inputs[0]), *zero)
+        build.like(layer, layer.inputs[0], expanded, *layer.inputs[2:])

@@ -3,20 +3,15 @@
 XLA would repeat that work on every call, and in every iteration of a loop.
 """
 
-from collections.abc import Collection, Mapping
-
-import numpy as np
-
 from onnx2jax.core.graph import Graph, Node, derived
-from onnx2jax.core.values import Role, is_text
+from onnx2jax.core.values import Holds, Role, is_text
+from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune
 
 
-def split_packing(
-    graph: Graph, params: Collection[str], buffers: Collection[str], constants: Mapping[str, np.ndarray]
-) -> tuple[Graph, Graph]:
+def split_packing(graph: Graph, stored: Stored) -> tuple[Graph, Graph]:
     """The packing graph, whose outputs are the weights that the second graph captures."""
-    weights, small = {*params, *buffers}, set(buffers)
+    weights, small, constants = {*stored.params, *stored.buffers}, set(stored.buffers), stored.constants
     hoisted: list[Node] = []
     packed_once: dict[tuple[object, ...], str] = {}
 
@@ -24,9 +19,8 @@ def split_packing(
         changes_size = node.op.grows or node.op.bounded or node.op.pads
         if not node.op.foldable or changes_size or weights.isdisjoint(node.inputs):
             return False
-        if (node.op.elementwise or node.kind.endswith("quantizeLinear")) and not small.isdisjoint(
-            node.inputs
-        ):
+        converts = node.op.gives_codes or node.op.parameter(0).holds is Holds.CODES
+        if (node.op.elementwise or converts) and not small.isdisjoint(node.inputs):
             return False  # quantised weights stay small
         return all(
             not name
@@ -48,7 +42,8 @@ def split_packing(
                 hoisted.append(Node(node.name, packer, (source,), (packed_once[key],), attributes))
             inputs[index] = packed_once[key]
             node = node.replace(op=node.op.prepacked(index), inputs=tuple(inputs))
-        return node
+        # A packed weight is transposed already, so nothing may take it for one that is not.
+        return node.replace(attributes={k: v for k, v in node.attributes.items() if node.op.takes(k)})
 
     def rewrite(level: Graph) -> Graph:
         nodes = []

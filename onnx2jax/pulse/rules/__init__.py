@@ -1,15 +1,8 @@
-"""The rules, one module for each family. Importing a module registers its rules."""
+"""The rules for geometry, one module for each family."""
 
-from onnx2jax.pulse.rules import (
-    attention,  # noqa: F401
-    axes,  # noqa: F401
-    control,  # noqa: F401
-    margins,  # noqa: F401
-    recurrent,  # noqa: F401
-    resampling,  # noqa: F401
-    sequences,  # noqa: F401
-    shapes,  # noqa: F401
-    summaries,  # noqa: F401
-    windows,  # noqa: F401
-)
-from onnx2jax.pulse.rules import domains as guards  # noqa: F401
+import importlib
+import pkgutil
+
+# Importing a family registers its rules.
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

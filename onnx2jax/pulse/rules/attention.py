@@ -13,24 +13,27 @@ import numpy as np
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.labels import axes_of
 from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.dispatch import axes_of, op, rule, setting, unmerged
-from onnx2jax.pulse.framewise import Axes, Meeting, meet, routes
-from onnx2jax.pulse.rules import axes as labelling
-from onnx2jax.pulse.rules.masks import HIDDEN, WEIGHTS, Attention, Interval
+from onnx2jax.ops.math import activations, arithmetic, linalg
+from onnx2jax.ops.microsoft.fused import fused_matmul
+from onnx2jax.ops.nn.attention import attention, attention_axes
+from onnx2jax.pulse.dispatch import op, rule
+from onnx2jax.pulse.framewise import SharedAxis, routes, shared_axes
+from onnx2jax.pulse.rules.masks import HIDDEN, Attention, Interval
 from onnx2jax.pulse.rules.shapes import distances
 from onnx2jax.pulse.step import Step, select
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, time_axes
 from onnx2jax.runtime.tags import propagate
 
 
-@rule("Softmax")
+@rule(activations.softmax, activations.softmax_before_opset_13)
 def softmax(step: Step, call: Call) -> Field | None:
-    (x,), across = call.args, labelling.softmax_axes(call)
-    if len(time_axes(x)) != 2 or len(across) != 1:
+    (x,), axes = call.args, axes_of(call)
+    if axes is None or len(time_axes(x)) != 2 or len(axes.mixed) != 1:
         return None
-    (keys,), (queries,) = across, x.lengths.keys() - set(across)
+    queries, keys = sorted(x.lengths, key=lambda axis: axis in axes.mixed)
 
     def compute(operands: Sequence[Any], spans: Spans) -> Any:
         scores = select(step.real(spans[keys]), keys, operands[0], -np.inf)
@@ -38,7 +41,7 @@ def softmax(step: Step, call: Call) -> Field | None:
 
     delays = {axis: x.delays.get(axis, length.least_delay) for axis, length in x.lengths.items()}
     return Field(
-        f"{WEIGHTS}{keys}",
+        call.op,
         x.shape,
         x.dtype,
         x.lengths,
@@ -47,6 +50,7 @@ def softmax(step: Step, call: Call) -> Field | None:
         lambda spans: [spans],
         delays,
         frozenset(delays),
+        normalised=keys,
     )
 
 
@@ -55,16 +59,18 @@ def _band(
     call: Call,
     weights: Field,
     axes: tuple[int, int],
-    meetings: Sequence[Meeting],
+    shared: Sequence[SharedAxis],
     sees: Callable[[Interval], Any],
 ) -> tuple[Span, Span]:
     """The queries that a step answers, and the keys that they need."""
-    queries, keys = (meeting.length for meeting in meetings)
-    first, second = (m.length.least_delay if m.delay is None else m.delay for m in meetings)
+    queries, keys = (time.length for time in shared)
+    first, second = (m.length.least_delay if m.delay is None else m.delay for m in shared)
     why = f"max_context bounds the history of {call.ctx.label}"
     if step.max_context is not None and step.timeline.longest is not None:
         step.timeline.limit(keys, step.max_context, why)
-    reach, relative, bounded = step.recall(Attention(step, weights, *axes, (first, second), sees).reach)
+    reach, relative, bounded = step.recall(
+        "band", Attention(step, weights, *axes, (first, second), sees).reach
+    )
     if bounded:
         assert step.max_context is not None
         step.timeline.limit(keys, step.max_context, why)
@@ -72,24 +78,23 @@ def _band(
     return Span(queries, reach.delay, queries.rate, relative=relative), reach.span(keys, relative=relative)
 
 
-@rule("MatMul", "Einsum", "Gemm")
+@rule(linalg.matmul, linalg.einsum, linalg.gemm, fused_matmul)
 def weighted_sum(step: Step, call: Call) -> Signal | None:
     """A product that sums over one time axis and keeps another."""
     if any(isinstance(x, Sizes) for x in call.args):
         return None
-    axes = {"MatMul": labelling.matmul, "Einsum": labelling.einsum, "Gemm": labelling.gemm}[call.op.name](
-        call
-    )
-    args: list[Any] = [unmerged(step, x) if isinstance(x, Signal) else x for x in call.args]
-    meetings, result = meet(step, args, axes), axes.of_output(0)
+    axes = axes_of(call)
+    assert axes is not None
+    args: list[Any] = [step.unmerged(x) if isinstance(x, Signal) else x for x in call.args]
+    shared, result = shared_axes(step, args, axes), axes.of_output(0)
     pairs = [index for index, x in enumerate(args) if len(time_axes(x)) == 2]
-    kept, summed = ([label for label in meetings if (label in result) == keep] for keep in (True, False))
+    kept, summed = ([label for label in shared if (label in result) == keep] for keep in (True, False))
     if len(kept) != 1 or len(summed) != 1 or not pairs:
         return None
     weights, labels = args[pairs[0]], [*kept, *summed]
     query_axis, key_axis = (list(axes.inputs[pairs[0]]).index(label) for label in labels)
     queries, keys = _band(
-        step, call, weights, (query_axis, key_axis), [meetings[label] for label in labels], _is_not_zero
+        step, call, weights, (query_axis, key_axis), [shared[label] for label in labels], _is_not_zero
     )
     frames = []
     for x, spans in zip(
@@ -107,47 +112,23 @@ def _is_not_zero(bounds: Interval) -> Any:
     return (bounds[0] != 0) | (bounds[1] != 0)
 
 
-def _has_band(call: Call) -> bool:
-    return (
-        bool(call.get("is_causal"))
-        or max(call.get(f"{side}_window_size", -1) for side in ("left", "right")) >= 0
-    )
-
-
-def _attention_axes(call: Call, key: str | None) -> Axes:
-    q, k, v = (
-        ["batch", None, time] if x.ndim == 4 else ["batch", time]
-        for x, time in zip(call.args, ("query", key, key), strict=False)
-    )
-    mask = ["batch", None, "query", key][4 - len(getattr(call.get("attn_mask"), "shape", ())) :]
-    return Axes([q, k, v, mask], [q])
-
-
-@axes_of("Attention")
-def attention_axes(call: Call) -> Axes:
-    """Time is the batch, or the queries attend to keys that have no time axis."""
-    if call.op.domain or any(call.ctx.outputs[1:]) or any(x is not None for x in call.args[4:]):
-        return Axes([], [])
-    axes = _attention_axes(call, None)
-    return Axes(axes.inputs, [["batch"]]) if _has_band(call) else axes
-
-
-@rule("Attention")
-def attention(step: Step, call: Call) -> Signal:
-    if call.op.domain or any(call.ctx.outputs[1:]) or any(x is not None for x in call.args[4:]):
-        raise NotStreamable("only the standard operator streams, with no cache and no output but the first")
+@rule(attention)
+def fused_attention(step: Step, call: Call) -> Signal:
+    if any(call.ctx.outputs[1:]) or any(x is not None for x in call.args[4:]):
+        raise NotStreamable("it streams only with no cache and no output but the first")
     if not all(list(time_axes(x)) == [x.ndim - 2] for x in call.args[:3]):
         raise NotStreamable("its queries, keys and values must all have time as their sequence axis")
-    q, k, v = (unmerged(step, x) for x in call.args[:3])
+    q, k, v = (step.unmerged(x) for x in call.args[:3])
     mask = _whole_mask(step, call, q, k)
-    axes = _attention_axes(replace(call, args=[q, k, v, mask]), "key")
-    meetings = meet(step, [q, k, v, mask], axes)
-    if meetings.keys() != {"query", "key"}:
+    axes = attention_axes(replace(call, args=[q, k, v, mask]), "key")
+    assert axes is not None
+    shared = shared_axes(step, [q, k, v, mask], axes)
+    if shared.keys() != {"query", "key"}:
         raise NotStreamable("its mask has time on another axis than those of the queries and the keys")
     floor = HIDDEN if is_float(mask.dtype) else 0
     pair = mask.ndim - 2, mask.ndim - 1
     queries, keys = _band(
-        step, call, mask, pair, [meetings["query"], meetings["key"]], lambda b: ~(b[1] <= floor)
+        step, call, mask, pair, [shared["query"], shared["key"]], lambda b: ~(b[1] <= floor)
     )
     hidden = -np.inf if is_float(mask.dtype) else False
     visible = select(step.real(keys), pair[1], step.read(mask, {pair[0]: queries, pair[1]: keys}), hidden)
@@ -164,16 +145,22 @@ def _whole_mask(step: Step, call: Call, q: Signal, k: Signal) -> Field:
     if given is not None and not (isinstance(given, Timed) and given.ndim - 1 in given.lengths):
         raise NotStreamable("its mask has the length baked in")
     left, right = (
-        setting(call, "left_window_size"),
-        0 if call.get("is_causal") else setting(call, "right_window_size"),
+        call.get("left_window_size"),
+        0 if call.get("is_causal") else call.get("right_window_size"),
     )
-    band = op(step, call, "LessOrEqual", ahead, np.array(right if right >= 0 else 2**31 - 1))
+    band = op(step, call, arithmetic.less_equal, ahead, np.array(right if right >= 0 else 2**31 - 1))
     if left >= 0:
-        band = op(step, call, "And", band, op(step, call, "GreaterOrEqual", ahead, np.array(-left)))
+        band = op(
+            step,
+            call,
+            arithmetic.logical_and,
+            band,
+            op(step, call, arithmetic.greater_equal, ahead, np.array(-left)),
+        )
     if given is None:
         return band
     if given.dtype == bool:
-        return op(step, call, "And", band, given)
+        return op(step, call, arithmetic.logical_and, band, given)
     if not is_float(given.dtype):
         raise NotStreamable("its mask must be boolean or float")
-    return op(step, call, "Where", band, given, np.array(-np.inf, given.dtype))
+    return op(step, call, arithmetic.where, band, given, np.array(-np.inf, given.dtype))

@@ -10,8 +10,13 @@ from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.control import branch
+from onnx2jax.ops.control import loop as looping
+from onnx2jax.ops.control import scan as scanning
 from onnx2jax.ops.control.common import single_boolean
 from onnx2jax.ops.control.nest import in_nest
+from onnx2jax.ops.math import arithmetic
+from onnx2jax.ops.tensor import indexing
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.rules.sequences import stack
 from onnx2jax.pulse.rules.trips import TRUE, along_time, decided, loop_along_time, require_timeless
@@ -19,7 +24,7 @@ from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Sizes, depends_on_time, time_axes
 
 
-@rule("If")
+@rule(branch.if_)
 def if_(step: Step, call: Call) -> list[Any]:
     (condition,), branches = call.args, [call.get("then_branch"), call.get("else_branch")]
     if depends_on_time(condition):
@@ -28,7 +33,7 @@ def if_(step: Step, call: Call) -> list[Any]:
     if is_static(condition):
         return branches[not condition]()
     # The condition holds for the whole stream, but its value comes with `init`.
-    pairs = list(zip(*(branch() for branch in branches), strict=True))
+    pairs = list(zip(*(body() for body in branches), strict=True))
     if any(a.shape != b.shape or time_axes(a).keys() != time_axes(b).keys() for a, b in pairs):
         raise NotStreamable("its branches give different shapes, and its condition is not a constant")
     lengths = [
@@ -38,13 +43,11 @@ def if_(step: Step, call: Call) -> list[Any]:
     ]
     if not all(step.timeline.holds(a == b) for a, b in lengths):
         raise NotStreamable("its branches give different lengths, and its condition is not a constant")
-    return [op(step, call, "Where", condition, a, b) for a, b in pairs]
+    return [op(step, call, arithmetic.where, condition, a, b) for a, b in pairs]
 
 
-@rule("Scan")
+@rule(scanning.scan)
 def scan(step: Step, call: Call) -> list[Any]:
-    if call.op.since < 9:
-        raise NotStreamable("there is no rule for the Scan of opset 8")
     body, count = call.get("body"), call.get("num_scan_inputs")
     state, inputs = list(call.args[:-count]), call.args[-count:]
     stacked = len(call.ctx.outputs) - len(state)
@@ -69,7 +72,7 @@ def scan(step: Step, call: Call) -> list[Any]:
             history.count_trace()
             places = [np.array(trips - 1 - trip if back else trip) for back in backward]
             frames = [
-                op(step, call, "Gather", x, at, axis=axis)
+                op(step, call, indexing.gather, x, at, axis=axis)
                 for x, at, axis in zip(inputs, places, axes, strict=True)
             ]
             results = body(*state, *frames)
@@ -91,7 +94,7 @@ def _stacked(
     ]
 
 
-@rule("Loop")
+@rule(looping.loop)
 def loop(step: Step, call: Call) -> list[Any]:
     trips, condition, *state = (*call.args, None, None)[: max(len(call.args), 2)]
     body, going = call.get("body"), TRUE if condition is None else condition

@@ -10,13 +10,17 @@ import numpy as np
 
 from onnx2jax.core.axes import normalise, normalise_all, spread
 from onnx2jax.core.call import Call
+from onnx2jax.core.labels import Axes
+from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.dispatch import REPEATED_EDGES, apply, op, rule, setting, unmerged
-from onnx2jax.pulse.framewise import Axes, per_frame
-from onnx2jax.pulse.rules.shapes import argument, as_sizes, counter, fixed, sizes_of, whole_shape
+from onnx2jax.ops.tensor import indexing, shape, slicing
+from onnx2jax.pulse.dispatch import apply, op, rule
+from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.rules.summaries import first_frames, last_frames
+from onnx2jax.pulse.sizes import as_sizes, fixed, sizes_of, whole_shape
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import (
     Field,
@@ -42,13 +46,13 @@ def on_other_axes(step: Step, call: Call, *args: Any, **attributes: Any) -> Any:
     )[0]
 
 
-@rule("Pad")
+@rule(slicing.pad)
 def pad(step: Step, call: Call) -> Any:
-    x, value = call.args[0], argument(call, "value")
+    x, value = call.args[0], call.given("value")
     if not isinstance(x, Timed) or isinstance(value, Timed | Sizes):
         return None
-    axes = normalise_all(setting(call, "axes") or range(x.ndim), x.ndim)
-    widths = sizes_of(step, argument(call, "pads")).reshape(2, len(axes), -1)
+    axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
+    widths = sizes_of(step, call.given("pads")).reshape(2, len(axes), -1)
     others = [
         [0 if axis in x.lengths else fixed(step, side[i], "its padding") for i, axis in enumerate(axes)]
         for side in widths
@@ -58,7 +62,7 @@ def pad(step: Step, call: Call) -> Any:
     for index, axis in enumerate(axes):
         if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):
             before = fixed(step, widths[0, index], "the padding before the first frame")
-            x = _pad_time(step, unmerged(step, x), before, widths[1, index], setting(call, "mode"), value)
+            x = _pad_time(step, step.unmerged(x), before, widths[1, index], call.get("mode"), value)
     return x
 
 
@@ -86,14 +90,16 @@ def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, 
     return step.signal(x.array, x.axis, length, x.delay - before, silent=before, margins=margins)
 
 
-@rule("Concat")
+@rule(shape.concat)
 def concat(step: Step, call: Call) -> Any:
+    if any(isinstance(x, Running) for x in call.args):
+        return _repeated_edges(step, call)
     places = [index for index, x in enumerate(call.args) if isinstance(x, Timed)]
     if not places or any(isinstance(x, Sizes) for x in call.args):
         return None
     if len(places) > 1:
         raise NotStreamable("it puts one whole sequence after another")
-    x = unmerged(step, call.args[places[0]])
+    x = step.unmerged(call.args[places[0]])
     parts = [
         [traced(untagged(y)) for y in side if 0 not in y.shape]
         for side in (call.args[: places[0]], call.args[places[0] + 1 :])
@@ -110,8 +116,7 @@ def concat(step: Step, call: Call) -> Any:
     )
 
 
-@rule(REPEATED_EDGES)
-def edges(step: Step, call: Call) -> Signal:
+def _repeated_edges(step: Step, call: Call) -> Signal:
     """Edge padding, spelled out."""
     x = next(x for x in call.args if not isinstance(x, Running))
     place = next(index for index, part in enumerate(call.args) if part is x)
@@ -127,30 +132,30 @@ def edges(step: Step, call: Call) -> Signal:
     return _pad_time(step, x, before, np.array(after), "edge", None)
 
 
-@rule("Split")
+@rule(shape.split_)
 def split(step: Step, call: Call) -> Any:
-    x, given = call.args[0], argument(call, "split")
+    x, given = call.args[0], call.given("split")
     if isinstance(x, Sizes):
         return None
     if given is None:
         raise NotStreamable("it cuts the sequence into a fixed number of parts")
-    axis, sizes = normalise(setting(call, "axis"), x.ndim), sizes_of(step, given)
+    axis, sizes = normalise(call.get("axis"), x.ndim), sizes_of(step, given)
     step.timeline.require(sizes.sum(0) == whole_shape(step, x)[axis], "it has the length baked in")
     edges = [as_sizes(step, edge[None]) for edge in np.cumsum([0 * sizes[0], *sizes], 0)]
     return [
-        op(step, call, "Slice", x, start, end, axes=[axis]) if call.ctx.wants(index) else None
+        op(step, call, slicing.slice_, x, start, end, axes=[axis]) if call.ctx.wants(index) else None
         for index, (start, end) in enumerate(itertools.pairwise(edges))
     ]
 
 
-@rule("Slice")
+@rule(slicing.slice_)
 def slice_(step: Step, call: Call) -> Any:
     x = call.args[0]
     if isinstance(x, Sizes):
         return None
-    starts, ends = (sizes_of(step, argument(call, name)) for name in ("starts", "ends"))
-    axes = normalise_all(setting(call, "axes") or range(len(starts)), x.ndim)
-    cuts = list(zip(axes, starts, ends, setting(call, "steps") or [1] * len(axes), strict=True))
+    starts, ends = (sizes_of(step, call.given(name)) for name in ("starts", "ends"))
+    axes = normalise_all(call.get("axes") or range(len(starts)), x.ndim)
+    cuts = list(zip(axes, starts, ends, call.get("steps") or [1] * len(axes), strict=True))
     timed = []
     for axis, start, end, stride in cuts:
         first, last = step.timeline.constant(start), step.timeline.constant(end)
@@ -173,10 +178,12 @@ def _slice_table(
     size, first = x.shape[axis], fixed(step, start, "the first row that it takes")
     first = max(first + size, 0) if first < 0 else first
     if step.timeline.constant(np.minimum(end, size)) == size:
-        return op(step, call, "Slice", x, np.array([first]), np.array([size]), axes=[axis], steps=[stride])
+        return op(
+            step, call, slicing.slice_, x, np.array([first]), np.array([size]), axes=[axis], steps=[stride]
+        )
     length = step.timeline.length(-((first - end) // stride))
     step.timeline.limit(length, -((first - size) // stride), f"the table of {call.ctx.label} has {size} rows")
-    return op(step, call, "Gather", x, counter(step, length, first, stride), axis=axis)
+    return op(step, call, indexing.gather, x, counter(step, length, first, stride), axis=axis)
 
 
 def _slice_time(
@@ -192,21 +199,21 @@ def _slice_time(
             timeline.limit(x.lengths[axis], int(last), f"{call.ctx.label} ends at {last}")
     first = 0 if timeline.holds(start <= 0) else timeline.constant(start)
     if first is not None and last is not None and 0 <= last < _ENDLESS:
-        return first_frames(step, call, unmerged(step, x), range(first, last, stride))
+        return first_frames(step, call, step.unmerged(x), range(first, last, stride))
     end = np.minimum(end, frames)
     if first is None:
         back, short = timeline.constant(frames - start), timeline.constant(frames - end)
         if back is None or short is None:
             raise NotStreamable("the first frame that it takes depends on the total length")
-        return last_frames(step, call, unmerged(step, x), range(-back, -short, stride))
+        return last_frames(step, call, step.unmerged(x), range(-back, -short, stride))
     if not first and stride == 1 and timeline.holds(end == frames):
         return x
     if getattr(x, "outer", 1) > 1:
-        unmerged(step, x)
+        step.unmerged(x)
     length = step.strided(x, axis, stride, -((first - end) // stride))
     if is_positional(x):
         return _moved(step, x, axis, length, int(first), stride)
-    x = unmerged(step, x)
+    x = step.unmerged(x)
     if stride == 1:
         return step.signal(x.array, axis, length, x.delay + int(first), silent=0 if first else x.silent)
     taken, delay = step.slide(x, length, 1, stride, -int(first))
@@ -218,8 +225,15 @@ def _moved(step: Step, x: Field, axis: int, length: Any, first: int, stride: int
     def route(spans: Spans) -> Sequence[Spans]:
         return [{**spans, axis: Span.over(x.lengths[axis], first + stride * step.positions(spans[axis]))}]
 
-    shape = (*x.shape[:axis], length.rate, *x.shape[axis + 1 :])
+    sizes = (*x.shape[:axis], length.rate, *x.shape[axis + 1 :])
     lengths = {**x.lengths, axis: length}
     return Field(
-        "Slice", shape, x.dtype, lengths, lambda frames, _: frames[0], [x], route, counted=x.counted | {axis}
+        BY_FUNCTION[slicing.slice_],
+        sizes,
+        x.dtype,
+        lengths,
+        lambda frames, _: frames[0],
+        [x],
+        route,
+        counted=x.counted | {axis},
     )

@@ -10,20 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.math import arithmetic, unary
+from onnx2jax.ops.math.cast import cast, cast_like
+from onnx2jax.ops.math.randomness import dropout, dropout_at_inference, dropout_with_float_mask
 from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Field, Span, Spans, shape_on
 from onnx2jax.pulse.timeline import Length
 
-WEIGHTS = "softmax over time"
 HIDDEN = -1000  # a score this low has no weight in float32 or float64
 
 _SPARSE_ROWS = np.array([0, 1, 509, 2053, 4099, 6007, 7919, 8191])
 _SPARSE_KEYS = 16384
 _DENSE_ROWS = 2048
 _LONGEST_HISTORY = 2**17  # a stream that ends later than this needs max_context to bound its history
-_MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Split"}
 _UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
 
 Interval = tuple[np.ndarray, np.ndarray]
@@ -49,20 +52,20 @@ def _monotone(function: Callable[..., Any]) -> Callable[..., Interval]:
     return lambda *terms: (function(*(x[0] for x in terms)), function(*(x[1] for x in terms)))
 
 
-_INTERVALS: dict[str, Callable[..., Interval]] = {
-    "Add": _monotone(np.add),
-    "Sum": _monotone(lambda *terms: sum(terms)),
-    "Sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
-    "Neg": lambda a: (-a[1], -a[0]),
-    "Mul": _product,
-    "Div": _quotient,
-    "Where": _where,
-    "Guard": lambda x, condition: x,
-    "And": _monotone(np.minimum),
-    "Or": _monotone(np.maximum),
-    "Not": lambda a: (1 - a[1], 1 - a[0]),
-    "Min": _monotone(lambda *terms: np.minimum.reduce(np.broadcast_arrays(*terms))),
-    "Max": _monotone(lambda *terms: np.maximum.reduce(np.broadcast_arrays(*terms))),
+_KEEP_FLOATS = (cast, cast_like, dropout, dropout_at_inference, dropout_with_float_mask)
+_INTERVALS: dict[Callable[..., object], Callable[..., Interval]] = {
+    arithmetic.add: _monotone(np.add),
+    arithmetic.total: _monotone(lambda *terms: sum(terms)),
+    arithmetic.subtract: lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    unary.negative: lambda a: (-a[1], -a[0]),
+    arithmetic.multiply: _product,
+    arithmetic.div: _quotient,
+    arithmetic.where: _where,
+    arithmetic.logical_and: _monotone(np.minimum),
+    arithmetic.logical_or: _monotone(np.maximum),
+    unary.logical_not: lambda a: (1 - a[1], 1 - a[0]),
+    arithmetic.minimum: _monotone(lambda *terms: np.minimum.reduce(np.broadcast_arrays(*terms))),
+    arithmetic.maximum: _monotone(lambda *terms: np.maximum.reduce(np.broadcast_arrays(*terms))),
 }
 
 
@@ -95,17 +98,19 @@ class _Probe:
             (x, own) for x, own in zip(value.operands, value.route(spans), strict=True) if hasattr(x, "dtype")
         ]
         terms = [self.bounds(x, own) for x, own in routes]
-        if value.kind.startswith(WEIGHTS):
-            if spans[int(value.kind.removeprefix(WEIGHTS))] is not self.keys:
+        if value.normalised is not None:
+            if spans[value.normalised] is not self.keys:
                 raise NotStreamable("its weights are normalised over the queries, not over the keys")
             visible = ~(terms[0][1] <= HIDDEN)
             self.normalised.append(self.table(visible, value, spans))
             return np.array(0, np.float32), visible.astype(np.float32)
-        if value.kind in _INTERVALS:
-            return _INTERVALS[value.kind](*terms)
-        if value.kind in ("Cast", "CastLike", "Dropout") and value.dtype.kind not in "biu":
+        op = value.op
+        if op.function in _INTERVALS:
+            return _INTERVALS[op.function](*terms)
+        if (op.function in _KEEP_FLOATS and is_float(value.dtype)) or (op.elementwise and len(op.moves) == 1):
             return terms[0]
-        if value.kind in _MOVES and terms[0][1].ndim:
+        moves_first = op.foldable and op.places(op.moves, len(value.operands)) == [0]
+        if moves_first and terms[0][1].ndim and all(x is None or is_static(x) for x in value.operands[1:]):
             shape = shape_on(*routes[0])
             low, high = (
                 value.compute([np.broadcast_to(x, shape), *value.operands[1:]], spans) for x in terms[0]

@@ -10,25 +10,28 @@ from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.nn import recurrent as recurrence
 from onnx2jax.pulse.dispatch import mixing
-from onnx2jax.pulse.rules.shapes import argument
 from onnx2jax.pulse.step import Step, select
 from onnx2jax.pulse.timed import Running, Signal, Sizes
 
 
-@mixing("RNN", "GRU", "LSTM")
+@mixing(recurrence.rnn, recurrence.gru, recurrence.lstm)
 def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
-    layout = call.get("layout", 0)
+    layout = call.get("layout")
     if x.axis != layout:
         return None
-    if call.get("direction", "forward") != "forward":
+    if call.get("direction") != "forward":
         raise NotStreamable("it runs backward along time, so its first result needs the last frame")
     step.prime(x)
-    batch, names = x.shape[1 - layout], ["initial_h", "initial_c"][: 1 + (call.op.name == "LSTM")]
-    hidden = call.get("hidden_size") or _hidden_size(argument(call, "r"))
+    batch, names = (
+        x.shape[1 - layout],
+        ["initial_h", "initial_c"][: 1 + (call.op.function is recurrence.lstm)],
+    )
+    hidden = call.get("hidden_size") or _hidden_size(call.given("r"))
     zeros = jnp.zeros((batch, 1, hidden) if layout else (1, batch, hidden), x.dtype)
-    states = [step.slot(zeros if (given := argument(call, name)) is None else given) for name in names]
-    active, lengths = step.real(x.span)[:, None], argument(call, "sequence_lens")
+    states = [step.slot(name, zeros if (given := call.given(name)) is None else given) for name in names]
+    active, lengths = step.real(x.span)[:, None], call.given("sequence_lens")
     if isinstance(lengths, Sizes):
         if not step.timeline.holds(lengths.values == x.length.values):
             raise NotStreamable("its sequence_lens depend on the total length, and differ from it")

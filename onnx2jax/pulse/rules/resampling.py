@@ -13,11 +13,13 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.tagged import as_stored, permuted, untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.tensor import indexing, shape, slicing
+from onnx2jax.ops.vision import resize as resizing
 from onnx2jax.ops.vision.resize import Sampling
-from onnx2jax.pulse.dispatch import op, rule, setting, unmerged
+from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.rules.margins import on_other_axes
 from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
-from onnx2jax.pulse.rules.shapes import argument, as_sizes, fixed, sizes_of
+from onnx2jax.pulse.sizes import as_sizes, fixed, sizes_of
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Span, Timed, is_positional
 from onnx2jax.pulse.timeline import Length
@@ -34,12 +36,12 @@ _STEADY_COORDINATES = (
 _IRREGULAR = "the frames that it reads follow no steady pattern along time"
 
 
-@rule("Resize", "Upsample")
+@rule(resizing.resize, resizing.upsample)
 def resize(step: Step, call: Call) -> Any:
     x = call.args[0]
     if not isinstance(x, Timed):
         return None
-    if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if call.get("keep_aspect_ratio_policy") != "stretch":
         raise NotStreamable("its aspect ratio depends on the total length")
     if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NotStreamable("its region of interest is a share of the total length")
@@ -47,7 +49,7 @@ def resize(step: Step, call: Call) -> Any:
     axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
     if x.axis not in axes:
         return on_other_axes(step, call, x, *call.args[1:])
-    index, sizes = axes.index(x.axis), argument(call, "sizes")
+    index, sizes = axes.index(x.axis), call.given("sizes")
     frames = x.outer * x.length.values
     if sizes is not None and 0 not in sizes.shape:
         wanted = sizes_of(step, sizes)
@@ -63,19 +65,19 @@ def resize(step: Step, call: Call) -> Any:
             wanted[index],
         )
     else:
-        scales = list(setting(call, "scales"))
+        scales = list(call.get("scales"))
         scale, scales[index] = scales[index], 1.0
         x = on_other_axes(step, call, x, scales=scales)
         counts = (frames.astype(np.float32) * np.float32(scale)).astype(np.int64)
-    return x if scale == 1 else _resize_time(step, call, unmerged(step, x), scale, counts)
+    return x if scale == 1 else _resize_time(step, call, step.unmerged(x), scale, counts)
 
 
 def _sampling(call: Call) -> Sampling:
     if "nearest_mode" not in call.op.attributes:
-        return Sampling(setting(call, "mode"), nearest_mode="before_opset_11")
+        return Sampling(call.get("mode"), nearest_mode="before_opset_11")
     names = ("nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias")
-    coordinates = setting(call, "coordinate_transformation_mode")
-    return Sampling(setting(call, "mode"), coordinates, **{name: setting(call, name) for name in names})
+    coordinates = call.get("coordinate_transformation_mode")
+    return Sampling(call.get("mode"), coordinates, **{name: call.get(name) for name in names})
 
 
 def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.ndarray) -> Signal:
@@ -170,62 +172,62 @@ def _repeats_each_step(step: Step, indices: Field, frames: Length) -> bool:
     )
 
 
-@rule("Gather")
+@rule(indexing.gather)
 def gather(step: Step, call: Call) -> Any:
     x, indices = call.args
-    axis = normalise(setting(call, "axis"), len(x.shape))
+    axis = normalise(call.get("axis"), len(x.shape))
     if not isinstance(x, Timed) or axis not in x.lengths:
         return None
     if not isinstance(indices, Timed) and indices.ndim <= 1 and np.prod(indices.shape) == 1:
         start = sizes_of(step, indices)
         end = np.where(start == -1, 2**63 - 1, start + 1)
-        frame = op(step, call, "Slice", x, as_sizes(step, start), as_sizes(step, end), axes=[axis])
-        return frame if indices.ndim else op(step, call, "Squeeze", frame, axes=[axis])
+        frame = op(step, call, slicing.slice_, x, as_sizes(step, start), as_sizes(step, end), axes=[axis])
+        return frame if indices.ndim else op(step, call, shape.squeeze, frame, axes=[axis])
     if not is_positional(indices) or len(indices.lengths) > 1:
         return None
-    x = unmerged(step, x)
+    x = step.unmerged(x)
     ((own, length),) = indices.lengths.items()
 
-    def study() -> tuple[Reach, bool]:
+    def find_reach() -> tuple[Reach, bool]:
         reach = Reach.of(*_extremes(step, indices, x.length), length, x.length, (length.least_delay, x.delay))
         return reach, _repeats_each_step(step, indices, x.length)
 
-    reach, relative = step.recall(study)
+    reach, relative = step.recall("reach", find_reach)
     at = as_array(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
     span = reach.span(x.length)
     y = jnp.take(untagged(step.window(x, span)), at - step.start(span), axis, mode="clip")
     return step.signal(y, axis + own, length, reach.delay)
 
 
-@rule("ScatterElements", "ScatterND")
+@rule(indexing.scatter_elements, indexing.scatter_nd)
 def overlap_add(step: Step, call: Call) -> Any:
     """Adds each frame of the updates to the frames that its indices name."""
     x, indices, updates = call.args
     if not (isinstance(x, Timed) and isinstance(updates, Timed) and is_positional(indices)):
         return None
-    by_element = call.op.name == "ScatterElements"
-    axis = normalise(call.get("axis", 0), x.ndim)
+    by_element = call.op.function is indexing.scatter_elements
+    axis = normalise(call.get("axis"), x.ndim)
     if (
         call.get("reduction") != "add"
         or list(x.lengths) != [axis]
         or not (by_element or indices.shape[-1] == 1)
     ):
         return None
-    updates = unmerged(step, updates)
+    updates = step.unmerged(updates)
     if list(indices.lengths) != [updates.axis] or (by_element and updates.axis != axis):
         return None
-    x, frames = x if is_positional(x) else unmerged(step, x), updates.length
+    x, frames = x if is_positional(x) else step.unmerged(x), updates.length
     length = x.lengths[axis]
     step.timeline.require(
         indices.lengths[updates.axis].values == frames.values, "its inputs differ in length"
     )
 
-    def study() -> tuple[Reach, bool]:
+    def find_reach() -> tuple[Reach, bool]:
         return _scattered_reach(step, indices, updates, length, x.delays.get(axis)), _repeats_each_step(
             step, indices, length
         )
 
-    reach, relative = step.recall(study)
+    reach, relative = step.recall("reach", find_reach)
     span, results = reach.span(frames, relative=relative), Span.step(length, reach.delay)
     at = traced(as_array(step.read(indices, {updates.axis: span}))) - step.start(results)
     inside = (at >= 0) & (at < length.rate)

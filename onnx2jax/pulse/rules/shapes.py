@@ -1,6 +1,5 @@
 """Shape arithmetic, and the operators that take a shape from it."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,117 +12,42 @@ import numpy as np
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import available, is_float
+from onnx2jax.core.labels import Axes
+from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Role, is_static, static, traced
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
-from onnx2jax.pulse.dispatch import SHAPE_ARITHMETIC, USES_LENGTH, apply, op, rule, setting
-from onnx2jax.pulse.framewise import Axes, per_frame
+from onnx2jax.ops.math import arithmetic, generators
+from onnx2jax.ops.tensor import shape
+from onnx2jax.pulse.dispatch import apply, op, rule
+from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.sizes import as_sizes, dimension, sizes_of, whole_shape
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
 from onnx2jax.pulse.timeline import Length, Misfit
 
-_MOVES = {"Gather", "Slice", "Concat", "Split", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_MOVES |= {"Expand", "Tile"}
 _BAKED = "it has the length baked in. Export the model with a dynamic time axis"
 
 
-def sizes_of(step: Step, value: Any) -> np.ndarray:
-    """A static input, or one that depends on the length, as `[items, probes]`."""
-    probes = len(step.timeline.probes)
-    if isinstance(value, Sizes):
-        return value.values.reshape(-1, probes)
-    items = np.asarray(value) if isinstance(value, int | list | tuple) else static(value)
-    return np.broadcast_to(items.reshape(-1, 1), (items.size, probes))
-
-
-def argument(call: Call, name: str) -> Any:
-    """An input as it was given, or the attribute that stands in for it."""
-    given = (x for parameter, x in zip(call.op.inputs, call.args, strict=False) if parameter.name == name)
-    return next((x for x in given if x is not None), call.attributes.get(name))
-
-
-def fixed(step: Step, values: np.ndarray, what: str) -> int:
-    if (value := step.timeline.constant(values)) is None:
-        raise NotStreamable(f"{what} depends on the total length")
-    return int(value)
-
-
-def dimension(step: Step, values: np.ndarray) -> int | Length:
-    size = step.timeline.constant(values)
-    return step.timeline.length(values) if size is None else int(size)
-
-
-def whole_shape(step: Step, x: Any) -> np.ndarray:
-    """The shape of a tensor over the whole sequence, as `[axes, probes]`."""
-    shape = np.array(sizes_of(step, list(x.shape)), np.int64)
-    for axis, length in time_axes(x).items():
-        shape[axis] = getattr(x, "outer", 1) * length.values
-    return shape
-
-
-def as_sizes(step: Step, values: np.ndarray) -> Any:
-    constant = step.timeline.constant(values)
-    return Sizes(values) if constant is None else np.asarray(constant)
-
-
-@rule("Shape", "Size")
-def shape(step: Step, call: Call) -> Any:
+@rule(shape.shape_of, shape.size_of)
+def shape_or_size(step: Step, call: Call) -> Any:
     (x,) = call.args
     for length in time_axes(x).values():
         step.timeline.require_frames(length, 1)
     sizes = whole_shape(step, x)
     return as_sizes(
-        step, sizes.prod(0) if call.op.name == "Size" else sizes[call.get("start") : call.get("end")]
+        step,
+        sizes.prod(0) if call.op.function is shape.size_of else sizes[call.get("start") : call.get("end")],
     )
 
 
-@rule("Identity")
-def identity(step: Step, call: Call) -> Any:
-    return call.args[0]
-
-
-@rule("CastLike")
-def cast_like(step: Step, call: Call) -> Any:
-    x, like = call.args
-    if not isinstance(like, Timed | Sizes):
-        return None
-    return apply(step, replace(call, args=[x, np.zeros((), like.dtype)]))
-
-
-@rule(SHAPE_ARITHMETIC)
-def arithmetic(step: Step, call: Call) -> list[Any]:
-    """Works the operator out at all probes."""
-    roles = [call.op.parameter(index).role for index in range(len(call.args))]
-    data = [x is not None and role is not Role.SHAPED for x, role in zip(call.args, roles, strict=True)]
-    if not all(isinstance(x, Sizes) or is_static(x) for x in itertools.compress(call.args, data)):
-        raise NotStreamable(USES_LENGTH)
-    call = replace(call, must_fold=True)
-    moved = call.args if call.op.name == "Concat" else call.args[:1]
-    if call.op.elementwise:
-        outputs = call(*(x.values if isinstance(x, Sizes) else _for_all_probes(x) for x in call.args))
-    elif call.op.name in _MOVES and not any(isinstance(x, Sizes) for x in call.args[len(moved) :]):
-        rows = np.concatenate([sizes_of(step, x) for x in moved])
-        numbers = itertools.count()
-        places = [np.fromiter(numbers, int, math.prod(x.shape)).reshape(x.shape) for x in moved]
-        outputs = [rows[y] for y in call(*places)]
-    elif call.op.name == "ReduceProd" and call.args[0].ndim == 1 and not call.get("noop_with_empty_axes"):
-        outputs = [call.args[0].values.prod(0, keepdims=bool(setting(call, "keepdims")))]
-    else:
-        raise NotStreamable(USES_LENGTH)
-    return [as_sizes(step, y) for y in outputs]
-
-
-def _for_all_probes(x: Any) -> Any:
-    return x[..., None] if is_static(x) else x
-
-
-@rule("ConstantOfShape")
+@rule(generators.constant_of_shape)
 def constant_of_shape(step: Step, call: Call) -> list[Any]:
     sizes = [dimension(step, size) for size in sizes_of(step, call.args[0])]
     return per_frame(step, replace(call, args=[None]), Axes([], [range(len(sizes))]), sizes)
 
 
-@rule("Expand")
+@rule(shape.expand)
 def expand(step: Step, call: Call) -> Any:
     x, target = call.args
     if isinstance(x, Sizes):
@@ -139,7 +63,7 @@ def expand(step: Step, call: Call) -> Any:
     )
 
 
-@rule("Tile")
+@rule(shape.tile)
 def tile(step: Step, call: Call) -> Any:
     x, repeats = call.args[0], sizes_of(step, call.args[1])
     if isinstance(x, Sizes):
@@ -155,7 +79,7 @@ def tile(step: Step, call: Call) -> Any:
     )
     if None not in counts:
         return y
-    return op(step, call, "Expand", y, Sizes(np.where([[count is None] for count in counts], repeats, 1)))
+    return op(step, call, shape.expand, y, Sizes(np.where([[count is None] for count in counts], repeats, 1)))
 
 
 def counter(step: Step, length: Length, first: Any = 0, stride: Any = 1, dtype: Any = np.int64) -> Field:
@@ -167,7 +91,7 @@ def counter(step: Step, length: Length, first: Any = 0, stride: Any = 1, dtype: 
         return np.asarray(first, own) + at.astype(own) * np.asarray(stride, own)
 
     return Field(
-        "Range",
+        BY_FUNCTION[generators.range_],
         (length.rate,),
         jax.dtypes.canonicalize_dtype(dtype),
         {0: length},
@@ -176,7 +100,7 @@ def counter(step: Step, length: Length, first: Any = 0, stride: Any = 1, dtype: 
     )
 
 
-@rule("Range")
+@rule(generators.range_)
 def range_(step: Step, call: Call) -> Field:
     start, limit, delta = (sizes_of(step, x)[0] for x in call.args)
     first, stride = step.timeline.constant(start), step.timeline.constant(delta)
@@ -190,11 +114,11 @@ def range_(step: Step, call: Call) -> Field:
     return counter(step, step.timeline.length(count), first, stride, start.dtype)
 
 
-@rule("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
+@rule(arithmetic.less, arithmetic.greater, arithmetic.less_equal, arithmetic.greater_equal)
 def padding_mask(step: Step, call: Call) -> Any:
     """`position < length` holds for every frame, so it needs no length."""
-    name = call.op.name
-    at, total = call.args if name in ("Less", "GreaterOrEqual") else call.args[::-1]
+    function = call.op.function
+    at, total = call.args if function in (arithmetic.less, arithmetic.greater_equal) else call.args[::-1]
     if not (is_positional(at) and isinstance(total, Sizes) and len(at.lengths) == 1):
         return None
     ((axis, length),) = at.lengths.items()
@@ -206,51 +130,57 @@ def padding_mask(step: Step, call: Call) -> Any:
     if not step.timeline.holds(total.values >= length.values):
         return None
     beyond = np.zeros(total.shape, total.dtype)
-    return op(step, call, "GreaterOrEqual" if name in ("Less", "Greater") else "Less", at, beyond)
+    return op(
+        step,
+        call,
+        arithmetic.greater_equal if function in (arithmetic.less, arithmetic.greater) else arithmetic.less,
+        at,
+        beyond,
+    )
 
 
-@rule("Trilu")
+@rule(generators.trilu)
 def trilu(step: Step, call: Call) -> Any:
-    x, k = call.args[0], argument(call, "k")
+    x, k = call.args[0], call.given("k")
     lengths = time_axes(x)
     if lengths.keys() != {x.ndim - 2, x.ndim - 1} or isinstance(k, Timed | Sizes):
         return None
     ahead = distances(step, call, lengths[x.ndim - 2], lengths[x.ndim - 1])
     k = np.array(0) if k is None else k.reshape(())
-    kept = op(step, call, "GreaterOrEqual" if setting(call, "upper") else "LessOrEqual", ahead, k)
-    return op(step, call, "Where", kept, x, np.zeros((), x.dtype))
+    kept = op(step, call, arithmetic.greater_equal if call.get("upper") else arithmetic.less_equal, ahead, k)
+    return op(step, call, arithmetic.where, kept, x, np.zeros((), x.dtype))
 
 
 def distances(step: Step, call: Call, rows: Length, columns: Length) -> Field:
     """The position of each column, less that of each row."""
-    row = op(step, call, "Unsqueeze", counter(step, rows), axes=[1])
-    return op(step, call, "Sub", counter(step, columns), row)
+    row = op(step, call, shape.unsqueeze, counter(step, rows), axes=[1])
+    return op(step, call, arithmetic.subtract, counter(step, columns), row)
 
 
-@rule("Squeeze")
+@rule(shape.squeeze)
 def squeeze(step: Step, call: Call) -> Any:
     x = call.args[0]
-    if isinstance(x, Sizes) or setting(call, "axes"):
+    if isinstance(x, Sizes) or call.get("axes"):
         return None
     axes = [axis for axis, size in enumerate(x.shape) if size == 1 and axis not in x.lengths]
-    return op(step, call, "Squeeze", x, axes=axes) if axes else x
+    return op(step, call, shape.squeeze, x, axes=axes) if axes else x
 
 
-@rule("Flatten")
+@rule(shape.flatten)
 def flatten(step: Step, call: Call) -> Any:
-    x, axis = call.args[0], setting(call, "axis")
+    x, axis = call.args[0], call.get("axis")
     if isinstance(x, Sizes):
         return None
     sizes, axis = whole_shape(step, x), axis if axis == x.ndim else normalise(axis, x.ndim)
-    return op(step, call, "Reshape", x, Sizes(np.stack([sizes[:axis].prod(0), sizes[axis:].prod(0)])))
+    return op(step, call, shape.reshape, x, Sizes(np.stack([sizes[:axis].prod(0), sizes[axis:].prod(0)])))
 
 
-@rule("Reshape")
+@rule(shape.reshape)
 def reshape(step: Step, call: Call) -> Any:
     x = call.args[0]
     if not isinstance(x, Timed):
         return None
-    old, new = whole_shape(step, x), np.array(sizes_of(step, argument(call, "shape")), np.int64)
+    old, new = whole_shape(step, x), np.array(sizes_of(step, call.given("shape")), np.int64)
     inferred = None
     for axis, size in enumerate(map(step.timeline.constant, new)):
         new[axis] = old[axis] if size == 0 and not call.get("allowzero") else new[axis]
@@ -319,7 +249,7 @@ def _regrouped_field(step: Step, x: Field, sizes: list[Any], axis: int) -> Field
         return chosen.reshape(*sizes[:axis], -1, *sizes[axis + 1 :])
 
     return Field(
-        "Reshape",
+        BY_FUNCTION[shape.reshape],
         (*sizes[:axis], sizes[axis].rate, *sizes[axis + 1 :]),
         x.dtype,
         {axis: sizes[axis]},

@@ -1,6 +1,5 @@
-"""Running totals, and summaries of all frames so far."""
+"""Running totals, and frames at fixed places."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,69 +7,33 @@ import numpy as np
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.call import Call
-from onnx2jax.core.dtypes import highest, is_half, lowest
 from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.dispatch import mixing, setting
-from onnx2jax.pulse.rules.axes import GLOBAL_POOLS, reduced_axes
+from onnx2jax.ops.math.reductions import cum_prod, cum_sum
+from onnx2jax.pulse.dispatch import mixing
+from onnx2jax.pulse.generic import real_frames
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Running, Signal, Span
 
-# How two partial results combine, and the value that changes none.
-_MONOIDS: dict[str, tuple[Any, Any]] = {
-    "Sum": (jnp.add, lambda dtype: 0),
-    "Prod": (jnp.multiply, lambda dtype: 1),
-    "Max": (jnp.maximum, lowest),
-    "Min": (jnp.minimum, highest),
-}
 
-
-def _real_frames(step: Step, x: Signal, fill: Any) -> Any:
-    step.prime(x)
-    frames = untagged(step.masked(x, fill).array)
-    return frames.astype(np.float32) if is_half(x.dtype) else frames
-
-
-@mixing("CumSum", "CumProd")
+@mixing(cum_sum, cum_prod)
 def cumulative(step: Step, call: Call, x: Signal) -> Signal:
-    if setting(call, "reverse"):
+    if call.get("reverse"):
         raise NotStreamable("it runs backward along time")
-    combine, neutral = _MONOIDS[call.op.name.removeprefix("Cum")]
-    frames = _real_frames(step, x, neutral(x.dtype))
+    assert call.op.monoid is not None
+    frames, combine = real_frames(step, x, call.op.monoid), call.op.monoid.combine
     part = combine.reduce(frames, x.axis, frames.dtype, keepdims=True)
-    total = step.slot(jnp.full_like(part, neutral(x.dtype)))
+    total = step.slot("total", jnp.full_like(part, call.op.monoid.neutral(part.dtype)))
     y = combine(total.value, call(frames)[0])
     total.value = combine(total.value, part)
     return step.signal(y.astype(x.dtype), x.axis, x.length, x.delay)
-
-
-@mixing(
-    "ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean", "GlobalAveragePool", "GlobalMaxPool"
-)
-def reduce(step: Step, call: Call, x: Signal) -> Running | None:
-    averages = call.op.name in ("ReduceMean", "GlobalAveragePool")
-    if averages and not jnp.issubdtype(x.dtype, jnp.floating):
-        return None
-    kind = (
-        "Sum" if averages else "Max" if call.op.name in GLOBAL_POOLS else call.op.name.removeprefix("Reduce")
-    )
-    combine, neutral = _MONOIDS[kind]
-    frames = _real_frames(step, x, neutral(x.dtype))
-    part = untagged(replace(call, args=[frames, *call.args[1:]])()[0])
-    total = step.slot(jnp.full_like(part, neutral(x.dtype)))
-    y = total.value = combine(total.value, part)
-    if averages:  # each part is a mean over a whole step
-        seen = step.positions(x.span)[-1] + 1
-        y = y * (x.length.rate / seen).astype(y.dtype)
-    assert x.axis in reduced_axes(call)
-    return Running(y.astype(x.dtype), call.ctx.label)
 
 
 def _kept(step: Step, x: Signal, span: Span, wanted: Any, usable: Any) -> Any:
     """State that takes the frames at the positions `wanted` whenever `usable`, and else holds still."""
     step.prime(x)
     frames = untagged(step.pick(x, span, wanted))
-    kept = step.slot(jnp.zeros_like(frames))
+    kept = step.slot("kept", jnp.zeros_like(frames))
     kept.value = jnp.where(spread(usable, x.axis, x.ndim), frames, kept.value)
     return kept.value
 

@@ -10,13 +10,16 @@ from onnx2jax.core import flow
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.labels import Axes
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable
 from onnx2jax.ops.control.common import carriable, layout_of, single_boolean
+from onnx2jax.ops.math import arithmetic, generators
+from onnx2jax.ops.tensor import indexing, sequences, shape, slicing
 from onnx2jax.passes.prepare.prune import prune
-from onnx2jax.pulse.dispatch import Body, op, run_node, setting, unmerged
-from onnx2jax.pulse.framewise import Axes, meet
+from onnx2jax.pulse.dispatch import Body, op, run_node
+from onnx2jax.pulse.framewise import shared_axes
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Running, Signal, Sizes, Span, Stacked, Timed, depends_on_time, time_axes
@@ -48,22 +51,22 @@ def along_time(
     out_axes: Sequence[int],
 ) -> list[Any]:
     """Runs `body(state, frames)` on each frame. On a frame outside the sequence, the state holds still."""
-    inputs = [unmerged(step, x) if isinstance(x, Signal) else x for x in inputs]
+    inputs = [step.unmerged(x) if isinstance(x, Signal) else x for x in inputs]
     if any(time_axes(x).keys() - {axis} for x, axis in zip(inputs, axes, strict=True)):
         raise NotStreamable("an input has time on an axis that it does not scan")
     labels = [
         ["time" if own == axis else None for own in range(x.ndim)]
         for x, axis in zip(inputs, axes, strict=True)
     ]
-    meeting = meet(step, inputs, Axes(labels, []))["time"]
-    length = meeting.length
-    span = Span.step(length, length.least_delay if meeting.delay is None else meeting.delay)
+    time = shared_axes(step, inputs, Axes(labels, []))["time"]
+    length = time.length
+    span = Span.step(length, length.least_delay if time.delay is None else time.delay)
     step.prime(span)
     frames = [
         jnp.moveaxis(untagged(step.read(x, {axis: span})), axis, 0)
         for x, axis in zip(inputs, axes, strict=True)
     ]
-    slots = [step.slot(x) for x in carriable(initial)]
+    slots = [step.slot(f"state {index}", x) for index, x in enumerate(carriable(initial))]
 
     def trip(old: list[Any], current: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         real, frame = current
@@ -118,7 +121,7 @@ def loop_along_time(
         return step.interpreter.evaluate(rest, known | dict(zip(names, (*old, *frames), strict=False)))
 
     # The last input only sets the count of trips.
-    inputs = [*scanned.values(), op(step, call, "ConstantOfShape", Sizes(length.values[None]))]
+    inputs = [*scanned.values(), op(step, call, generators.constant_of_shape, Sizes(length.values[None]))]
     initial, rows = [state[index] for index in carried], [0] * (len(wanted) - len(carried))
     outputs = along_time(step, call, trip, initial, inputs, [0] * len(inputs), rows)
     results = dict(zip((*carried, *stacked, *appended), outputs, strict=True))
@@ -130,7 +133,7 @@ def _appended(graph: Graph, state: Sequence[Any]) -> dict[int, str]:
     items = {}
     for index in (index for index, x in enumerate(state) if isinstance(x, tuple)):
         old, node = graph.inputs[2 + index], graph.producers.get(graph.outputs[1 + index])
-        appends = node and node.kind == "SequenceInsert" and not any(node.inputs[2:])
+        appends = node and node.is_a(sequences.sequence_insert) and not any(node.inputs[2:])
         if (
             not (node and appends)
             or state[index]
@@ -148,14 +151,19 @@ def _frames_at_counter(
     """The results of `node` in all trips, if it takes frames of a sequence that move with the counter."""
     x = values.get(node.inputs[0])
     refusal = NotStreamable(f"in its body, {node.label} reads more than the frames at the counter")
-    indexing = prune(Graph((), graph.nodes, tuple(filter(None, node.inputs[1:]))))
-    free = set(indexing.captures) - values.keys() - {graph.inputs[0]}
-    if node.kind not in ("Gather", "Slice") or not isinstance(x, Timed) or free or len(x.lengths) > 1:
+    positions = prune(Graph((), graph.nodes, tuple(filter(None, node.inputs[1:]))))
+    free = set(positions.captures) - values.keys() - {graph.inputs[0]}
+    if (
+        not node.is_a(indexing.gather, slicing.slice_)
+        or not isinstance(x, Timed)
+        or free
+        or len(x.lengths) > 1
+    ):
         raise refusal
     (axis,), taken = x.lengths, []
     for trip in _TRIPS:
         given = values | {graph.inputs[0]: np.array(trip)}
-        for inner in indexing.nodes:
+        for inner in positions.nodes:
             given |= {} if inner.outputs[0] in values else run_node(step, inner, given)
         if (frames := _positions_taken(step.interpreter.bind(node, given), axis)) is None:
             raise refusal
@@ -164,9 +172,11 @@ def _frames_at_counter(
     steady = all(np.array_equal(y, first + stride * trip) for y, trip in zip(taken, _TRIPS, strict=True))
     if not steady or stride < 1 or first.min() < 0:
         raise refusal
-    starts = op(step, call, "Reshape", counter(step, length, 0, stride), np.array([-1, *[1] * first.ndim]))
-    y = op(step, call, "Gather", x, op(step, call, "Add", starts, first), axis=axis)
-    return op(step, call, "Transpose", y, perm=[axis, *range(axis), *range(axis + 1, y.ndim)])
+    starts = op(
+        step, call, shape.reshape, counter(step, length, 0, stride), np.array([-1, *[1] * first.ndim])
+    )
+    y = op(step, call, indexing.gather, x, op(step, call, arithmetic.add, starts, first), axis=axis)
+    return op(step, call, shape.transpose, y, perm=[axis, *range(axis), *range(axis + 1, y.ndim)])
 
 
 def _positions_taken(call: Call, axis: int) -> np.ndarray | None:
@@ -174,14 +184,14 @@ def _positions_taken(call: Call, axis: int) -> np.ndarray | None:
     x, *indices = call.args
     if not all(y is None or is_static(y) for y in indices):
         return None
-    if call.op.name == "Gather":
-        axes, frames = [setting(call, "axis")], indices[0]
+    if call.op.function is indexing.gather:
+        axes, frames = [call.get("axis")], indices[0]
     else:
         start, end, stride = (
             int(indices[0].flat[0]),
             int(indices[1].flat[0]),
-            (setting(call, "steps") or [1])[0],
+            (call.get("steps") or [1])[0],
         )
-        axes = setting(call, "axes") or list(range(indices[0].size))
+        axes = call.get("axes") or list(range(indices[0].size))
         frames = np.arange(start, end if abs(end - start) < _WIDEST_SLICE else start, stride)
     return frames if [normalise(own, x.ndim) for own in axes] == [axis] and frames.size else None

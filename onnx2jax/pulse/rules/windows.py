@@ -12,14 +12,22 @@ from onnx2jax.core.dtypes import lowest
 from onnx2jax.core.tagged import as_stored, permuted, untagged
 from onnx2jax.core.windows import Window, split_padding
 from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.math import signal
+from onnx2jax.ops.microsoft.fused import fused_conv
+from onnx2jax.ops.nn import conv, pooling
 from onnx2jax.ops.nn.conv import transposed_window
-from onnx2jax.pulse.dispatch import mixing, setting
-from onnx2jax.pulse.rules.axes import CONVOLUTIONS, POOLS
-from onnx2jax.pulse.rules.shapes import argument, dimension, fixed, sizes_of
+from onnx2jax.ops.quantised.conv import conv_integer, dequantised_conv, qlinear_conv
+from onnx2jax.ops.tensor import shape
+from onnx2jax.ops.vision import sampling
+from onnx2jax.pulse.dispatch import mixing
+from onnx2jax.pulse.sizes import dimension, fixed, sizes_of
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Signal, Span
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
+
+_CONVOLUTIONS = (conv.conv, conv_integer, qlinear_conv, dequantised_conv, fused_conv)
+_POOLS = (pooling.max_pool, pooling.average_pool, pooling.lp_pool)
 
 
 def _window(call: Call, kernel: Any) -> Window:
@@ -46,7 +54,7 @@ def _run(call: Call, frames: Any, **attributes: Any) -> Any:
 
 def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> tuple[int, Any]:
     """The frames added before the sequence and, at each probe, after it."""
-    mode = call.get("auto_pad", "NOTSET")
+    mode = call.get("auto_pad")
     if not mode.startswith("SAME"):
         return (0, 0) if mode == "VALID" else window.pads[index]
     frames, stride = x.length.values, window.strides[index]
@@ -56,14 +64,14 @@ def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> t
     ), after
 
 
-@mixing(*CONVOLUTIONS, *POOLS, margins=True)
+@mixing(*_CONVOLUTIONS, *_POOLS, margins=True)
 def slide(step: Step, call: Call, x: Signal) -> Signal:
     if call.ctx.wants(1):
         raise NotStreamable("its indices count the items of the whole sequence")
     if call.get("z") is not None:
         raise NotStreamable("it adds a tensor that has the length baked in")
     first = 1 if call.get("channels_last") else 2
-    kernel = call.get("kernel_shape") if call.op.name in POOLS else argument(call, "w").shape[2:]
+    kernel = call.get("kernel_shape") if call.op.function in _POOLS else call.given("w").shape[2:]
     index, window = _spatial(x, first), _window(call, kernel)
     if index >= len(kernel):
         raise NotStreamable("time is its channel axis, whose length is baked into it")
@@ -76,21 +84,21 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     length = step.strided(x, x.axis, stride, last + 1)
     if np.any(before + after >= extent) or call.get("ceil_mode"):
         step.timeline.require_frames(x.length, 0)
-    if call.op.name in POOLS and stride > 1 and not call.get("ceil_mode"):
+    if call.op.function in _POOLS and stride > 1 and not call.get("ceil_mode"):
         step.timeline.require_frames(length, 1)  # on less than one window, a pool may still give a frame
     frames, delay = step.slide(x, length, extent, stride, before, _outside(call, x))
-    others = window.auto_padded(x.shape[first : first + len(kernel)], call.get("auto_pad", "NOTSET"))
+    others = window.auto_padded(x.shape[first : first + len(kernel)], call.get("auto_pad"))
     y = _run(call, frames, auto_pad="NOTSET", pads=_with_pads(others, index, (0, 0)))
-    if call.op.name == "AveragePool" and (before or np.any(after) or call.get("ceil_mode")):
+    if call.op.function is pooling.average_pool and (before or np.any(after) or call.get("ceil_mode")):
         starts = step.offsets(Span.step(length, delay)) * stride - before
         y = _averaged_over_real_frames(step, call, x, y, window, starts, (before, after))
     return step.signal(y, x.axis, length, delay)
 
 
 def _outside(call: Call, x: Signal) -> Any:
-    if call.op.name == "MaxPool":
+    if call.op.function is pooling.max_pool:
         return lowest(x.dtype)
-    zero = argument(call, "x_zero")
+    zero = call.given("x_zero")
     return None if zero is None else untagged(zero).reshape(())
 
 
@@ -107,10 +115,10 @@ def _averaged_over_real_frames(
     return permuted(stored * spread(window.kernel[index] / count, axes[x.axis], x.ndim).astype(y.dtype), axes)
 
 
-@mixing("STFT", margins=True)
+@mixing(signal.stft, margins=True)
 def stft(step: Step, call: Call, x: Signal) -> Signal | None:
-    window, hop = argument(call, "window"), setting(call, "frame_step")
-    extent = setting(call, "frame_length") or (None if window is None else window.shape[0])
+    window, hop = call.given("window"), call.get("frame_step")
+    extent = call.get("frame_length") or (None if window is None else window.shape[0])
     if x.axis != 1 or extent is None:
         return None
     length = step.strided(x, 1, hop, (x.length.values - extent) // hop + 1)
@@ -132,14 +140,12 @@ def _overlap(
     return frames, delay, (before, (count - 1) * stride + extent - before - length.rate)
 
 
-@mixing("ConvTranspose")
+@mixing(conv.conv_transpose)
 def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
     if call.get("output_shape"):
         raise NotStreamable("its output_shape has the length baked in")
-    index, window = _spatial(x), _window(call, argument(call, "w").shape[2:])
-    window = transposed_window(
-        window, x.shape[2:], call.get("auto_pad", "NOTSET"), call.get("output_padding"), None
-    )
+    index, window = _spatial(x), _window(call, call.given("w").shape[2:])
+    window = transposed_window(window, x.shape[2:], call.get("auto_pad"), call.get("output_padding"), None)
     extent, stride, crops = window.extents[index], window.strides[index], window.pads[index]
     length = step.timeline.length((x.length.values - 1) * stride + extent - sum(crops))
     frames, delay, crops = _overlap(step, x, length, extent, stride, crops[0])
@@ -147,13 +153,13 @@ def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
     return step.signal(y, x.axis, length, delay)
 
 
-@mixing("Col2Im")
+@mixing(sampling.col2im)
 def fold(step: Step, call: Call, x: Signal) -> Signal | None:
     sizes = [dimension(step, size) for size in sizes_of(step, call.args[1])]
     timed = [index for index, size in enumerate(sizes) if isinstance(size, Length)]
     if len(timed) != 1:
         raise NotStreamable("its image_shape has the length baked in")
-    (index,), window = timed, _window(call, setting(call, "block_shape"))
+    (index,), window = timed, _window(call, call.get("block_shape"))
     length, extent, stride = sizes[index], window.extents[index], window.strides[index]
     assert isinstance(length, Length)
     one_block = [extent if axis == index else size for axis, size in enumerate(sizes)]
@@ -168,7 +174,7 @@ def fold(step: Step, call: Call, x: Signal) -> Signal | None:
     return step.signal(crop, 2 + index, length, delay)
 
 
-@mixing("DepthToSpace")
+@mixing(shape.depth_to_space)
 def depth_to_space(step: Step, call: Call, x: Signal) -> Signal:
     _spatial(x)
     block = call.get("blocksize")
@@ -177,7 +183,7 @@ def depth_to_space(step: Step, call: Call, x: Signal) -> Signal:
     )
 
 
-@mixing("SpaceToDepth")
+@mixing(shape.space_to_depth)
 def space_to_depth(step: Step, call: Call, x: Signal) -> Signal:
     _spatial(x)
     block = call.get("blocksize")

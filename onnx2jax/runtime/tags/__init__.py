@@ -6,12 +6,12 @@ A rule returns the operator's outputs, or None to let the operator run on plain 
 from typing import Any
 
 from onnx2jax.core.call import Call
-from onnx2jax.core.tagged import Measured, Padded, Permuted, Swept, Tagged, Wide
+from onnx2jax.core.tagged import LoopIndex, Measured, PaddedTensor, Permuted, Tagged, Wide
 from onnx2jax.runtime.tags import counter, layout, padding, wide
 
 _RULES: dict[Any, Any] = {
-    (Padded, Measured): padding.apply,
-    Swept: counter.apply,
+    (PaddedTensor, Measured): padding.apply,
+    LoopIndex: counter.apply,
     Wide: wide.apply,
     Permuted: layout.apply,
 }
@@ -19,9 +19,9 @@ _RULES: dict[Any, Any] = {
 
 def propagate(call: Call) -> list[Any]:
     tagged = [x for x in call.args if isinstance(x, Tagged)]
-    if tagged or call.op.widens:
+    if tagged or call.ctx.widens:
         for kind, rule in _RULES.items():
-            applies = any(isinstance(x, kind) for x in tagged) or (kind is Wide and call.op.widens)
+            applies = any(isinstance(x, kind) for x in tagged) or (kind is Wide and call.ctx.widens)
             if applies and (outputs := rule(call)) is not None:
                 return outputs
     return call()

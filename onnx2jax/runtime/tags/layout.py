@@ -5,31 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all
+from onnx2jax.core.axes import normalise_all
 from onnx2jax.core.call import Call
+from onnx2jax.core.labels import Along, axes_of
+from onnx2jax.core.registry import keyed_by_function
 from onnx2jax.core.tagged import Permuted, Tagged, permuted, untagged
-from onnx2jax.core.values import is_static
+from onnx2jax.core.values import Value, is_static
+from onnx2jax.ops.tensor import shape, slicing
+from onnx2jax.ops.vision.resize import resize
 
-Rule = Callable[[Call, Permuted], list[Any] | None]
-_RULES: dict[str, Rule] = {}
+_RULES: dict[Callable[..., object], Callable[[Call, Permuted], list[Value] | None]] = {}
+_rule = keyed_by_function(_RULES)
 
 
-def apply(call: Call) -> list[Any] | None:
+def apply(call: Call) -> list[Value] | None:
     if any(isinstance(x, Tagged) and not isinstance(x, Permuted) for x in call.args):
         return None
-    if call.op.elementwise:
-        return _elementwise(call)
-    lead = call.args[0] if call.op.name != "Concat" else next(x for x in call.args if isinstance(x, Permuted))
-    rule = None if call.op.domain else _RULES.get(call.op.name)
-    return rule(call, lead) if rule and isinstance(lead, Permuted) else None
+    if call.op.function in _RULES:
+        lead = next(x for x in call.args if isinstance(x, Permuted))
+        return _RULES[call.op.function](call, lead) if lead is call.args[0] or call.op.variadic else None
+    return _by_traits(call) if call.op.elementwise or isinstance(call.op.axes, Along) else None
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def decorate(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return decorate
+def _by_traits(call: Call) -> list[Value] | None:
+    """Runs the operator on its inputs as they lie in memory, with the axes that it names renumbered."""
+    if (axes := axes_of(call)) is None:
+        return None
+    rank, along = max(map(len, axes.inputs)), call.op.axes
+    lead = next((x for x in call.args if isinstance(x, Permuted) and x.ndim == rank), None)
+    if lead is None:
+        return None
+    args = [_stored_like(x, lead) if own else x for x, own in zip(call.args, axes.inputs, strict=True)]
+    if not isinstance(along, Along):
+        return _like(lead, call(*args))
+    stored = _stored_axes(lead, sorted(along.chosen(call)))
+    outputs = call(
+        *args, **{along.parameter: stored[0] if isinstance(call.get(along.parameter), int) else stored}
+    )
+    left = [axis for axis in lead.axes if axis not in stored or len(axes.outputs[0]) == rank]
+    return [y if y is None else permuted(y, [sorted(left).index(axis) for axis in left]) for y in outputs]
 
 
 def _stored_like(x: Any, lead: Permuted) -> Any:
@@ -50,26 +64,18 @@ def _like(x: Permuted, outputs: list[Any]) -> list[Any]:
     return [y if y is None or (is_static(y) and not y.ndim) else permuted(y, x.axes) for y in outputs]
 
 
-def _elementwise(call: Call) -> list[Any] | None:
-    rank = max(x.ndim for x in call.args if x is not None)
-    lead = next((x for x in call.args if isinstance(x, Permuted) and x.ndim == rank), None)
-    if lead is None or call.op.name == "CastLike":
-        return None
-    return _like(lead, call(*(_stored_like(x, lead) for x in call.args)))
-
-
-@_rule("Identity")
+@_rule(shape.identity)
 def _identity(call: Call, x: Permuted) -> list[Any]:
     return [x]
 
 
-@_rule("Transpose")
+@_rule(shape.transpose)
 def _transpose(call: Call, x: Permuted) -> list[Any] | None:
-    axes = normalise_all(call.get("perm", range(x.ndim)[::-1]), x.ndim)
+    axes = normalise_all(call.get("perm") or range(x.ndim)[::-1], x.ndim)
     return [permuted(x, axes)] if len(axes) == x.ndim else None
 
 
-@_rule("Concat")
+@_rule(shape.concat)
 def _concat(call: Call, x: Permuted) -> list[Any] | None:
     if any(other.ndim != x.ndim for other in call.args):
         return None
@@ -77,38 +83,14 @@ def _concat(call: Call, x: Permuted) -> list[Any] | None:
     return _like(x, call(*(_stored_like(other, x) for other in call.args), axis=axis))
 
 
-@_rule("Split")
-def _split(call: Call, x: Permuted) -> list[Any]:
-    return _like(x, call(x.array, axis=x.axes[normalise(call.get("axis", 0), x.ndim)]))
-
-
-@_rule("Slice")
+@_rule(slicing.slice_)
 def _slice(call: Call, x: Permuted) -> list[Any] | None:
     starts = call.get("starts")
     if not (isinstance(starts, list) or is_static(starts)):
         return None
-    return _like(x, call(x.array, axes=_stored_axes(x, call.get("axes") or range(np.size(starts)))))
+    return _like(x, call(x.array, axes=_stored_axes(x, slicing.sliced_axes(call))))
 
 
-@_rule("Pad")
-def _pad(call: Call, x: Permuted) -> list[Any]:
+@_rule(slicing.pad, resize)
+def _on_all_axes_by_default(call: Call, x: Permuted) -> list[Any]:
     return _like(x, call(x.array, axes=_stored_axes(x, call.get("axes") or range(x.ndim))))
-
-
-@_rule("Resize", "Upsample")
-def _resize(call: Call, x: Permuted) -> list[Any] | None:
-    if "axes" not in call.op.attributes:
-        return None
-    return _like(x, call(x.array, axes=_stored_axes(x, call.get("axes") or range(x.ndim))))
-
-
-@_rule("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
-def _reduce(call: Call, x: Permuted) -> list[Any] | None:
-    if not call.get("axes"):
-        return None
-    stored = _stored_axes(x, call.get("axes"))
-    outputs = call(x.array, axes=stored)
-    if call.get("keepdims", 1):
-        return _like(x, outputs)
-    kept = [axis for axis in x.axes if axis not in stored]
-    return [permuted(outputs[0], [sorted(kept).index(axis) for axis in kept])]

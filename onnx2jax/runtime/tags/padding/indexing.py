@@ -9,26 +9,28 @@ import numpy as np
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import int64, is_integer
-from onnx2jax.core.tagged import Padded, Wide, untagged
+from onnx2jax.core.tagged import PaddedTensor, Wide, untagged
 from onnx2jax.core.values import Array, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.tensor import indexing, selection
+from onnx2jax.ops.vision.suppression import non_max_suppression
 from onnx2jax.runtime.tags.padding.base import (
     Dim,
     NoRule,
-    dims,
     filled,
     fitted,
     matched,
-    provided,
-    room,
+    padded_size,
+    require_at_run_time,
     rule,
-    run,
+    run_padded,
     same,
     sized,
-    true,
+    sizes_of,
+    true_size,
     unchecked,
     varies,
-    whole,
+    with_padding,
 )
 
 
@@ -37,7 +39,7 @@ def _resolved(call: Call, indices: Any, sizes: Sequence[Dim]) -> Array:
 
     `sizes` are those of the indexed axes: one for all the indices, or one for each of their last axis.
     """
-    array = whole(indices)
+    array = with_padding(indices)
     if not is_integer(array.dtype):
         raise InvalidModel(f"indices must be integers, not {array.dtype}")
     if is_static(array) and not varies(*sizes):
@@ -45,116 +47,121 @@ def _resolved(call: Call, indices: Any, sizes: Sequence[Dim]) -> Array:
     array = array.saturated() if isinstance(array, Wide) else traced(untagged(array)).astype(int64())
     shape = (len(sizes),) if array.ndim else ()
     lengths, rooms = (
-        jnp.array([of(size) for size in sizes], array.dtype).reshape(shape) for of in (true, room)
+        jnp.array([of(size) for size in sizes], array.dtype).reshape(shape) for of in (true_size, padded_size)
     )
     within = (array >= -lengths) & (array < lengths)
-    real = indices.mask() if isinstance(indices, Padded) else np.True_
+    real = indices.mask() if isinstance(indices, PaddedTensor) else np.True_
     array = jnp.where(within & real, jnp.where(array < 0, array + lengths, array), rooms)
     if call.ctx.settings.check or (call.ctx.settings.bounded and is_static(indices)):
-        return provided(call, array, within | ~real, "an index is out of range")
+        return require_at_run_time(call, array, within | ~real, "an index is out of range")
     return array
 
 
 def _gathered(call: Call, data: Any, indices: Array, sizes: list[Dim]) -> list[Any]:
-    y = sized(run(unchecked(call), data, indices)[0], sizes)
+    y = sized(run_padded(unchecked(call), data, indices)[0], sizes)
     # Past the end a gather gives NaN, which is better not left lying in the padding.
-    return [sized(y.filled(0), sizes) if isinstance(y, Padded) and not isinstance(y.array, Wide) else y]
+    return [sized(y.filled(0), sizes) if isinstance(y, PaddedTensor) and not isinstance(y.array, Wide) else y]
 
 
-@rule("Gather")
+@rule(indexing.gather)
 def _gather(call: Call) -> list[Any]:
     x, indices = call.args
-    axis, sizes = normalise(call.get("axis", 0), x.ndim), dims(x)
+    axis, sizes = normalise(call.get("axis"), x.ndim), sizes_of(x)
     places = _resolved(call, indices, [sizes[axis]])
-    return _gathered(call, whole(x), places, [*sizes[:axis], *dims(indices), *sizes[axis + 1 :]])
+    return _gathered(call, with_padding(x), places, [*sizes[:axis], *sizes_of(indices), *sizes[axis + 1 :]])
 
 
 def _depth(x: Any, indices: Any) -> int:
-    if not indices.ndim or varies(depth := dims(indices)[-1]) or not 0 < depth <= x.ndim:
+    if not indices.ndim or varies(depth := sizes_of(indices)[-1]) or not 0 < depth <= x.ndim:
         raise NoRule
     return depth
 
 
-@rule("GatherND")
+@rule(indexing.gather_nd)
 def _gather_nd(call: Call) -> list[Any]:
     x, indices = call.args
-    depth, batch = _depth(x, indices), call.get("batch_dims", 0)
-    if varies(*dims(x)[:batch], *dims(indices)[:batch]) or batch + depth > x.ndim:
+    depth, batch = _depth(x, indices), call.get("batch_dims")
+    if varies(*sizes_of(x)[:batch], *sizes_of(indices)[:batch]) or batch + depth > x.ndim:
         raise NoRule
-    places = _resolved(call, indices, dims(x)[batch : batch + depth])
-    return _gathered(call, whole(x), places, [*dims(indices)[:-1], *dims(x)[batch + depth :]])
+    places = _resolved(call, indices, sizes_of(x)[batch : batch + depth])
+    return _gathered(call, with_padding(x), places, [*sizes_of(indices)[:-1], *sizes_of(x)[batch + depth :]])
 
 
 def _elements(call: Call, x: Any, indices: Any) -> tuple[Array, list[Dim]]:
     """Indices for GatherElements or ScatterElements, in no more room than the data has, and their sizes."""
     if indices.ndim != x.ndim:
         raise InvalidInput("indices must have the data's rank")
-    axis, sizes = normalise(call.get("axis", 0), x.ndim), dims(indices)
-    places = _resolved(call, indices, [dims(x)[axis]])
-    for other, (size, length) in enumerate(zip(dims(indices), dims(x), strict=True)):
+    axis, sizes = normalise(call.get("axis"), x.ndim), sizes_of(indices)
+    places = _resolved(call, indices, [sizes_of(x)[axis]])
+    for other, (size, length) in enumerate(zip(sizes_of(indices), sizes_of(x), strict=True)):
         if other != axis and varies(size, length):
             if not same(size, length):
-                places = provided(
-                    call, places, true(size) <= true(length), "the indices are larger than the data"
+                places = require_at_run_time(
+                    call, places, true_size(size) <= true_size(length), "the indices are larger than the data"
                 )
-            if varies(size) and room(size) > room(length):
-                sizes[other] = type(size)(size.value, room(length))
+            if varies(size) and padded_size(size) > padded_size(length):
+                sizes[other] = type(size)(size.value, padded_size(length))
     return fitted(places, sizes), sizes
 
 
-@rule("GatherElements")
+@rule(indexing.gather_elements)
 def _gather_elements(call: Call) -> list[Any]:
-    return _gathered(call, whole(call.args[0]), *_elements(call, *call.args))
+    return _gathered(call, with_padding(call.args[0]), *_elements(call, *call.args))
 
 
 def _scattered(call: Call, places: Array, sizes: list[Dim]) -> list[Any]:
     x, _, updates = call.args
     data, updates = (filled(x, 1), filled(matched(call, updates, sizes), 1))
-    return [sized(run(unchecked(call), data, places, updates)[0], dims(x))]
+    return [sized(run_padded(unchecked(call), data, places, updates)[0], sizes_of(x))]
 
 
-@rule("ScatterElements", "Scatter")
+@rule(indexing.scatter_elements)
 def _scatter_elements(call: Call) -> list[Any]:
     return _scattered(call, *_elements(call, *call.args[:2]))
 
 
-@rule("ScatterND")
+@rule(indexing.scatter_nd)
 def _scatter_nd(call: Call) -> list[Any]:
     x, indices, _ = call.args
     depth = _depth(x, indices)
     return _scattered(
-        call, _resolved(call, indices, dims(x)[:depth]), [*dims(indices)[:-1], *dims(x)[depth:]]
+        call, _resolved(call, indices, sizes_of(x)[:depth]), [*sizes_of(indices)[:-1], *sizes_of(x)[depth:]]
     )
 
 
-@rule("NonZero")
+@rule(selection.non_zero, selection.mask_indices)
 def _non_zero(call: Call) -> list[Any]:
-    if not isinstance(call.args[0], Padded) or (call.ctx.bound is None and not call.op.domain):
+    if not isinstance(call.args[0], PaddedTensor) or (call.ctx.bound is None and not call.op.pads):
         raise NoRule
-    return run(call, call.args[0].filled(0), *[None] * len(call.args[1:]))
+    return run_padded(call, call.args[0].filled(0), *[None] * len(call.args[1:]))
 
 
-@rule("Compress")
+@rule(selection.compress)
 def _compress(call: Call) -> list[Any]:
     x, condition = call.args
-    axis = call.get("axis", 0 if x.ndim == 1 else None)
-    if call.ctx.bound is None or condition.ndim != 1 or (axis is None and isinstance(x, Padded)):
+    axis = 0 if x.ndim == 1 and call.get("axis") is None else call.get("axis")
+    if call.ctx.bound is None or condition.ndim != 1 or (axis is None and isinstance(x, PaddedTensor)):
         raise NoRule
     condition = traced(untagged(filled(condition, False)))
-    if not isinstance(x, Padded):
-        return run(call, x, condition)
-    axis, sizes = normalise(axis, x.ndim), dims(x)
-    (y,) = run(call, whole(x), condition & (jnp.arange(condition.size) < true(sizes[axis])))
-    return [sized(y.array, [*sizes[:axis], dims(y)[axis], *sizes[axis + 1 :]])]
+    if not isinstance(x, PaddedTensor):
+        return run_padded(call, x, condition)
+    axis, sizes = normalise(axis, x.ndim), sizes_of(x)
+    (y,) = run_padded(
+        call, with_padding(x), condition & (jnp.arange(condition.size) < true_size(sizes[axis]))
+    )
+    return [sized(y.array, [*sizes[:axis], sizes_of(y)[axis], *sizes[axis + 1 :]])]
 
 
-@rule("NonMaxSuppression")
+@rule(non_max_suppression)
 def _non_max_suppression(call: Call) -> list[Any]:
     boxes, scores = call.args[:2]
     if call.ctx.bound is None or scores.ndim != 3:
         raise NoRule
-    boxes, floor = matched(call, boxes, [dims(scores)[0], dims(scores)[2], 4]), call.get("score_threshold")
-    if floor is None and isinstance(scores, Padded):
+    boxes, floor = (
+        matched(call, boxes, [sizes_of(scores)[0], sizes_of(scores)[2], 4]),
+        call.get("score_threshold"),
+    )
+    if floor is None and isinstance(scores, PaddedTensor):
         floor = np.array(-np.inf, np.float32)
-        scores = Padded(jnp.maximum(scores.array, jnp.finfo(scores.dtype).min), scores.shape)
-    return run(call, whole(boxes), filled(scores, -np.inf), score_threshold=floor)
+        scores = PaddedTensor(jnp.maximum(scores.array, jnp.finfo(scores.dtype).min), scores.shape)
+    return run_padded(call, with_padding(boxes), filled(scores, -np.inf), score_threshold=floor)

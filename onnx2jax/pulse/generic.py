@@ -1,0 +1,66 @@
+"""The rules that follow from an operator's traits."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.call import Call
+from onnx2jax.core.dtypes import is_half
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.traits import Monoid
+from onnx2jax.core.values import Array, is_static
+from onnx2jax.errors import NotStreamable
+from onnx2jax.ops.math.reductions import reduce_product
+from onnx2jax.pulse.sizes import as_sizes, sizes_of
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Running, Signal, Sizes
+
+USES_LENGTH = "it computes with the total length, which is not known until the stream ends"
+
+
+def within_domain(step: Step, call: Call) -> Call:
+    """One NaN in a frame that nobody reads would still reach the gradients of the weights."""
+
+    def harmless(index: int, x: object) -> object:
+        if not isinstance(x, Signal):
+            return x
+        safe = call.op.safe_item(call.op.parameter(index).name, x.dtype)
+        return x if safe is None else step.masked(x, safe)
+
+    return replace(call, args=list(itertools.starmap(harmless, enumerate(call.args))))
+
+
+def real_frames(step: Step, x: Signal, monoid: Monoid) -> Array:
+    step.prime(x)
+    frames = untagged(step.masked(x, monoid.neutral(x.dtype)).array)
+    return frames.astype(np.float32) if is_half(x.dtype) else frames
+
+
+def summary(step: Step, call: Call, x: Signal, monoid: Monoid) -> Running:
+    """A reduction over time, of the frames so far."""
+    part = untagged(call(real_frames(step, x, monoid))[0])
+    total = step.slot("total", jnp.full_like(part, monoid.neutral(part.dtype)))
+    y = total.value = monoid.combine(total.value, part)
+    if call.op.divides:  # each part is a mean over a whole step
+        seen = step.positions(x.span)[-1] + 1
+        y = y * (x.length.rate / seen).astype(y.dtype)
+    return Running(y.astype(x.dtype), call.ctx.label)
+
+
+def size_arithmetic(step: Step, call: Call) -> list[Sizes | np.ndarray]:
+    """Works an operator on sizes out at all probes."""
+    if not call.op.foldable or not all(x is None or isinstance(x, Sizes) or is_static(x) for x in call.args):
+        raise NotStreamable(USES_LENGTH)
+    call, x = replace(call, must_fold=True), call.args[0]
+    if call.op.elementwise:
+        outputs = call(
+            *(x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args)
+        )
+    elif call.op.function is reduce_product and x.ndim == 1 and not call.get("noop_with_empty_axes"):
+        outputs = [x.values.prod(0, keepdims=bool(call.get("keepdims")))]
+    elif not (outputs := call.moved(partial(sizes_of, step)) or []):
+        raise NotStreamable(USES_LENGTH)
+    return [as_sizes(step, y) for y in outputs]

@@ -1,0 +1,46 @@
+"""Ends a stream before its positions leave a table."""
+
+import numpy as np
+
+from onnx2jax.core.call import Call
+from onnx2jax.kernels.cpu.scheduling import after
+from onnx2jax.ops.microsoft import attention as contrib
+from onnx2jax.ops.nn import attention
+from onnx2jax.ops.tensor import indexing
+from onnx2jax.pulse.dispatch import before_frames, rule
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Span, is_positional
+
+_LONGEST_PROBE = 2**20
+
+
+@before_frames(indexing.gather, indexing.gather_elements)
+def gather(step: Step, call: Call) -> None:
+    _limit_to_table(step, call, call.given("indices"), call.args[0].shape[call.get("axis")])
+
+
+@before_frames(attention.rotary_embedding, contrib.rotary_embedding)
+def rotary(step: Step, call: Call) -> None:
+    _limit_to_table(step, call, call.given("position_ids"), call.given("cos_cache").shape[0])
+
+
+def _limit_to_table(step: Step, call: Call, indices: object, size: int) -> None:
+    if is_positional(indices) and len(indices.lengths) == 1:
+        ((axis, length),) = indices.lengths.items()
+        count = step.timeline.most_frames(length) or min(8 * size + 64, _LONGEST_PROBE)
+        spans = {axis: Span.over(length, np.arange(min(count, _LONGEST_PROBE)))}
+        first = step.recall("table", lambda: _first_outside(step.content(indices, spans), axis, size))
+        if first is not None:
+            step.timeline.limit(length, first, f"the table of {call.ctx.label} has {size} rows")
+
+
+@rule(after)
+def no_wait(step: Step, call: Call) -> object:
+    return call.args[0]
+
+
+def _first_outside(indices: np.ndarray | None, axis: int, size: int) -> int | None:
+    if indices is None:
+        return None
+    outside = np.nonzero((indices >= size) | (indices < -size))[axis]
+    return int(outside.min()) if outside.size else None

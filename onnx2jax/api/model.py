@@ -25,9 +25,10 @@ from onnx2jax.core.context import FAILED_CHECK, Settings
 from onnx2jax.core.placement import placement_of
 from onnx2jax.core.spec import Spec
 from onnx2jax.core.tracing import is_top_level
-from onnx2jax.core.values import fits_32_bits, is_static, x64_enabled
+from onnx2jax.core.values import Weights, fits_32_bits, is_static, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files import ModelSource, load, saving
+from onnx2jax.runtime.host import run_stages
 from onnx2jax.runtime.program import Lowered, Program
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -186,7 +187,7 @@ class Model:
             else:
                 # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
                 place = None if self._leaves else placement_of(inputs.values())
-                results = lowered.stages.run(inputs, self._weights(lowered, place=place), rng)
+                results = run_stages(lowered.stages, inputs, self._weights(lowered, place=place), rng)
             return jax.block_until_ready(results) if self._program.calls_back else results
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
@@ -197,7 +198,9 @@ class Model:
 
     def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
         weights, program = self._weights(lowered, mesh), self._program
-        results = with_auto_axes(mesh, lambda xs, key: lowered.stages.run(xs, weights, key), inputs, rng)
+        results = with_auto_axes(
+            mesh, lambda xs, key: run_stages(lowered.stages, xs, weights, key), inputs, rng
+        )
         pairs = zip(results, program.outputs.values(), strict=True)
         return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
 
@@ -219,6 +222,15 @@ class Model:
     def _checked_params(self) -> dict[str, Any]:
         """`jax.tree.map` can put anything in the leaves, so they are checked when they are used."""
         return self.with_params(self.params).params
+
+
+def program_of(model: Model) -> Program:
+    """For streams and the commands. It is no part of the public interface."""
+    return model._program
+
+
+def packed_weights(model: Model, lowered: Lowered) -> Weights:
+    return model._weights(lowered)
 
 
 def _names(names: Sequence[str] | str | None) -> list[str] | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, program_of
 from onnx2jax.api.signature import convert
 from onnx2jax.cli import options
 from onnx2jax.cli.oracle import OracleFailed
@@ -44,7 +44,7 @@ class InputMaker:
 
     def feeds(self, model: Model) -> tuple[dict[str, Any], list[str]]:
         """Every input, in its declared type, and the names of those that were made up."""
-        program, specs = model._program, model.inputs
+        program, specs = program_of(model), model.inputs
         symbols = {
             size: None for spec in specs.values() for size in spec.shape or () if isinstance(size, str)
         }

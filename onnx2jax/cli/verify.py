@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.api.model import Model, compile
+from onnx2jax.api.model import Model, compile, program_of
 from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.results import as_arrays
 from onnx2jax.cli.terminal import Report, progress, table
@@ -79,18 +79,18 @@ def _first_difference(
     path: Path, model: Model, wrong: Sequence[str], feeds: Mapping[str, Any], rng: Any, tolerance: float
 ) -> dict[str, Any] | None:
     """Runs both again, with every tensor of the main graph that leads to a wrong output as an output."""
-    loaded = model._program.loaded
+    loaded = program_of(model).loaded
     kinds = {name: node.op_type for node in loaded.skeleton.proto.graph.node for name in node.output if name}
     needed = loaded.graph.ancestors(wrong)
     nodes = [node for node in loaded.graph.nodes if node in needed]
     read = {*wrong, *(name for node in nodes for name in node.reads)}
     names = [name for node in nodes for name in node.outputs if name in kinds and name in read]
-    probe = compile(path, outputs=names, precision=model._program.settings.precision)
-    usable = probe._program.inputs | probe._program.optional_inputs
+    probe = compile(path, outputs=names, precision=program_of(model).settings.precision)
+    usable = program_of(probe).inputs | program_of(probe).optional_inputs
     got = probe.run({name: x for name, x in feeds.items() if name in usable}, rng=rng)
     want = oracle.Oracle(path, optimise=False, exposed=names).run(oracle.for_oracle(feeds), names)
     random = False  # since the last tensor that both have: an inlined function has more nodes than the file
-    for node in probe._program.graph.nodes:
+    for node in program_of(probe).graph.nodes:
         random |= any(inner.op.random for inner in Graph((), (node,), ()).walk())
         shared = [name for name in node.outputs if name in want]
         for name in shared:

@@ -110,6 +110,8 @@ class Call:
         if parameter.packer is not None:
             (args[index],) = Call(parameter.packer, [value], attributes, self.ctx)()
             return Role.AS_IS
+        if parameter.is_packed:
+            return Role.AS_IS
         shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, PaddedTensor)
         if parameter.role is Role.STATIC:
             if isinstance(value, Tagged | jax.Array):

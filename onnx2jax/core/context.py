@@ -89,6 +89,8 @@ class Context:
 
     def guarded(self, value: Any, ok: Array, message: str) -> Any:
         """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
+        # JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
+        logging.getLogger(jax.pure_callback.__module__).addFilter(_is_news)
         raise_unless = partial(_raise_unless, f"{self.label}: {message}")
         ok = jnp.all(ok) if self.live is None else jnp.all(ok) | ~self.live
         flag = jax.ShapeDtypeStruct((), bool)
@@ -119,7 +121,3 @@ def _raise_unless(message: str, ok: np.ndarray) -> np.ndarray:
 
 def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and FAILED_CHECK in str(record.exc_info[1]))
-
-
-# JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
-logging.getLogger(jax.pure_callback.__module__).addFilter(_is_news)

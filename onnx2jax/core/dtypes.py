@@ -73,3 +73,10 @@ def require_integers(name: str, tensor: Any) -> None:
     """An empty tensor passes whatever its type: exporters write one for an input that they omit."""
     if not is_integer(tensor.dtype) and not is_empty(tensor):
         raise InvalidModel(f"{name} must be integers, not {tensor.dtype}")
+
+
+def bits_of_type(dtype: np.dtype) -> int:
+    """In a file, types of fewer than 8 are packed."""
+    if dtype.itemsize > 1 or dtype.kind == "b":
+        return 8 * dtype.itemsize
+    return (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).bits

@@ -34,6 +34,7 @@ class Parameter:
     required: bool
     packer: "Operator | None" = None
     holds: Holds | None = None
+    is_packed: bool = False
 
     def from_static(self, value: Any) -> Any:
         """A static input in the Python form that its annotation names."""
@@ -149,7 +150,7 @@ class Operator(Traits):
     def prepacked(self, index: int) -> "Operator":
         """This operator, for a node whose input `index` has been through its packer."""
         inputs = list(self.inputs)
-        inputs[index] = dataclasses.replace(inputs[index], packer=None, role=Role.AS_IS)
+        inputs[index] = dataclasses.replace(inputs[index], packer=None, role=Role.AS_IS, is_packed=True)
         return dataclasses.replace(self, inputs=tuple(inputs))
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.dtypes import highest, is_float, lowest
+from onnx2jax.core.values import Array
 
 if TYPE_CHECKING:
     from onnx2jax.core.call import Call
@@ -29,7 +30,7 @@ def zero(dtype: np.dtype) -> np.ndarray:
 class Monoid:
     """How the results for two parts of an axis combine, and the item that changes no result."""
 
-    combine: jnp.ufunc
+    combine: Callable[[Array, Array], Array]
     neutral: Callable[[np.dtype], np.ndarray]
 
 

@@ -7,9 +7,9 @@ A sequence is a tuple, a map is a dict, and an empty optional is None.
 
 import enum
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,12 @@ Array: TypeAlias = Any
 
 Value: TypeAlias = "Array | Tagged | tuple[Value, ...] | dict[object, object] | None"
 """What a graph's edge holds."""
+
+Weights: TypeAlias = Mapping[str, object]
+"""The arguments of a program by name. Each is a tensor, or the pytree that a packer made of one."""
+
+Key: TypeAlias = jax.Array
+"""A JAX random key."""
 
 Single: TypeAlias = Annotated[Array, Holds.ONE_ITEM]
 """One value for the whole tensor, such as a scale. It does not broadcast."""
@@ -104,8 +110,12 @@ TEXT = np.dtypes.StringDType()
 _NARROWED = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32, "complex128": np.complex64}
 
 
-def is_static(value: Any) -> bool:
+def is_static(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray)
+
+
+def is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def is_text(value: Any) -> bool:

@@ -1,7 +1,4 @@
-"""Turns a model's proto into our graph: names made unique, functions inlined, stored tensors set aside.
-
-It reads the proto itself, because onnx-ir cannot read the map types that ZipMap exports declare.
-"""
+"""Turns a model's proto into our graph: names made unique, functions inlined, stored tensors set aside."""
 
 import hashlib
 from collections import ChainMap

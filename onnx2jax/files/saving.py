@@ -14,8 +14,8 @@ from typing import IO, Any
 import jax
 import numpy as np
 import onnx
-import onnx_ir as ir
 
+from onnx2jax.core.dtypes import bits_of_type
 from onnx2jax.core.placement import ALIGNMENT
 from onnx2jax.core.values import concrete
 from onnx2jax.errors import InvalidInput, Unsupported, listed
@@ -136,4 +136,4 @@ def _on_host(param: Any) -> np.ndarray:
 
 
 def _content(array: np.ndarray) -> bytes:
-    return ir.Tensor(array).tobytes()
+    return array.tobytes() if bits_of_type(array.dtype) >= 8 else onnx.numpy_helper.from_array(array).raw_data

@@ -5,9 +5,8 @@ from collections.abc import Sized
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.dtypes import bits_of_type, from_onnx
 from onnx2jax.core.placement import aligned
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel
@@ -43,7 +42,7 @@ def _numbers(
     external: ExternalData | None,
     raw: np.ndarray | None,
 ) -> np.ndarray:
-    bits = ir.DataType(tensor.data_type).bitwidth
+    bits = bits_of_type(dtype)
     size = -(-math.prod(shape) * bits // 8)
     if tensor.data_location == tensor.EXTERNAL and external is not None:
         content = external.read(tensor, size)
@@ -57,15 +56,15 @@ def _numbers(
             tensor.double_data,
             tensor.uint64_data,
         )
-        if size > 16 * sum(map(len, fields)):
+        if size > 16 * sum(map(len, fields)) or tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data is missing or short")
-        return ir.serde.TensorProtoTensor(tensor).numpy() if size else np.empty(shape, dtype)
+        return onnx.numpy_helper.to_array(tensor) if size else np.empty(shape, dtype)
     if content.size != size:
         raise ValueError(f"it has {content.size:,} bytes, not {size:,}")
     if bits >= 8:
         return content.view(dtype).reshape(shape)
     packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=content.tobytes())
-    return ir.serde.TensorProtoTensor(packed).numpy()
+    return onnx.numpy_helper.to_array(packed)
 
 
 def densify(sparse: onnx.SparseTensorProto, external: ExternalData) -> np.ndarray:

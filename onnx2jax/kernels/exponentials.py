@@ -30,10 +30,14 @@ def softmax(x: Array, axis: int = -1) -> Array:
     return powers / powers.sum(axis, keepdims=True)
 
 
-def masked_softmax(scores: Array) -> Array:
-    """Along the last axis. A row with nothing but -inf gives zeros, and a gradient of zero."""
+def masked_softmax(scores: Array, *, any_undefined: bool = False) -> Array:
+    """Along the last axis. A row with nothing but -inf gives zeros, and a gradient of zero.
+
+    With `any_undefined`, so does a row that holds NaN or +inf.
+    """
     peak = peak_of(jnp, scores, -1)
-    powers = jnp.exp(shifted(jnp, scores, peak, by=jnp.where(peak == -np.inf, 0, peak)))
+    below_peak = shifted(jnp, scores, peak, by=jnp.where(peak == -np.inf, 0, peak))
+    powers = jnp.exp(jnp.where(jnp.isfinite(peak), below_peak, -np.inf) if any_undefined else below_peak)
     total = powers.sum(-1, keepdims=True)
     return powers / jnp.where(total == 0, 1, total)
 

@@ -17,7 +17,7 @@ from onnx2jax.passes.prepare.training import attach_gradient_bodies, settle_drop
 from onnx2jax.passes.prepare.validate import validate
 from onnx2jax.passes.prepare.widening import mark_wide
 from onnx2jax.passes.rewrite import Pass
-from onnx2jax.passes.tune import fusion
+from onnx2jax.passes.tune import fusion, layers
 
 PREPARE: tuple[Pass, ...] = (
     restore_log_sum_exp,
@@ -30,9 +30,14 @@ PREPARE: tuple[Pass, ...] = (
 )
 """These keep ONNX's meaning, in values and in derivatives, where XLA would lose it."""
 
+TUNE_STREAMS: tuple[Pass, ...] = (fusion.fold_batch_norms, fusion.fuse_projections)
+"""The tuning that only does work on weights ahead of time, and so changes nothing in a stream's plan."""
+
 TUNE: tuple[Pass, ...] = (
-    fusion.fold_batch_norms,
-    fusion.fuse_projections,
+    layers.recover_attention,
+    layers.recover_gelu,
+    layers.recover_layer_norm,
+    *TUNE_STREAMS,
     fusion.expand_weights_late,
 )
 """These change only speed, memory and rounding."""

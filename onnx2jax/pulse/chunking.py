@@ -5,10 +5,9 @@ from dataclasses import replace
 from fractions import Fraction
 
 from onnx2jax.errors import Error, NotStreamable
-from onnx2jax.pulse.framewise import Uneven
 from onnx2jax.pulse.plan import Plan, Source
 from onnx2jax.pulse.ports import Port
-from onnx2jax.pulse.timeline import Misfit
+from onnx2jax.pulse.refusals import Misfit, Refusal, Uneven
 
 _LARGEST_UNIT = 2**17
 
@@ -76,7 +75,7 @@ def _other_rates(source: Source, ports: Mapping[str, Port], refusal: Uneven) -> 
             try:
                 _smallest_at_these_rates(source, changed)
             except Error as later:
-                if getattr(later, "nodes_passed", 0) <= refusal.nodes_passed:
+                if not isinstance(later, Refusal) or later.nodes_passed <= refusal.nodes_passed:
                     continue
             return changed
     return None

@@ -1,7 +1,8 @@
 """Walks a graph for one step, and finds each node's rule. A node that has none is refused."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,14 +14,24 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.labels import axes_of
 from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
+from onnx2jax.core.tagged import Permuted, Wide
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
 from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
-from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Running, Signal, Sizes, Timed, depends_on_time, time_axes
-from onnx2jax.pulse.timeline import Misfit
+from onnx2jax.pulse.refusals import Misfit, reworded
+from onnx2jax.pulse.step import Step, computed_on_host
+from onnx2jax.pulse.timed import (
+    Readable,
+    Running,
+    Signal,
+    Sizes,
+    Timed,
+    depends_on_time,
+    time_axes,
+    unwrapped,
+)
 from onnx2jax.runtime.interpreter import Blocked, blaming, scope_name
 from onnx2jax.runtime.tags import propagate
 
@@ -59,8 +70,9 @@ def apply(step: Step, call: Call) -> list[Any]:
     inputs = [*call.args, *(x for body in bodies for x in body.captured.values())]
     if not any(map(depends_on_time, inputs)):
         outputs = propagate(_plain(call))
-        step.remember(call, outputs)
-        return outputs
+        if bodies or not any(isinstance(x, Readable) for x in inputs):
+            return outputs
+        return [_readable(step, call, index, y) for index, y in enumerate(outputs)]
     running = next((x for x in inputs if isinstance(x, Running)), None)
     if running is not None and all(isinstance(x, Running) or not depends_on_time(x) for x in inputs):
         outputs = propagate(_plain(call))
@@ -74,6 +86,15 @@ def apply(step: Step, call: Call) -> list[Any]:
         raise NotStreamable(f"it needs the result of {running.source}, which needs the whole sequence")
     outputs = _timed(step, call, any(isinstance(x, Sizes) for x in call.args))
     return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _readable(step: Step, call: Call, index: int, y: object) -> object:
+    def content() -> np.ndarray | None:
+        args = [step.content(x, {}) for x in call.args]
+        return computed_on_host(call.args, args, lambda: replace(call, args=args, must_fold=True)()[index])
+
+    is_tensor = isinstance(y, jax.Array | Permuted | Wide)
+    return Readable(y, functools.cache(content)) if is_tensor else y
 
 
 def _edge(call: Call, y: Any) -> tuple[Signal, int] | None:
@@ -118,11 +139,7 @@ def _timed(step: Step, call: Call, has_sizes: bool) -> Any:
 def _plain(call: Call) -> Call:
     """The call as the interpreter would make it, with running values as they stand."""
     attributes = {k: x.plain() if isinstance(x, Body) else x for k, x in call.attributes.items()}
-    return replace(call, args=list(map(_current, call.args)), attributes=attributes)
-
-
-def _current(value: Any) -> Any:
-    return value.value if isinstance(value, Running) else value
+    return replace(call, args=list(map(unwrapped, call.args)), attributes=attributes)
 
 
 def op(step: Step, like: Call, function: Callable[..., object], *args: Any, **attributes: Any) -> Any:
@@ -153,7 +170,7 @@ class Body:
         return [values[name] for name in self.graph.outputs]
 
     def plain(self) -> Any:
-        values = {name: _current(x) for name, x in self.captured.items()}
+        values = {name: unwrapped(x) for name, x in self.captured.items()}
         return self.step.interpreter.bind(self.node.replace(inputs=()), values).attributes[self.name]
 
 
@@ -172,18 +189,16 @@ def run_node(step: Step, node: Node, values: Mapping[str, Any]) -> dict[str, Any
     return {name: y for name, y in zip(node.outputs, outputs, strict=False) if name}
 
 
-def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Callable[[str], bool]) -> list[Any]:
+def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Container[str]) -> list[Any]:
     """The outputs of the main graph. A refusal gains advice on where to cut."""
     for index, node in enumerate(graph.nodes):
         try:
             values |= run_node(step, node, values)
         except NotStreamable as refusal:
-            refusal.nodes_passed = index  # type: ignore[attr-defined]
-            if not isinstance(refusal, Misfit):
-                before = [name for name in _signals_before(graph, node, values) if cuttable(name)]
-                after = [name for name in node.outputs if cuttable(name) and name not in graph.outputs]
-                refusal.args = (f"{refusal}. {_cuts(before, after)}",)
-            raise
+            before = [name for name in _signals_before(graph, node, values) if name in cuttable]
+            after = [name for name in node.outputs if name in cuttable and name not in graph.outputs]
+            message = str(refusal) if isinstance(refusal, Misfit) else f"{refusal}. {_cuts(before, after)}"
+            raise reworded(refusal, message, index) from None
     return [values[name] for name in graph.outputs]
 
 
@@ -213,5 +228,4 @@ def _refusing(node: Node) -> Iterator[None]:
     except Blocked as blocked:
         raise NotStreamable(f"{blocked.node.label} cannot stream: {blocked.reason}") from None
     except NotStreamable as refusal:
-        refusal.args = (f"{node.label} cannot stream: {refusal}",)
-        raise
+        raise reworded(refusal, f"{node.label} cannot stream: {refusal}") from None

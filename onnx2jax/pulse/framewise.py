@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from onnx2jax.core.call import Call
 from onnx2jax.core.labels import Axes
 from onnx2jax.errors import NotStreamable
+from onnx2jax.pulse.refusals import Uneven
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes
+from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes, unwrapped
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
 
@@ -29,24 +30,15 @@ class SharedAxis:
     def joined(self, step: Step, other: "SharedAxis") -> "SharedAxis":
         if other.counted and not self.counted:
             return other.joined(step, self)
-        if self.outer * self.length.rate != other.outer * other.length.rate:
-            raise Uneven(self.outer * self.length.rate, other.outer * other.length.rate)
+        rates = self.outer * self.length.rate, other.outer * other.length.rate
+        if rates[0] != rates[1]:
+            raise Uneven(f"its inputs have {rates[0]} and {rates[1]} frames in a step", rates)
         if other.counted and other.outer != self.outer:
             raise NotStreamable("its inputs have time merged with other axes in different ways")
         equal = self.outer * self.length.values == other.outer * other.length.values
         step.timeline.require(equal, "its inputs differ in length along time")
         delays = [delay for delay in (self.delay, other.delay) if delay is not None]
         return replace(self, delay=max(delays, default=None))
-
-
-class Uneven(NotStreamable):
-    """Two tensors meet that have different rates."""
-
-    nodes_passed = 0
-
-    def __init__(self, *rates: int) -> None:
-        super().__init__("its inputs have {} and {} frames in a step".format(*rates))
-        self.rates = rates
 
 
 def shared_axes(
@@ -124,7 +116,7 @@ def _deferred(
         raise NotStreamable("it has two time axes, and one is merged with another axis")
 
     def dry_run() -> list[Any]:
-        frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else x for x in call.args]
+        frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else unwrapped(x) for x in call.args]
         spans = {label: Span.step(time.length, 0) for label, time in shared.items()}
         return [
             jnp.asarray(as_array(y)) if y is not None and call.ctx.wants(i) else None

@@ -1,30 +1,30 @@
 """A graph at one chunk size: its facts, and its step as a function of weights and state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Settings
 from onnx2jax.core.dtypes import is_float, lowest
-from onnx2jax.core.graph import Graph
 from onnx2jax.core.tagged import PaddedTensor, untagged
-from onnx2jax.core.values import is_host_only, traced
+from onnx2jax.core.values import Array, Weights, concrete, is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.pulse import rules  # noqa: F401
 from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.dispatch import run_graph
 from onnx2jax.pulse.ports import Fact, Port
+from onnx2jax.pulse.refusals import Misfit
 from onnx2jax.pulse.step import Clock, Step
-from onnx2jax.pulse.timed import Running, Signal, Sizes, Stacked, Timed
-from onnx2jax.pulse.timeline import Length, Misfit, Timeline
+from onnx2jax.pulse.timed import Readable, Running, Signal, Sizes, Stacked, Timed
+from onnx2jax.pulse.timeline import Length, Timeline
 from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
+from onnx2jax.runtime.program import Program
 
 State = dict[str, Any]
 
@@ -36,25 +36,26 @@ _BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argum
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """What is streamed. `content` gives a weight on the host, and `weights` has their types."""
+    """What is streamed. `contents` has the weights in ONNX's layout, and `packed` their types in a step."""
 
-    graph: Graph
-    output_names: tuple[str, ...]
-    constants: Mapping[str, Any]
-    weights: Mapping[str, Any]
-    content: Callable[[str], np.ndarray | None]
-    settings: Settings
-    cuttable: Callable[[str], bool]
+    program: Program
+    contents: Mapping[str, Array]
+    packed: Weights
     max_context: int | None
 
     @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return self.program.graph.outputs
+
+    @cached_property
     def required(self) -> frozenset[str]:
-        return find_static(self.graph, self.constants).required
+        return find_static(self.program.prepared, self.program.stored.constants).required
 
 
 class Plan:
-    """The static data of a `Stream`. Making one traces the step once, and refuses what cannot stream.
+    """The static data of a `Stream`. Making one refuses what cannot stream.
 
+    All is decided in one walk of the untuned graph. Steps then run the same nodes on packed weights.
     Lengths count the frames of the fastest input. A slower one has its share of them, rounded up or down.
     """
 
@@ -69,24 +70,27 @@ class Plan:
         self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
         self.size = int(size * ports[self.fastest].ratio)
         self._memo: dict[str, Any] = {}
-        jax.eval_shape(self._plan, source.weights, self._zeros(self.inputs))
+        weights = {
+            name: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+            for name, x in source.contents.items()
+        }
+        jax.eval_shape(self._plan, weights, self._zeros(self.inputs))
         self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
         self.advance = jax.jit(self._advance, donate_argnums=1)
 
     def _plan(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-        step, results = self._trace(weights, None, inputs, Clock(jnp.int32(0), jnp.int32(0)))
+        readable = {
+            name: Readable(x, partial(concrete, self.source.contents[name])) for name, x in weights.items()
+        }
+        step, results = self._trace(readable, None, inputs, Clock(jnp.int32(0), jnp.int32(0)), planning=True)
         self.timeline, self.priming_steps, self._widest = step.timeline, step.priming_steps, step.widest
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
         self.outputs = dict(zip(self.source.output_names, map(_fact, results), strict=True))
         self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
         self._delays = step.delays
-        # A vector is read inside another kernel, but a matrix would first be copied out of its bundle.
-        self.given = Bundle((weights, {name: inputs[name] for name in self.fixed}), lambda x: x.ndim < 2)
-        buffers = {name: slot.initial for name, slot in step.slots.items()}
-        self.changing = Bundle((np.zeros(2, np.int32), buffers), lambda x: x.size <= _BUNDLED_ITEMS)
-        state = [*buffers.values(), *(inputs[name] for name in self.fixed)]
+        state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
         self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
-        # The counter stops short of overflow. Masks do not mind, as they only compare it with the end.
+        # The counter stops short of overflow. That changes no mask, which only compares it with the end.
         self._flush = 2 + max(
             (abs(d) + int(np.abs(n.offsets).max())) // n.rate + 1 for n, d in step.delays.items()
         )
@@ -99,32 +103,44 @@ class Plan:
             most = (self._horizon - self._flush - 1) * length.rate
             self.timeline.limit(length, most, "its positions are counted in 32 bits")
 
+    @cached_property
+    def given(self) -> Bundle:
+        """A vector is read inside another kernel, but a matrix would first be copied out of its bundle."""
+        return Bundle((self.source.packed, self._zeros(self.fixed)), lambda x: x.ndim < 2)
+
+    @cached_property
+    def changing(self) -> Bundle:
+        state = jax.eval_shape(self.init, self.source.packed, self._zeros(self.fixed))
+        return Bundle((state["clock"], state["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
+
     def _length(self, timeline: Timeline, name: str) -> Length:
         share = Fraction(self.ports[name].ratio, self.ports[self.fastest].ratio)
         scaled = timeline.probes * share.numerator + (share.denominator - 1) * self._round_up
         return timeline.length(scaled // share.denominator)
 
     def _trace(
-        self, weights: Mapping[str, Any], buffers: Any, inputs: Mapping[str, Any], clock: Clock
+        self,
+        weights: Mapping[str, Any],
+        buffers: Any,
+        inputs: Mapping[str, Any],
+        clock: Clock,
+        planning: bool = False,
     ) -> tuple[Step, list[Any]]:
-        source, names = self.source, {id(x): name for name, x in weights.items() if isinstance(x, jax.Array)}
-        step = Step(
-            Timeline(self.size),
-            Interpreter(source.settings, source.required, jax.random.key(0)),
-            clock,
-            buffers,
-            source.max_context,
-            self._memo,
-            lambda x: source.content(names[id(x)]) if id(x) in names else None,
+        source, program = self.source, self.source.program
+        stages = program.lowered_for_streams.stages
+        graph, required = (
+            (program.prepared, source.required) if planning else (stages.graph, stages.static.required)
         )
-        values = {**source.constants, **weights, **inputs}
-        with onnx_semantics(source.settings):
+        interpreter = Interpreter(program.settings, required, jax.random.key(0))
+        step = Step(Timeline(self.size), interpreter, clock, buffers, source.max_context, self._memo)
+        values = {**program.stored.constants, **weights, **inputs}
+        with onnx_semantics(program.settings):
             for name, fact in self.streamed.items():
                 assert fact.axis is not None
                 values[name] = step.masked(
                     step.signal(inputs[name], fact.axis, self._length(step.timeline, name), 0)
                 )
-            results = run_graph(step, source.graph, values, source.cuttable)
+            results = run_graph(step, graph, values, program.graph.producers)
             return step, [_finished(step, *pair) for pair in zip(source.output_names, results, strict=True)]
 
     def _init(self, weights: Mapping[str, Any], fixed: Mapping[str, Any]) -> State:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import spread
-from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import Permuted, Wide, as_stored, permuted, untagged
 from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed
-from onnx2jax.pulse.timeline import Length, Misfit, Timeline
+from onnx2jax.pulse.refusals import Misfit
+from onnx2jax.pulse.timed import Field, Readable, Signal, Span, Spans, Timed, unwrapped
+from onnx2jax.pulse.timeline import Length, Timeline
 from onnx2jax.runtime.interpreter import Interpreter
 
 T = TypeVar("T")
@@ -45,8 +45,7 @@ class Clock:
 class Step:
     """With no `buffers`, every slot has its initial value.
 
-    `memo` lasts from one trace to the next, for what is slow to work out. `fetch` gives a weight's
-    content on the host, or None for any other value.
+    `memo` lasts from the planning to every later trace, for what is slow to work out or reads weights.
     """
 
     def __init__(
@@ -57,7 +56,6 @@ class Step:
         buffers: Mapping[str, Any] | None,
         max_context: int | None,
         memo: dict[str, Any],
-        fetch: Callable[[Any], np.ndarray | None],
     ) -> None:
         self.timeline, self.interpreter, self.clock = timeline, interpreter, clock
         self.max_context = max_context
@@ -67,10 +65,9 @@ class Step:
         self.counted: set[Length] = set()
         self.priming_steps = 0
         self.widest = 1
-        self._buffers, self._memo, self._fetch = buffers, memo, fetch
+        self._buffers, self._memo = buffers, memo
         self._uses = Counter[str]()
         self._histories: dict[tuple[Signal, int, Any], Any] = {}
-        self._origins: dict[int, tuple[Any, Call, int]] = {}
 
     def signal(self, array: Any, axis: int, length: Length, delay: int, **facts: Any) -> Signal:
         """A rule's result. It is delayed further if it would run ahead of what is known to exist."""
@@ -122,7 +119,7 @@ class Step:
         self.priming_steps = max(self.priming_steps, -(x.delay // x.length.rate))
 
     def recall(self, purpose: str, work: Callable[[], T]) -> T:
-        """`work()`, done in the first trace alone."""
+        """`work()`, done while planning alone."""
         if (key := self.key(purpose)) not in self._memo:
             self._memo[key] = work()
         return self._memo[key]
@@ -170,10 +167,10 @@ class Step:
         runs = stored.reshape(*shape[:axis], x.outer, -1, *shape[axis + 1 :]) if x.outer > 1 else stored
         time = axis + (x.outer > 1)
         if back:
-            key = x, back, id(fill)
+            key = x, back, None if fill is None else self.key("fill")  # histories of zeros are shared
             if key not in self._histories:
-                self._histories[key] = self._after_history(x, runs, time, back, fill), fill
-            runs = self._histories[key][0]
+                self._histories[key] = self._after_history(x, runs, time, back, fill)
+            runs = self._histories[key]
         first = back - (span.delay - x.delay)
         shape[axis] = x.outer * span.count
         return permuted(jax.lax.slice_in_dim(runs, first, first + span.count, axis=time).reshape(shape), axes)
@@ -225,46 +222,23 @@ class Step:
         if isinstance(value, Signal):
             return self.window(value, spans[value.axis])
         if not isinstance(value, Field):
-            return value
+            return unwrapped(value)
         done, key = {} if done is None else done, (value, *spans.items())
         if key not in done:
             routes = zip(value.operands, value.route(spans), strict=True)
             done[key] = value.compute([self.read(x, own, done) for x, own in routes], spans)
         return done[key]
 
-    def remember(self, call: Call, outputs: list[Any]) -> None:
-        """Notes how values with no time axis came about, in case `content` is asked for one."""
-        self._origins |= {id(y): (y, call, index) for index, y in enumerate(outputs)}
-
-    def content(self, value: Any, spans: Spans, done: dict[Any, Any] | None = None) -> np.ndarray | None:
+    def content(self, value: object, spans: Spans, done: dict[Any, Any] | None = None) -> np.ndarray | None:
         """`read` on the host, for a value that follows from positions, constants and weights; else None."""
-        if is_static(value) or isinstance(value, Signal):
-            return value if is_static(value) else None
-        done, key = {} if done is None else done, (id(value), *spans.items())
-        if key not in done:
-            done[key] = self._compute_content(value, spans, done)
-        return done[key]
-
-    def _compute_content(self, value: Any, spans: Spans, done: dict[Any, Any]) -> np.ndarray | None:
-        if isinstance(value, Field):
-            if value.delays:
-                return None
-            operands, routes = value.operands, value.route(spans)
-        elif id(value) in self._origins:
-            _, call, index = self._origins[id(value)]
-            operands, routes = call.args, [{}] * len(call.args)
-        else:
-            return self._fetch(value)
-        args = [
-            x if x is None else self.content(x, own, done) for x, own in zip(operands, routes, strict=True)
-        ]
-        if any(x is None and operand is not None for x, operand in zip(args, operands, strict=True)):
-            return None
-        if isinstance(value, Field):
-            result = value.compute(args, spans)
-        else:
-            result = replace(call, args=args, must_fold=True)()[index]
-        return result if is_static(result) else None
+        if not isinstance(value, Field):
+            return value if is_static(value) else value.content() if isinstance(value, Readable) else None
+        done, key = {} if done is None else done, (value, *spans.items())
+        if key not in done and not value.delays:
+            routes = zip(value.operands, value.route(spans), strict=True)
+            args = [self.content(x, own, done) for x, own in routes]
+            done[key] = computed_on_host(value.operands, args, lambda: value.compute(args, spans))
+        return done.get(key)
 
     def strided(self, x: Timed, axis: int, stride: int, counts: np.ndarray) -> Length:
         """The length of a result that takes one frame in `stride`, and has `counts` frames in all."""
@@ -273,6 +247,15 @@ class Step:
             reason = f"its stride of {stride} does not divide the {rate} frames that reach it in a step"
             raise Misfit(reason, stride // math.gcd(rate, stride))
         return self.timeline.length(counts)
+
+
+def computed_on_host(
+    operands: Sequence[object], contents: Sequence[np.ndarray | None], compute: Callable[[], object]
+) -> np.ndarray | None:
+    """`compute()`, if each operand has its content and the result is static."""
+    if any(content is None and x is not None for x, content in zip(operands, contents, strict=True)):
+        return None
+    return result if is_static(result := compute()) else None
 
 
 def as_array(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """`pulsify`, and the `Stream` that it returns."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -10,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import is_static
+from onnx2jax.core.values import is_static, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Live
@@ -47,7 +46,7 @@ def pulsify(
         raise InvalidInput(f"pulsify takes what onnx2jax.compile returns, not {type(model).__name__}")
     if max_context is not None and not is_count(max_context):
         raise InvalidInput(f"max_context must be a positive integer, not {max_context!r}")
-    program = model._program
+    program = program_of(model)
     specs = {
         name: completed(name, spec, program.graph, program.loaded.tensors)
         for name, spec in model.inputs.items()
@@ -62,35 +61,13 @@ def pulsify(
     first = int(sizes[streamed[0]])
     if isinstance(size, Mapping):
         ports |= {name: replace(ports[name], ratio=Fraction(int(sizes[name]), first)) for name in streamed}
-    lowered = program.lowered()
-    weights = model._weights(lowered)
-    source = Source(
-        lowered.stages.graph,
-        program.graph.outputs,
-        program.stored.constants,
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights),
-        _reader(weights, lambda: lowered.pack(program.stored.params)),
-        program.settings,
-        program.graph.producers.__contains__,
-        max_context and int(max_context),
-    )
+    weights = packed_weights(model, program.lowered_for_streams)
+    # Masks may be stored as tables. Under a transformation, those of the file are read.
+    params = {name: x for name, x in model.params.items() if not is_tracer(x)}
+    contents = program.stored.params | program.stored.buffers | params
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
+    source = Source(program, contents, types, max_context and int(max_context))
     return Stream(make_plan(source, ports, first, rates_given=isinstance(size, Mapping)), weights)
-
-
-def _reader(weights: Mapping[str, Any], as_in_the_file: Callable[[], Any]) -> Callable[[str], np.ndarray]:
-    """Gives a weight on the host, for masks that are stored as tables. It keeps no tracer."""
-    known = {
-        name: x
-        for name, x in weights.items()
-        if not isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array)
-    }
-    stored = functools.cache(as_in_the_file)
-
-    def content(name: str) -> np.ndarray:
-        with jax.core.eval_context():
-            return np.asarray(known[name] if name in known else stored()[name])
-
-    return content
 
 
 @jax.tree_util.register_pytree_node_class

@@ -8,6 +8,8 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from onnx2jax.core.registry import Operator
+from onnx2jax.core.tagged import Tagged, untagged
+from onnx2jax.core.values import Array
 from onnx2jax.pulse.timeline import Length
 
 
@@ -179,6 +181,16 @@ class Stacked:
     frames: Signal
 
 
+@dataclass(frozen=True, eq=False)
+class Readable(Tagged):
+    """A weight, or what follows from weights, while a stream is planned. `content` gives it on the host."""
+
+    content: Callable[[], np.ndarray | None]
+
+    def plain(self) -> Array:
+        return untagged(self.array)
+
+
 Timed = Signal | Field
 
 
@@ -186,6 +198,13 @@ def depends_on_time(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(depends_on_time, value))
     return isinstance(value, Signal | Field | Sizes | Running | Stacked)
+
+
+def unwrapped(value: Any) -> Any:
+    """A value with no time axis as the interpreter takes it, and a running one as it stands."""
+    return (
+        value.array if isinstance(value, Readable) else value.value if isinstance(value, Running) else value
+    )
 
 
 def time_axes(value: Any) -> Mapping[int, Length]:

@@ -10,17 +10,10 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import NotStreamable
+from onnx2jax.pulse.refusals import Misfit
 
 _FAR = 2**20  # float32 shape arithmetic is still exact here
 _LONGEST_PERIOD = 1024
-
-
-class Misfit(NotStreamable):
-    """The graph would stream with chunks `factor` times as long."""
-
-    def __init__(self, reason: str, factor: int = 1) -> None:
-        super().__init__(reason)
-        self.factor = factor
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph
 from onnx2jax.files import Loaded
 from onnx2jax.passes.analysis.stored import Stored, classify
-from onnx2jax.passes.pipeline import PREPARE, TUNE, run_passes, select_graph
+from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, select_graph
 from onnx2jax.passes.prepare.widening import needs_64_bits
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune.packing import split_packing
@@ -54,10 +55,20 @@ class Program:
         if overridden not in self._lowered:
             graph = replace(self.graph, inputs=(*self.graph.inputs, *sorted(overridden)))
             stored = self.stored.without(overridden)
-            self._lowered.setdefault(overridden, self.lower(run_passes(PREPARE, graph, stored), stored, TUNE))
+            prepared = run_passes(PREPARE, graph, stored) if overridden else self.prepared
+            self._lowered.setdefault(overridden, self._lower(prepared, stored, TUNE))
         return self._lowered[overridden]
 
-    def lower(self, prepared: Graph, stored: Stored, tuning: Iterable[Pass]) -> Lowered:
+    @cached_property
+    def prepared(self) -> Graph:
+        """The untuned graph."""
+        return run_passes(PREPARE, self.graph, self.stored)
+
+    @cached_property
+    def lowered_for_streams(self) -> Lowered:
+        return self._lower(self.prepared, self.stored, TUNE_STREAMS)
+
+    def _lower(self, prepared: Graph, stored: Stored, tuning: Iterable[Pass]) -> Lowered:
         packing, graph = split_packing(run_passes(tuning, prepared, stored), stored)
         packer = Packer(packing, stored.constants, stored.buffers, self.settings)
         return Lowered(

@@ -13,6 +13,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.values import Array
 from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products
+from onnx2jax.kernels.cpu.products import ByColumns
 
 Line = Sequence[Array]
 
@@ -29,7 +30,7 @@ def convolve(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     # Without the barrier, XLA pads again for each of the 16 reads.
     x = jax.lax.optimization_barrier(whole_tiles.padded(x, (1, 2)))
     tiles = _both_ways(_spread_input, list(Window.of((4, 4), (2, 2)).taps(x, (1, 2))), 4)
-    by_columns = isinstance(w, products.ByColumns)
+    by_columns = isinstance(w, ByColumns)
     kernels = _both_ways(_spread_kernel, jnp.split(w.array, 9, 1) if by_columns else jnp.split(w, 9), 3)
     equation = "atc,aoc->ato" if by_columns else "atc,aco->ato"
     sums = products.einsum(ctx, equation, jnp.stack(tiles).reshape(16, -1, x.shape[-1]), jnp.stack(kernels))

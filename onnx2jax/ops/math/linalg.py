@@ -1,15 +1,17 @@
 """Matrix products and determinants."""
 
 from collections.abc import Hashable
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import require_same_type
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, leading, product_axes
 from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import Tensor
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace, PackedBy, rank_of
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -18,7 +20,6 @@ from onnx2jax.kernels import products
 
 @op(
     "MatMul",
-    accepts=(products.ByColumns,),
     axes=product_axes(),
     ignores=zero,
     arithmetic="multiplies",
@@ -26,7 +27,30 @@ from onnx2jax.kernels import products
 )
 def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.pack_matrix)]) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
-    return products.matmul(ctx, a, b)
+    return products.dense(ctx, a, b)
+
+
+def activated_gemm(
+    ctx: Context,
+    a: Array,
+    b: Tensor,
+    c: Array | None,
+    activation: products.Activation | None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+) -> Array:
+    if not a.ndim or b.ndim != 2:
+        raise InvalidInput("A must have at least one axis, and B must be a matrix")
+    require_same_type(products.factor(jnp, ctx, a), b)
+    a, bias = (
+        a.mT if transA and a.ndim > 1 else a,
+        None if c is None or beta == 0 else c if beta == 1 else beta * c,
+    )
+    if alpha == 1:
+        return products.dense(ctx, a, b, bias, activation).astype(a.dtype)
+    return products.finished(alpha * products.dense(ctx, a, b), bias, activation).astype(a.dtype)
 
 
 def gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Array:
@@ -35,29 +59,20 @@ def gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Ar
 
 @op(
     "Gemm",
-    accepts=(products.ByColumns,),
     axes=product_axes("c"),
     ignores=zero,
     arithmetic="multiplies",
     learns=("a", "b", "c"),
 )
+@forwards(to=activated_gemm)
 def gemm(
     ctx: Context,
     a: Array,
-    b: Annotated[Array, PackedBy(gemm_matrix)],
+    b: Annotated[Tensor, PackedBy(gemm_matrix)],
     c: Array | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
+    **scaling: Any,
 ) -> Array:
-    if not a.ndim or b.ndim != 2:
-        raise InvalidInput("A must have at least one axis, and B must be a matrix")
-    y = matmul(ctx, a.mT if transA and a.ndim > 1 else a, b)
-    y = y if alpha == 1 else alpha * y
-    if c is not None and beta != 0:
-        y = y + jnp.broadcast_to(c if beta == 1 else beta * c, y.shape)
-    return y.astype(a.dtype)
+    return activated_gemm(ctx, a, b, c, None, **scaling)
 
 
 def _einsum_axes(call: Call) -> Axes:

@@ -14,7 +14,8 @@ from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Codes, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
-from onnx2jax.ops.nn.attention import Attended, attend, band, merge_heads, rotary_axes, rotate, split_heads
+from onnx2jax.kernels.attention import Band
+from onnx2jax.ops.nn.attention import Heads, merge_heads, rotary_axes, rotate, split_heads
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
 
@@ -65,12 +66,12 @@ def _masked_attention(
     mask_filter_value: float,
     scale: float,
     unidirectional: int,
-) -> Attended:
+) -> Heads:
     """`offset` is the first query's position. `used` counts the real keys of a cache of fixed size."""
     (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
     hard = None
     if unidirectional:  # ONNX Runtime never masks the last query, even where keys outnumber queries
-        hard = band(queries, keys, offset, right=0) | (jnp.arange(queries) == queries - 1)[:, None]
+        hard = Band(offset, right=0).mask(queries, keys) | (jnp.arange(queries) == queries - 1)[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
         heads = [
@@ -82,7 +83,7 @@ def _masked_attention(
     if mask is not None:  # a finite penalty, so that a row of nothing but padding still has an answer
         penalty = jnp.where(_visible(mask, batch, queries, keys, offset), 0, np.float32(mask_filter_value))
         bias = penalty if bias is None else bias + penalty
-    return attend(ctx, *heads, scale=scale or None, bias=bias, mask=hard)
+    return Heads(ctx, heads[0], heads[1], heads[2], scale or None, bias=bias, mask=hard)
 
 
 def _rotated_by_position(x: Array, offset: Any, width: int) -> Array:
@@ -127,14 +128,13 @@ def _self_attention(
     heads = query, _appended(past_key, key, length), _appended(past_value, value, length)
     used = None if length is None else offset + key.shape[2]
     options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
-    y = _masked_attention(ctx, heads, mask, bias, offset, used, **options).output
+    y = _masked_attention(ctx, heads, mask, bias, offset, used, **options).output()
     return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
 
 
 @op(
     "Attention",
     domain=MICROSOFT,
-    accepts=(products.ByColumns,),
     axes=PACKS_SEQUENCES,
     learns=("weights", "bias"),
 )
@@ -150,8 +150,7 @@ def attention(
     past_sequence_length: Array | None = None,
     **attributes: Any,
 ) -> list[Array]:
-    projected = products.matmul(ctx, x, weights)
-    projected = projected if bias is None else projected + bias
+    projected = products.dense(ctx, x, weights, bias)
     state = mask_index, past, attention_bias, past_sequence_length
     return _self_attention(ctx, projected, *state, **attributes)
 
@@ -171,7 +170,7 @@ def quantised_attention(
     past: Array | None = None,
     **attributes: Any,
 ) -> list[Array]:
-    projected = product(x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
+    projected = product(ctx, x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
     projected = projected.astype(bias.dtype)
     return _self_attention(ctx, projected, mask_index, past, **attributes)
 
@@ -251,8 +250,10 @@ def multi_head_attention(
         raise Unsupported("the output qk is not supported with a cache of fixed size")
     options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
     result = _masked_attention(ctx, [q, *seen], key_padding_mask, attention_bias, offset, used, **options)
-    scores = jnp.maximum(result.biased, jnp.finfo(query.dtype).min).astype(query.dtype)
-    return [merge_heads(result.output), *present, scores]
+    outputs = [merge_heads(result.output()), *present]
+    if ctx.wants(3):
+        outputs.append(jnp.maximum(result.scores().biased, jnp.finfo(query.dtype).min).astype(query.dtype))
+    return outputs
 
 
 @op(

@@ -40,7 +40,7 @@ class _Layer(NamedTuple):
 
     def apply(self, ctx: Context, expert: Array, x: Array) -> Array:
         w = self.weights[expert] if self.scales is None else self._dequantised(expert, self.scales[expert])
-        y = products.matmul(ctx, x, as_float(jnp, w).T)
+        y = products.dense(ctx, x, as_float(jnp, w).T)
         return y if self.bias is None else y + self.bias[expert]
 
     def _dequantised(self, expert: Array, scales: Array) -> Array:

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, across, leading, product_axes
 from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
@@ -16,6 +18,7 @@ from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 from onnx2jax.kernels import products
+from onnx2jax.kernels.windows import Filters
 from onnx2jax.ops.math import activations, linalg
 from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.nn import conv
@@ -84,7 +87,7 @@ def bias_add(x: Array, bias: Array, skip: Array) -> Array:
 def gemm_fast_gelu(
     ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.factor)], bias: Array | None = None
 ) -> Array:
-    return fast_gelu(products.matmul(ctx, a, b), bias)
+    return products.dense(ctx, a, b, bias, fast_gelu)
 
 
 def _arranged(xp: Namespace, x: Array, transposed: int, batch_second: int) -> Array:
@@ -102,7 +105,6 @@ def _right_factor(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, tra
 @op(
     "FusedMatMul",
     domain=MICROSOFT,
-    accepts=(products.ByColumns,),
     axes=product_axes(),
     ignores=zero,
     learns=("a", "b"),
@@ -116,7 +118,7 @@ def fused_matmul(
     transA: int = 0,
     transBatchA: int = 0,
 ) -> Array:
-    return alpha * products.matmul(ctx, _arranged(jnp, a, transA, transBatchA), b)
+    return alpha * products.dense(ctx, _arranged(jnp, a, transA, transBatchA), b)
 
 
 alias("TransposeMatMul", fused_matmul, MICROSOFT)
@@ -125,11 +127,11 @@ alias("TransposeMatMul", fused_matmul, MICROSOFT)
 @op(
     "FusedGemm",
     domain=MICROSOFT,
-    accepts=(products.ByColumns,),
     axes=product_axes("c"),
     ignores=zero,
     learns=("a", "b", "c"),
 )
+@forwards(to=linalg.activated_gemm)
 def fused_gemm(
     ctx: Context,
     a: Array,
@@ -140,19 +142,17 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
+    **scaling: Any,
 ) -> Array:
     activate = _activation(activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
-    return activate(linalg.gemm(ctx, a, b, c, alpha=alpha, beta=beta, transA=transA))
+    return linalg.activated_gemm(ctx, a, b, c, activate, **scaling)
 
 
 @op("FusedConv", domain=MICROSOFT, accepts=(Permuted,), axes=leading(1, "z"), learns=("w", "b"))
 def fused_conv(
     ctx: Context,
     x: Array,
-    w: Annotated[conv.Kernel, PackedBy(conv.pack_kernel)],
+    w: Annotated[Filters, PackedBy(conv.pack_kernel)],
     b: Array | None = None,
     z: Array | None = None,
     *,
@@ -172,11 +172,15 @@ def fused_conv(
     return permuted(_activation(activation, *activation_params)(y), axes)
 
 
-@op("CDist", domain=MICROSOFT, axes=lambda call: Axes([["row"], ["column"]], [["row", "column"]]))
+def _pair_axes(call: Call) -> Axes:
+    return Axes([["row"], ["column"]], [["row", "column"]])
+
+
+@op("CDist", domain=MICROSOFT, axes=_pair_axes)
 def distances(ctx: Context, a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     if metric not in ("sqeuclidean", "euclidean"):
         raise Unsupported(f"the metric {metric!r} is not supported")
     if a.ndim != 2 or b.ndim != 2:
         raise InvalidModel("A and B must be matrices")
-    squares = jnp.abs((a * a).sum(1)[:, None] - 2 * products.matmul(ctx, a, b.T) + (b * b).sum(1))
+    squares = jnp.abs((a * a).sum(1)[:, None] - 2 * products.dense(ctx, a, b.T) + (b * b).sum(1))
     return root(squares) if metric == "euclidean" else squares

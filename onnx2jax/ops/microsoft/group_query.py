@@ -1,6 +1,5 @@
 """GroupQueryAttention: a decoder's attention, over a cache in which each sequence has its own length."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.kernels.exponentials import masked_softmax
+from onnx2jax.kernels.attention import Band
 from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at
-from onnx2jax.ops.nn.attention import attend, band, merge_heads, split_heads
+from onnx2jax.ops.nn.attention import Heads, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
@@ -42,18 +41,6 @@ def _evicted(total: Array, capacity: Any, window: int) -> Array:
     """How many positions a sliding cache has dropped: it frees all of its slack at a time."""
     step = capacity - window + 1
     return step * -(-jnp.maximum(total - capacity, 0) // step)
-
-
-def _softmax_with(sink: Array | None) -> Callable[[Array], Array]:
-    """A sink is one more score in each head's denominator."""
-    if sink is None:
-        return masked_softmax
-
-    def softmax(scores: Array) -> Array:
-        column = jnp.broadcast_to(sink.astype(scores.dtype).reshape(-1, 1, 1), (*scores.shape[:-1], 1))
-        return masked_softmax(jnp.concatenate([scores, column], -1))[..., :-1]
-
-    return softmax
 
 
 def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
@@ -142,23 +129,29 @@ def group_query_attention(
     capacity = room + k.shape[2] if sliding_window_cache else jax.core.max_dim(room, total_sequence_length)
     k, v = (_extended(past, new, cached - start, capacity) for past, new in ((past_key, k), (past_value, v)))
     position = start + jnp.arange(capacity)
-    mask = (position < total)[:, None, None]
-    if causal:
-        mask &= band(queries, capacity, first - start, max(local_window_size - 1, -1), 0)
-        mask &= local_window_size != 0  # a window of no keys, where the band would have no limit
-    elif local_window_size >= 0:
+    if not causal and local_window_size >= 0:
         raise InvalidModel("local_window_size needs causal attention")
+    band = Band(first - start, max(local_window_size - 1, -1), 0) if causal else None
+    lengths = (total - start) * (local_window_size != 0)  # for a window of no keys, the band has no limit
     if attention_bias is not None:
         attention_bias = jnp.take_along_axis(attention_bias, position[:, None, None], 3, mode="clip")
-    softmax = _softmax_with(jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink)
-    result = attend(
-        ctx, q, k, v, scale=scale or None, softcap=softcap, bias=attention_bias, mask=mask, softmax=softmax
+    sink = jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
+    heads = Heads(
+        ctx,
+        q,
+        k,
+        v,
+        scale or None,
+        softcap=softcap,
+        bias=attention_bias,
+        band=band,
+        lengths=lengths,
+        sink=sink,
     )
-
     # Lengths that the cache cannot hold must not look like an answer.
     fits = (cached - start <= room) & (total - start <= capacity) & (total > 0)
     message = "seqlens_k does not fit the cache and total_sequence_length"
-    y = ctx.guarded(result.output, fits, message) if ctx.settings.check else result.output
+    y = ctx.guarded(heads.output(), fits, message) if ctx.settings.check else heads.output()
     y = jnp.where(fits[..., None], merge_heads(y), np.nan)
     if sliding_window_cache:
         rows = _evicted(total, room, local_window_size) - start + jnp.arange(room)
@@ -167,5 +160,6 @@ def group_query_attention(
         return [y, k, v]
     if sliding_window_cache or qk_output not in (1, 2):
         raise Unsupported("output_qk needs a qk_output of 1 or 2, and no sliding cache")
-    scores = result.weights if qk_output == 2 else jnp.where(mask, result.biased, 0)
+    _, _, biased, weights = heads.scores()
+    scores = weights if qk_output == 2 else jnp.where(biased == -np.inf, 0, biased)
     return [y, k, v, scores[..., :total_sequence_length].astype(query.dtype)]

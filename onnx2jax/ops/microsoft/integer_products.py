@@ -13,8 +13,9 @@ from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.kernels.integer import Matrix, pack_codes
 from onnx2jax.ops.quantised.codes import as_float, divide, dynamic_codes, encode, single
-from onnx2jax.ops.quantised.matmul import Matrix, PackedMatrix, joint_scale, pack_matrix, product
+from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 
 
 @op(
@@ -25,6 +26,7 @@ from onnx2jax.ops.quantised.matmul import Matrix, PackedMatrix, joint_scale, pac
     learns=("bias",),
 )
 def matmul_integer_to_float(
+    ctx: Context,
     a: Codes,
     b: PackedMatrix,
     a_scale: Array,
@@ -34,7 +36,7 @@ def matmul_integer_to_float(
     bias: Array | None = None,
 ) -> Array:
     # The optimiser puts here any two factors that followed the product, so they broadcast as in Mul.
-    y = product(a, a_zero, b, b_zero, jnp.float32(1)) * (as_float(jnp, a_scale) * as_float(jnp, b_scale))
+    y = product(ctx, a, a_zero, b, b_zero, jnp.float32(1)) * (as_float(jnp, a_scale) * as_float(jnp, b_scale))
     return (y if bias is None else y + bias).astype(a_scale.dtype)
 
 
@@ -46,14 +48,19 @@ def _dynamic_axes(call: Call) -> Axes:
 
 @op("DynamicQuantizeMatMul", domain=MICROSOFT, axes=_dynamic_axes, ignores=zero, learns=("bias",))
 def dynamic_quantize_matmul(
-    a: Array, b: PackedMatrix, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
+    ctx: Context,
+    a: Array,
+    b: PackedMatrix,
+    b_scale: Array,
+    b_zero: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
     codes, scale, zero = dynamic_codes(jnp, as_float(jnp, a))
-    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias).astype(a.dtype)
+    return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero, b_zero, bias).astype(a.dtype)
 
 
 def _pack_gemm_matrix(xp: Namespace, b: Array, *, transB: int = 0) -> Matrix:
-    return pack_matrix(xp, b.T if transB else b)
+    return pack_codes(xp, b.T if transB else b)
 
 
 @op(
@@ -82,10 +89,10 @@ def quantised_gemm(
         raise InvalidInput("A and B must be matrices")
     a, scale = a.T if transA else a, joint_scale(alpha * single(a_scale), b_scale)
     if y_scale is None and y_zero is None:
-        return product(a, a_zero, b, b_zero, scale, c)
+        return product(ctx, a, a_zero, b, b_zero, scale, c)
     if y_scale is None or y_zero is None:
         raise InvalidModel("y_scale and y_zero_point go together")
-    steps = product(a, a_zero, b, b_zero, divide(jnp, scale, single(y_scale)), c)
+    steps = product(ctx, a, a_zero, b, b_zero, divide(jnp, scale, single(y_scale)), c)
     return encode(jnp, steps, single(y_zero), y_zero.dtype, ctx.carried)
 
 

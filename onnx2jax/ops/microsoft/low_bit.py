@@ -1,30 +1,25 @@
 """Weights of 2, 4 and 8 bits with a scale for each block. They stay packed until they are used."""
 
-import math
 from dataclasses import replace
 from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, across
 from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import Array, Namespace, PackedBy, surely_at_most
+from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
-from onnx2jax.kernels.cpu.scheduling import after
+from onnx2jax.kernels.blockwise import blockwise_product, split_rows
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 from onnx2jax.ops.quantised.quantisers import repeat_blocks
 from onnx2jax.ops.tensor.indexing import gather_axes
-
-# A few rows spend their time on expanding weights, which is faster in pieces that stay in the cache.
-_FEW_ROWS, _CACHED_WEIGHTS = 16, 2**19
 
 # bitsandbytes' values for each code: a float of four bits, and the quantiles of a normal distribution.
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -50,36 +45,6 @@ def _by_column(xp: Namespace, x: Array | None, *, N: int) -> Array | None:
 
 
 ByColumn = Annotated[Array, PackedBy(_by_column)]
-
-
-def _split_rows(packed: Array, bits: int) -> Array:
-    """The codes in each row of bytes as rows of their own, in float32."""
-    shifts = np.arange(0, 8, bits, dtype=np.int32)[:, None]
-    codes = (jnp.asarray(packed, np.int32)[:, None] >> shifts) & (2**bits - 1)
-    return codes.astype(np.float32).reshape(-1, packed.shape[1])
-
-
-def _blockwise_product(
-    ctx: Context, a: Array, packed: Array, scales: Array, zeros: Array, bits: int
-) -> Array:
-    """`packed` is `[blocks, bytes of a block, features]`."""
-    blocks, depth, features = packed.shape[0], packed.shape[1] * 8 // bits, packed.shape[2]
-
-    def product(a: Array, packed: Array, scales: Array, zeros: Array) -> Array:
-        codes = _split_rows(packed.reshape(-1, features), bits).reshape(-1, depth, features)
-        return products.matmul(ctx, a, ((codes - zeros[:, None]) * scales[:, None]).reshape(-1, features))
-
-    wide = jnp.pad(as_float(jnp, a), [(0, 0)] * (a.ndim - 1) + [(0, blocks * depth - a.shape[-1])])
-    fitting = range(1, max(_CACHED_WEIGHTS // (depth * features), 1) + 1)
-    steps = blocks // max(count for count in fitting[:blocks] if blocks % count == 0)
-    if steps == 1 or ctx.settings.platform != "cpu" or not surely_at_most(math.prod(a.shape[:-1]), _FEW_ROWS):
-        return product(wide, packed, scales, zeros).astype(a.dtype)
-    pieces = [x.reshape(steps, -1, *x.shape[1:]) for x in (packed, scales, zeros)]
-    columns = jnp.moveaxis(wide.reshape(*a.shape[:-1], steps, blocks * depth // steps), -2, 0)
-    start = jnp.zeros((*a.shape[:-1], features), np.float32)
-    return flow.scan(lambda y, piece: (y + product(*piece), None), start, (columns, *pieces))[0].astype(
-        a.dtype
-    )
 
 
 @op("MatMulNBits", domain=MICROSOFT, axes=across(-1), learns=("bias",))
@@ -115,16 +80,18 @@ def matmul_n_bits(
     blocks = -(-K // max(block_size, 1))
     if b.shape[0] * 8 != blocks * block_size * bits or scales.shape[0] != blocks:
         raise InvalidModel(f"the weights or scales are not {blocks} blocks of {block_size} for each feature")
-    scales = after(ctx, as_float(jnp, scales), a)
+    scales = products.ordered_after(ctx, as_float(jnp, scales), a)
     if zero_points is None:
         zeros = jnp.full((blocks, 1), 2 ** (bits - 1), np.float32)
     else:
-        zeros = as_float(jnp, zero_points) if is_float(zero_points.dtype) else _split_rows(zero_points, bits)
+        zeros = as_float(jnp, zero_points) if is_float(zero_points.dtype) else split_rows(zero_points, bits)
     if g_idx is None:
-        y = _blockwise_product(ctx, a, jnp.asarray(b).reshape(blocks, -1, N), scales, zeros[:blocks], bits)
+        wide = jnp.pad(as_float(jnp, a), [(0, 0)] * (a.ndim - 1) + [(0, blocks * block_size - K)])
+        packed = jnp.asarray(b).reshape(blocks, -1, N)
+        y = blockwise_product(ctx, wide, packed, scales, zeros[:blocks], bits).astype(a.dtype)
     else:
         zeros, scales = (jnp.take(x, g_idx[:K], 0, mode="fill") for x in (zeros[:blocks], scales))
-        y = products.matmul(ctx, a, ((_split_rows(b, bits)[:K] - zeros) * scales).astype(a.dtype))
+        y = products.dense(ctx, a, ((split_rows(b, bits)[:K] - zeros) * scales).astype(a.dtype))
     return y if bias is None else y + bias
 
 
@@ -146,9 +113,9 @@ def matmul_bnb4(
     if quant_type not in _BNB4 or b.size != (N * K + 1) // 2:
         raise InvalidModel(f"it needs a quant_type of 0 or 1, and {(N * K + 1) // 2} bytes of weights")
     codes = split_words(jnp, b.reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]  # the high half comes first
-    scales = repeat_blocks(jnp, after(ctx, absmax.ravel(), a), 0, block_size, N * K)
+    scales = repeat_blocks(jnp, products.ordered_after(ctx, absmax.ravel(), a), 0, block_size, N * K)
     w = (jnp.take(_BNB4[quant_type], codes, mode="clip") * scales).reshape(N, K).astype(a.dtype)
-    return products.matmul(ctx, a, w.T if transB else w)
+    return products.dense(ctx, a, w.T if transB else w)
 
 
 def _rows_picked(call: Call) -> Axes:

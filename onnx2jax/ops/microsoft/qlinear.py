@@ -19,17 +19,10 @@ from onnx2jax.core.tagged import Permuted, as_stored, channels_first, permuted, 
 from onnx2jax.core.values import Array, Codes, Single
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidModel
+from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.nn import pooling
-from onnx2jax.ops.quantised.codes import (
-    as_float,
-    dequantised,
-    divide,
-    encode,
-    in_steps,
-    is_carried,
-    single,
-)
+from onnx2jax.ops.quantised.codes import as_float, dequantised, divide, encode, in_steps, single
 from onnx2jax.ops.tensor.shape import joining
 
 

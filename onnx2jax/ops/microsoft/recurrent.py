@@ -8,15 +8,16 @@ from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidModel
+from onnx2jax.kernels.integer import Matrix, pack_codes
 from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul
 from onnx2jax.ops.nn.recurrent import lstm, require_directions
-from onnx2jax.ops.quantised.matmul import Matrix, pack_matrix
 
 
 @dataclass(frozen=True)
 class _Projection:
     """Stands for a direction's matrix of gates."""
 
+    ctx: Context
     matrix: Matrix
     scale: Array
     zero_point: Array
@@ -26,12 +27,12 @@ class _Projection:
         return self.matrix.shape
 
     def __call__(self, x: Array) -> Array:
-        return dynamic_quantize_matmul(x, self.matrix, self.scale, self.zero_point)
+        return dynamic_quantize_matmul(self.ctx, x, self.matrix, self.scale, self.zero_point)
 
 
 def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
     require_directions(w)
-    return tuple(pack_matrix(xp, matrix) for matrix in w)
+    return tuple(pack_codes(xp, matrix) for matrix in w)
 
 
 Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]
@@ -63,7 +64,7 @@ def dynamic_quantize_lstm(
     if any(x.shape[:1] != (len(w),) for x in (w_scale, w_zero, r_scale, r_zero)) or len(r) != len(w):
         raise InvalidModel("each direction needs its weights, scales and zero points")
     inputs, states = (
-        tuple(_Projection(*parts) for parts in zip(*weights, strict=True))
+        tuple(_Projection(ctx, *parts) for parts in zip(*weights, strict=True))
         for weights in ((w, w_scale, w_zero), (r, r_scale, r_zero))
     )
     return lstm(ctx, x, inputs, states, b, sequence_lens, initial_h, initial_c, peepholes, **attributes)

@@ -13,6 +13,7 @@ from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Namespace, PackedBy, Static
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, Unsupported
+from onnx2jax.kernels.windows import Filters
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.nn import conv, stateful
 from onnx2jax.ops.tensor import indexing, shape
@@ -94,7 +95,7 @@ def _pack_channels_last_kernel(
 def nhwc_conv(
     ctx: Context,
     x: Array,
-    w: Annotated[conv.Kernel, PackedBy(_pack_channels_last_kernel)],
+    w: Annotated[Filters, PackedBy(_pack_channels_last_kernel)],
     b: Array | None = None,
     *,
     auto_pad: str = "NOTSET",

@@ -11,7 +11,7 @@ from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.kernels.products import matmul
+from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
 from onnx2jax.ops.ml.tables import (
     Floats,

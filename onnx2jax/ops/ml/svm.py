@@ -14,7 +14,7 @@ from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
-from onnx2jax.kernels.products import matmul
+from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.ops.ml.linear import columns, features
 from onnx2jax.ops.ml.scores import TRANSFORMS, both_classes, labelled, transformed
 from onnx2jax.ops.ml.tables import (

@@ -1,32 +1,21 @@
 """Softmax attention and rotary embeddings. Tensors with heads are `[batch, heads, sequence, size]`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context, Subgraph
-from onnx2jax.core.dtypes import available, is_float, is_half
+from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import RUNS_A_GRAPH, Axes, labelled
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Array, AsIs, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.kernels import products
+from onnx2jax.kernels.attention import Band, Scores, Scoring, attend, grouped_product, scores_of
 from onnx2jax.kernels.exponentials import masked_softmax
 from onnx2jax.ops.tensor.indexing import gather
-
-
-class Attended(NamedTuple):
-    """The output, and the `[batch, heads, queries, keys]` scores at each stage on the way to it."""
-
-    output: Array
-    scaled: Array
-    capped: Array
-    biased: Array
-    weights: Array
 
 
 def split_heads(x: Array, heads: int | None) -> Array:
@@ -43,66 +32,36 @@ def merge_heads(x: Array) -> Array:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def band(queries: Any, keys: Any, offset: Any = 0, left: int = -1, right: int = -1) -> Array:
-    """The mask in which query `i` sees keys `offset + i - left` to `offset + i + right`.
+class Heads:
+    """Attention by heads, in float32 or wider. There may be fewer key and value heads than query heads."""
 
-    A negative reach has no limit, so `right=0` is causal. `offset` is one number, or one for each item
-    of the batch.
-    """
-    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - jnp.asarray(offset).reshape(-1, 1, 1, 1)
-    return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    def __init__(
+        self, ctx: Context, query: Array, key: Array, value: Array, scale: float | None, **scoring: Any
+    ) -> None:
+        if query.shape[3] == 0 and scale is None:
+            raise InvalidInput("the heads are empty")
+        if any(not x.shape[1] or query.shape[1] % x.shape[1] for x in (key, value)):
+            raise InvalidInput(
+                f"{query.shape[1]} query heads do not share {key.shape[1]} key and value heads evenly"
+            )
+        if scoring.get("bias") is not None:
+            scoring["bias"] = jnp.broadcast_to(scoring["bias"], (*query.shape[:3], key.shape[2]))
+        self.ctx, self.dtype = ctx, query.dtype
+        working = jnp.promote_types(query.dtype, np.float32)
+        self.query, self.key, self.value = (x.astype(working) for x in (query, key.mT, value))
+        self.scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, **scoring)
 
+    def output(self) -> Array:
+        return attend(self.ctx, self.query, self.key, self.value, self.scoring).astype(self.dtype)
 
-def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
-    """`a @ b` by head, where neighbouring heads of `a` share one of `b`, which is not copied."""
-    (batch, heads, rows, inner), groups = a.shape, b.shape[1]
-    if not groups or heads % groups:
-        raise InvalidInput(f"{heads} query heads do not share {groups} key and value heads evenly")
-    stacked = a.reshape(batch, groups, heads // groups * rows, inner)
-    return products.matmul(ctx, stacked, b).reshape(batch, heads, rows, b.shape[3])
-
-
-def attend(
-    ctx: Context,
-    query: Array,
-    key: Array,
-    value: Array,
-    *,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    softmax: Callable[[Array], Array] = masked_softmax,
-) -> Attended:
-    """Scaled dot-product attention, with fewer key and value heads than query heads if need be.
-
-    `bias` is added to the scores, and `mask` is true where a query sees a key; both broadcast to
-    `[batch, heads, queries, keys]`. Scores are float32 or wider, and the output has the query's type.
-    """
-    if query.shape[3] == 0 and scale is None:
-        raise InvalidInput("the heads are empty")
-    working = np.float32 if is_half(query.dtype) else query.dtype
-    scale = query.shape[3] ** -0.5 if scale is None else scale
-    scaled = grouped_product(ctx, query.astype(working), key.astype(working).mT) * scale
-    capped = softcap * jnp.tanh(scaled / softcap) if softcap > 0 else scaled
-    biased = capped if bias is None else capped + jnp.broadcast_to(bias.astype(working), capped.shape)
-    biased = biased if mask is None else jnp.where(jnp.broadcast_to(mask, biased.shape), biased, -np.inf)
-    weights = softmax(biased).astype(working)
-    output = grouped_product(ctx, weights, value.astype(working))
-    return Attended(output.astype(query.dtype), scaled, capped, biased, weights)
+    def scores(self) -> Scores:
+        return scores_of(self.ctx, self.query, self.key, self.scoring)
 
 
-def _softmax_in(precision: int | None) -> Callable[[Array], Array]:
-    """`softmax_precision` can only widen: the scores are float32 at least."""
-    if precision is None or available(np, precision) != np.float64:
-        return masked_softmax
-    return lambda scores: masked_softmax(scores.astype(available(jnp, precision)))
-
-
-def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array]:
+def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array | None]:
     """Keys past the end of a short `attn_mask` are hidden."""
     if given is None:
-        return None, jnp.array(True)
+        return None, None
     given = jnp.atleast_1d(given)
     is_mask, missing = given.dtype == np.bool_, keys - given.shape[-1]
     given = given if is_mask or is_float(given.dtype) else given.astype(np.float32)
@@ -156,18 +115,18 @@ def attention(
     if past_key is not None and past_value is not None:
         key, value = jnp.concatenate([past_key, key], 2), jnp.concatenate([past_value, value], 2)
         offset = past_key.shape[2]
-    queries, keys = query.shape[2], key.shape[2]
-    bias, mask = _bias_and_mask(attn_mask, keys)
-    if nonpad_kv_seqlen is not None:
-        offset = nonpad_kv_seqlen - queries
-        mask = mask & (jnp.arange(keys) < nonpad_kv_seqlen.reshape(-1, 1, 1, 1))
-    if is_causal or max(left_window_size, right_window_size) >= 0:
-        mask = mask & band(queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
-    softmax = _softmax_in(softmax_precision)
-    y, *stages = attend(
-        ctx, query, key, value, scale=scale, softcap=softcap, bias=bias, mask=mask, softmax=softmax
-    )
-    return [merge_heads(y) if q.ndim == 3 else y, key, value, stages[qk_matmul_output_mode].astype(q.dtype)]
+    bias, mask = _bias_and_mask(attn_mask, key.shape[2])
+    start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - query.shape[2]
+    band = Band(start, left_window_size, 0 if is_causal else right_window_size)
+    hiding = {
+        "mask": mask,
+        "band": band if max(band.left, band.right) >= 0 else None,
+        "lengths": nonpad_kv_seqlen,
+    }
+    least = available(jnp, softmax_precision or np.float32)  # it can only widen
+    heads = Heads(ctx, query, key, value, scale, softcap=softcap, bias=bias, softmax_type=least, **hiding)
+    scores = heads.scores()[qk_matmul_output_mode].astype(q.dtype) if ctx.wants(3) else None
+    return [merge_heads(heads.output()) if q.ndim == 3 else heads.output(), key, value, scores]
 
 
 def rotate(x: Array, cos: Array, sin: Array, *, interleaved: int = 0) -> Array:
@@ -237,10 +196,9 @@ def flex_attention(
     score_mod: Subgraph | None = None,
     softmax_precision: int | None = None,
 ) -> Array:
-    def softmax(scores: Array) -> Array:
-        stated = scores.astype(available(jnp, softmax_precision or scores.dtype))
-        stated = _modified(stated, score_mod)
-        weights = masked_softmax(stated.astype(jnp.promote_types(stated.dtype, scores.dtype)))
-        return _modified(weights.astype(stated.dtype), prob_mod)
-
-    return attend(ctx, q, k, v, scale=scale, softmax=softmax).output
+    heads = Heads(ctx, q, k, v, scale)
+    scores = heads.scores().scaled
+    stated = _modified(scores.astype(available(jnp, softmax_precision or scores.dtype)), score_mod)
+    weights = masked_softmax(stated.astype(jnp.promote_types(stated.dtype, scores.dtype)))
+    weights = _modified(weights.astype(stated.dtype), prob_mod)
+    return grouped_product(ctx, weights.astype(scores.dtype), heads.value).astype(q.dtype)

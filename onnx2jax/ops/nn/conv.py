@@ -1,41 +1,35 @@
-"""Conv and ConvTranspose. The CPU gets lowerings of our own; a GPU or TPU gets XLA's."""
+"""Conv and ConvTranspose."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any
 
 import jax
-import numpy as np
 
-from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.labels import leading
-from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.tagged import Permuted, channels_first, channels_last, untagged
+from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import Permuted, untagged
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.core.windows import Ints, Window, split_padding
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.kernels import products
-from onnx2jax.kernels.cpu import conv as conv_cpu
-from onnx2jax.kernels.cpu.conv import Kernel
+from onnx2jax.kernels import windows
+from onnx2jax.kernels.windows import Filters
 
 
 def pack_kernel(
     xp: Namespace, ctx: Context, w: Array, *, group: int = 1, strides: Ints = None, dilations: Ints = None
-) -> Kernel:
+) -> Filters:
     if w.ndim < 3 or group < 1 or w.shape[0] % group:
         raise InvalidModel(f"a kernel of shape {list(w.shape)} does not fit {group} groups")
-    if ctx.settings.platform != "cpu":
-        return Kernel(products.factor(xp, ctx, w), w.shape, "xla")
-    return conv_cpu.pack(xp, ctx, w, Window.of(w.shape[2:], strides, dilations), group)
+    return windows.pack_filters(ctx, xp, w, Window.of(w.shape[2:], strides, dilations), group)
 
 
 @op("Conv", accepts=(Permuted,), axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
 def conv(
     ctx: Context,
     x: Array,
-    w: Annotated[Kernel, PackedBy(pack_kernel)],
+    w: Annotated[Filters, PackedBy(pack_kernel)],
     b: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -48,18 +42,7 @@ def conv(
     window = Window.of(w.shape[2:], strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     _check(x, w.shape[1] * group, window, kernel_shape)
     window.output_sizes(x.shape[2:])
-    if w.form != "xla":
-        y = conv_cpu.convolve(ctx, channels_last(x), w, window, group)
-        return channels_first(y if b is None else y + untagged(b))
-    convolve = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=window.strides,
-        padding=window.pads,
-        rhs_dilation=window.dilations,
-        feature_group_count=group,
-    )
-    y = products.contract(ctx, convolve, untagged(x), w.array)
-    return y if b is None else y + spread(b, 1, y.ndim)
+    return windows.convolve(ctx, x, w, untagged(b), window, group)
 
 
 def _check(x: Array, channels: int, window: Window, kernel_shape: Ints) -> None:
@@ -71,7 +54,7 @@ def _check(x: Array, channels: int, window: Window, kernel_shape: Ints) -> None:
 
 def pack_transposed_kernel(
     xp: Namespace, ctx: Context, w: Array, *, group: int = 1, strides: Ints = None, dilations: Ints = None
-) -> Kernel:
+) -> Filters:
     if w.ndim < 3 or group < 1 or w.shape[0] % group:
         raise InvalidModel(f"a kernel of shape {list(w.shape)} does not fit {group} groups")
     inputs, outputs, *sizes = w.shape
@@ -80,13 +63,8 @@ def pack_transposed_kernel(
         w.reshape(group, inputs // group, outputs, *sizes).swapaxes(1, 2).reshape(-1, inputs // group, *sizes)
     )
     mirrored = xp.flip(swapped, tuple(range(2, w.ndim)))
-    if ctx.settings.platform != "cpu":
-        return Kernel(products.factor(xp, ctx, mirrored), w.shape, "xla")
-    return Kernel(
-        conv_cpu.pack_phases(xp, ctx, mirrored, Window.of(sizes, strides, dilations), group),
-        w.shape,
-        "phases",
-    )
+    packed = windows.pack_mirrored(ctx, xp, mirrored, Window.of(sizes, strides, dilations), group)
+    return Filters(packed, w.shape, "transposed")
 
 
 def transposed_window(
@@ -116,7 +94,7 @@ def transposed_window(
 def conv_transpose(
     ctx: Context,
     x: Array,
-    w: Annotated[Kernel, PackedBy(pack_transposed_kernel)],
+    w: Annotated[Filters, PackedBy(pack_transposed_kernel)],
     b: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -131,37 +109,4 @@ def conv_transpose(
     window = Window.of(w.shape[2:], strides, dilations, pads)
     _check(x, w.shape[0], window, kernel_shape)
     window = transposed_window(window, x.shape[2:], auto_pad, output_padding, output_shape)
-    if w.form != "xla":
-        y = conv_cpu.convolve_phases(ctx, channels_last(x), w.array, window, group)
-        return channels_first(y if b is None else y + untagged(b))
-    convolve = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=[1] * len(window.kernel),
-        padding=[
-            (extent - 1 - a, extent - 1 - b)
-            for extent, (a, b) in zip(window.extents, window.pads, strict=True)
-        ],
-        lhs_dilation=window.strides,
-        rhs_dilation=window.dilations,
-        feature_group_count=group,
-    )
-    y = products.contract(ctx, convolve, untagged(x), w.array)
-    return y if b is None else y + spread(b, 1, y.ndim)
-
-
-@op("FoldBatchNorm", domain=INTERNAL, upcast=True, axes="it works on weights")
-def fold_batch_norm(
-    xp: Namespace,
-    w: Array,
-    scale: Array,
-    shift: Array,
-    mean: Array,
-    variance: Array,
-    b: Array | None = None,
-    *,
-    epsilon: float,
-) -> list[Array]:
-    """The kernel and bias of a convolution with the batch normalisation after it."""
-    gain = scale / xp.sqrt(variance + np.asarray(epsilon, variance.dtype))
-    bias = shift + gain * (-mean if b is None else b - mean)
-    return [(w * spread(gain, 0, w.ndim)).astype(w.dtype), bias.astype(w.dtype)]
+    return windows.convolve_transposed(ctx, x, w.array, untagged(b), window, group)

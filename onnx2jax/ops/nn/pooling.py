@@ -1,6 +1,5 @@
 """Pools. They work on their input as it lies in memory, channels first or last."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import int64, lowest
+from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
@@ -21,10 +19,9 @@ from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
 from onnx2jax.core.traits import MAXIMUM, SUM, zero
 from onnx2jax.core.values import Array, Static, is_symbolic
 from onnx2jax.core.windows import Ints, Window
+from onnx2jax.kernels.windows import pool
 from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.math.reductions import mean_over
-
-_MOST_TAPS = 32
 
 
 def rounded_up(window: Window, sizes: Sequence[Any], ceil_mode: int) -> Window:
@@ -42,21 +39,6 @@ def rounded_up(window: Window, sizes: Sequence[Any], ceil_mode: int) -> Window:
             after = last * stride + extent - size - before
         pads.append((before, after))
     return replace(window, pads=tuple(pads))
-
-
-def _pool(ctx: Context, x: Array, axes: Sequence[int], window: Window, fill: Any, combine: Any) -> Array:
-    few = ctx.settings.platform == "cpu" and math.prod(window.kernel) <= _MOST_TAPS
-    if few or max(window.dilations) > 1:  # reduce_window has no gradient with dilations
-        return functools.reduce(combine, window.taps(x, axes, fill))
-    window.output_sizes([x.shape[axis] for axis in axes])
-
-    def per_axis(values: Sequence[int]) -> list[int]:
-        return [dict(zip(axes, values, strict=True)).get(axis, 1) for axis in range(x.ndim)]
-
-    padded = window.padded(x, axes, fill)
-    return jax.lax.reduce_window(
-        padded, fill, combine, per_axis(window.kernel), per_axis(window.strides), "VALID"
-    )
 
 
 def _max_pool_axes(call: Call) -> Axes | None:
@@ -83,7 +65,7 @@ def max_pool(
     window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(window, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
-    y = permuted(_pool(ctx, stored, axes[2:], window, lowest(x.dtype), jax.lax.max), axes)
+    y = permuted(pool(ctx, stored, axes[2:], window, MAXIMUM), axes)
     return [y, _max_indices(untagged(x), untagged(y), window, storage_order) if ctx.wants(1) else None]
 
 
@@ -118,7 +100,7 @@ def average_pool(
     declared = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(declared, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
-    total, count = _pool(ctx, stored, axes[2:], window, np.zeros((), x.dtype), jax.lax.add), 1
+    total, count = pool(ctx, stored, axes[2:], window, SUM), 1
     for index, axis in enumerate(axes[2:]):
         before, after = declared.pads[index]
         first, end = (-before, stored.shape[axis] + after) if count_include_pad else (0, stored.shape[axis])
@@ -150,7 +132,7 @@ def lp_pool(
     window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(window, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
-    total = _pool(ctx, jnp.abs(stored) ** p, axes[2:], window, np.zeros((), x.dtype), jax.lax.add)
+    total = pool(ctx, jnp.abs(stored) ** p, axes[2:], window, SUM)
     return permuted(_lp_root(total, p), axes)
 
 

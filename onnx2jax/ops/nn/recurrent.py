@@ -127,7 +127,7 @@ class Layer:
 
 def _times(ctx: Context, x: Array, w: Any) -> Array:
     """A quantised matrix is a function that multiplies by it."""
-    return w(x) if callable(w) else products.matmul(ctx, x, w)
+    return w(x) if callable(w) else products.dense(ctx, x, w)
 
 
 def _sweep(cell: Cell, state: State, frames: Array, lengths: Array | None, reverse: bool) -> list[Array]:
@@ -189,7 +189,7 @@ def rnn(
         (f,) = layer.functions(index, "tanh")
 
         def cell(state: State, frame: Array) -> State:
-            return (f(layer.clipped(frame + products.matmul(ctx, state[0], r[index]))),)
+            return (f(layer.clipped(frame + products.dense(ctx, state[0], r[index]))),)
 
         return cell, None if b is None else sum(_biases(b, index))
 
@@ -221,12 +221,12 @@ def gru(
 
         def cell(state: State, frame: Array) -> State:
             (h,) = state
-            recurrent = products.matmul(ctx, h, first) + state_bias[: first.shape[1]]
+            recurrent = products.dense(ctx, h, first) + state_bias[: first.shape[1]]
             update, reset = jnp.split(f(layer.clipped(frame[:, :split] + recurrent[:, :split])), 2, 1)
             if second is None:
                 memory = reset * recurrent[:, split:]
             else:
-                memory = products.matmul(ctx, reset * h, second) + state_bias[split:]
+                memory = products.dense(ctx, reset * h, second) + state_bias[split:]
             return ((1 - update) * g(layer.clipped(frame[:, split:] + memory)) + update * h,)
 
         return cell, input_bias

@@ -97,7 +97,7 @@ def attend_linearly(
         state = state if gate is None else state * gate[..., None]
         v = v if rate is None else rate * (v - products.einsum(ctx, "bhk,bhkv->bhv", k, state))
         state = state + k[..., None] * v[..., None, :]
-        return state, (products.matmul(ctx, q, state), state.astype(initial.dtype) if ctx.wants(2) else None)
+        return state, (products.dense(ctx, q, state), state.astype(initial.dtype) if ctx.wants(2) else None)
 
     final, (y, states) = flow.scan(step, initial.astype(working), (q, k, v, gates, rates))
     y = y.swapaxes(0, 1).reshape(batch, length, heads * y.shape[3] * y.shape[4])

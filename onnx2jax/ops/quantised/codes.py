@@ -15,11 +15,8 @@ from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.rounding import divide_exactly, divide_items, rounded
 from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
+from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math.cast import convert
-
-
-def is_carried(codes: Array) -> bool:
-    return bool(codes.dtype == np.float32)
 
 
 def as_float(xp: Namespace, x: Array) -> Array:

@@ -1,16 +1,11 @@
-"""Exact convolutions of 8-bit tensors, channels last, as products of their patches.
-
-XLA has no fast integer convolution, and a float32 one rounds once its sums pass 2**24.
-"""
+"""Convolutions of quantised tensors."""
 
 import dataclasses
-import functools
 import math
 from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax.core import tagged
 from onnx2jax.core.context import Context
@@ -21,20 +16,9 @@ from onnx2jax.core.tagged import Permuted, untagged
 from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.kernels.products import unfused
-from onnx2jax.ops.quantised.codes import as_float, divide, encode, single
-from onnx2jax.ops.quantised.matmul import (
-    Matrix,
-    offset,
-    pack_matrix,
-    real_matrix,
-    signed,
-    signed_product,
-    summed_as_float,
-)
-
-# float32 holds a sum of this many products of centred codes exactly.
-_EXACT_TERMS = 2**24 // 255**2
+from onnx2jax.kernels.integer import Matrix, pack_codes, summed_as_float
+from onnx2jax.kernels.integer_conv import exact_convolution, smooth_convolution
+from onnx2jax.ops.quantised.codes import divide, encode, single
 
 
 def pack_patch_matrix(xp: Namespace, w: Array) -> Matrix:
@@ -42,48 +26,10 @@ def pack_patch_matrix(xp: Namespace, w: Array) -> Matrix:
     if w.ndim < 3:
         raise InvalidModel(f"a kernel cannot have the shape {list(w.shape)}")
     rows = xp.transpose(w, (*range(2, w.ndim), 1, 0)).reshape(math.prod(w.shape[1:]), w.shape[0])
-    return dataclasses.replace(pack_matrix(xp, rows), shape=w.shape)
+    return dataclasses.replace(pack_codes(xp, rows), shape=w.shape)
 
 
 PackedKernel = Annotated[Matrix, Holds.CODES, PackedBy(pack_patch_matrix)]
-
-
-def _patches(window: Window, group: int, x: Array, fill: Any) -> Array:
-    """[batch, *positions, group, taps * channels of a group]."""
-    taps, channels = math.prod(window.kernel), x.shape[-1] // group
-    x = window.padded(x, range(1, x.ndim - 1), fill)
-    for axis in reversed(range(len(window.kernel))):  # an axis at a time takes fewer, longer copies
-        line = Window.of([window.kernel[axis]], [window.strides[axis]], [window.dilations[axis]])
-        x = jnp.concatenate(list(line.taps(x, [1 + axis])), -1)
-    by_group = x.reshape(*x.shape[:-1], taps, group, channels).swapaxes(-2, -3)
-    return by_group.reshape(*x.shape[:-1], group, taps * channels)
-
-
-def _grouped(patches: Array, rows: Array) -> Array:
-    *positions, group, depth = patches.shape
-    columns = rows.reshape(depth, group, rows.shape[1] // group)
-    return unfused(functools.partial(jnp.einsum, "...gk,kgm->...gm"), patches, columns).reshape(
-        *positions, rows.shape[1]
-    )
-
-
-def _smooth(window: Window, group: int, x: Array, x_zero: Any, w: Matrix, w_zero: Any) -> Array:
-    x, rows = as_float(jnp, x) - offset(x_zero, 0, np.float32), jnp.asarray(real_matrix(w, w_zero))
-    if w.shape[1] > 1 or group == 1:
-        return _grouped(_patches(window, group, x, 0), rows)
-    x = x if w.shape[0] == group else jnp.repeat(x, w.shape[0] // group, -1)
-    return sum(tap * rows[index] for index, tap in enumerate(window.taps(x, range(1, x.ndim - 1))))
-
-
-def _exact(window: Window, group: int, x: Array, x_zero: Any, w: Matrix, w_zero: Any) -> Array:
-    codes, shift = signed(x, x_zero)
-    zero = offset(x_zero, shift)
-    if group == 1:
-        return signed_product(_patches(window, 1, codes, zero)[..., 0, :], zero, w, w_zero)
-    if w.codes.shape[0] <= _EXACT_TERMS:
-        return _smooth(window, group, x, x_zero, w, w_zero).astype(np.int32)
-    patches = _patches(window, group, codes, zero).astype(np.int32) - zero
-    return _grouped(patches, real_matrix(w, w_zero).astype(np.int32))
 
 
 def _per_channel(parameter: Array | None, w: Matrix) -> Array:
@@ -95,6 +41,7 @@ def _per_channel(parameter: Array | None, w: Matrix) -> Array:
 
 
 def _sums(
+    ctx: Context,
     x: Array,
     x_zero: Array | None,
     w: Matrix,
@@ -117,7 +64,7 @@ def _sums(
     if x.ndim != len(w.shape) or x.shape[-1] != w.shape[1] * group:
         raise InvalidInput(f"the input must have rank {len(w.shape)} and {w.shape[1] * group} channels")
     window = Window.of(w.shape[2:], strides, dilations, pads).auto_padded(x.shape[1:-1], auto_pad)
-    exact, smooth = partial(_exact, window, group), partial(_smooth, window, group)
+    exact, smooth = partial(exact_convolution, ctx, window, group), partial(smooth_convolution, window, group)
     operands = x, None if x_zero is None else single(x_zero), w, _per_channel(w_zero, w)
     return summed_as_float(exact, smooth, _per_channel(bias, w), *operands) if as_floats else exact(*operands)
 
@@ -132,7 +79,7 @@ def conv_integer(
     w_zero: Array | None = None,
     **geometry: Any,
 ) -> Array:
-    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, ctx.carried, **geometry)
+    y = _sums(ctx, tagged.channels_last(x), x_zero, w, w_zero, None, ctx.carried, **geometry)
     return tagged.channels_first(y)
 
 
@@ -155,7 +102,7 @@ def qlinear_conv(
 ) -> Array:
     x = untagged(x) if channels_last else tagged.channels_last(x)
     scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w), single(y_scale))
-    steps = _sums(x, x_zero, w, w_zero, b, True, **geometry) * scale
+    steps = _sums(ctx, x, x_zero, w, w_zero, b, True, **geometry) * scale
     y = encode(jnp, steps, single(y_zero), y_zero.dtype, ctx.carried)
     return y if channels_last else tagged.channels_first(y)
 
@@ -166,6 +113,7 @@ alias("QLinearConv", qlinear_conv, MICROSOFT)
 @op("DequantisedConv", domain=INTERNAL, accepts=(Permuted,), axes=leading(1), arithmetic="multiplies")
 @forwards(to=_sums)
 def dequantised_conv(
+    ctx: Context,
     x: Codes,
     x_scale: Array,
     x_zero: Array,
@@ -176,6 +124,6 @@ def dequantised_conv(
     **geometry: Any,
 ) -> Array:
     """Conv, with the dequantisers of its input and its kernel fused in."""
-    y = _sums(tagged.channels_last(x), x_zero, w, w_zero, None, True, **geometry)
+    y = _sums(ctx, tagged.channels_last(x), x_zero, w, w_zero, None, True, **geometry)
     y = y * (single(x_scale) * _per_channel(w_scale, w))
     return tagged.channels_first(y if b is None else y + untagged(b))

@@ -29,23 +29,32 @@ def guard_unselected(graph: Graph, stored: Stored) -> Graph:
         return graph
     facts = find_static(graph, stored.constants)
     data = {name for name, origin in facts.origins.items() if origin & (Origin.INPUT | Origin.DATA)}
-    rewriter = _Rewriter(data)
+    rewriter = _Rewriter(data, _differentiable(graph))
     rewritten = rewriter.rewrite(graph)
     return prune(rewritten) if rewriter.changed else graph
+
+
+def _differentiable(graph: Graph) -> set[str]:
+    """The values that reach an output as operands, and not only as sizes or conditions."""
+    found = {name for level in graph.levels() for name in level.outputs}
+    for node in reversed(list(graph.walk())):
+        if not found.isdisjoint(node.outputs):
+            found.update(node.inputs[index] for index in node.op.data_places(len(node.inputs)))
+    return found
 
 
 class _Rewriter:
     """`varying` names the values that can have a derivative; shapes and literals have none."""
 
-    def __init__(self, varying: set[str]) -> None:
-        self.varying, self.changed = varying, False
+    def __init__(self, varying: set[str], differentiable: set[str]) -> None:
+        self.varying, self.differentiable, self.changed = varying, differentiable, False
 
     def rewrite(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
         positions: dict[str, int] = {}
         for node in graph.nodes:
             node = node.map_subgraphs(self.rewrite)
-            selects = node.is_a(*_SELECTORS)
+            selects = node.is_a(*_SELECTORS) and node.outputs[0] in self.differentiable
             for new in list(self._guarded(node, nodes, positions)) if selects else [node]:
                 positions |= dict.fromkeys(filter(None, new.outputs), len(nodes))
                 nodes.append(new)

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2jax.core.graph import Node
+from onnx2jax.kernels.integer import is_byte
 from onnx2jax.ops.math.arithmetic import add
 from onnx2jax.ops.math.linalg import gemm, matmul
 from onnx2jax.ops.microsoft.integer_products import matmul_integer_to_float, quantised_gemm
 from onnx2jax.ops.nn.conv import conv
 from onnx2jax.ops.quantised.conv import dequantised_conv
-from onnx2jax.ops.quantised.matmul import is_byte
 from onnx2jax.ops.quantised.quantisers import dequantize_linear
 from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Weight, rewrite
 

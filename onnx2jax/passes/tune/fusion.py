@@ -1,9 +1,9 @@
 """Rewrites that trade run-time work for work on the weights, which packing then does once."""
 
 from onnx2jax.core.graph import Graph, Node, make_node
-from onnx2jax.kernels.cpu.scheduling import after
+from onnx2jax.ops.internal import after, fold_batch_norm
 from onnx2jax.ops.math.linalg import gemm, matmul
-from onnx2jax.ops.nn.conv import conv, fold_batch_norm
+from onnx2jax.ops.nn.conv import conv
 from onnx2jax.ops.nn.normalisation import batch_normalization, is_training
 from onnx2jax.ops.tensor.shape import concat, split_
 from onnx2jax.passes.analysis.stored import Stored

@@ -82,9 +82,10 @@ class _Probe:
     _bounds: dict[Any, Interval] = field(default_factory=dict)
 
     def bounds(self, value: Any, spans: Spans) -> Interval:
-        if (key := (id(value), *spans.items())) not in self._bounds:
-            with np.errstate(all="ignore"):
-                self._bounds[key] = self._work_out(value, spans)
+        if not isinstance(value, Field):
+            return self._work_out(value, spans)
+        if (key := (value, *spans.items())) not in self._bounds:
+            self._bounds[key] = self._work_out(value, spans)
         return self._bounds[key]
 
     def _work_out(self, value: Any, spans: Spans) -> Interval:
@@ -201,7 +202,8 @@ class Attention:
         """The first and last key that counts for each query, and all that came from positions."""
         probe = _Probe(self.step, Span.over(self.queries, rows), Span.over(self.keys, columns))
         spans = {self.query_axis: probe.queries, self.key_axis: probe.keys}
-        seen = probe.table(self.sees(probe.bounds(self.weights, spans)), self.weights, spans)
+        with np.errstate(all="ignore"):
+            seen = probe.table(self.sees(probe.bounds(self.weights, spans)), self.weights, spans)
         own = np.minimum(self._keys_for(rows) - columns[0], len(columns) - 1)
         for table in probe.normalised:
             if np.any(~table.any(1) | (table.argmax(1) > own)):

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import untagged
@@ -28,7 +27,7 @@ def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
         x.shape[1 - layout],
         ["initial_h", "initial_c"][: 1 + (call.op.function is recurrence.lstm)],
     )
-    hidden = call.get("hidden_size") or _hidden_size(call.given("r"))
+    hidden = step.recall("hidden size", lambda: call.given("r").shape[2])
     zeros = jnp.zeros((batch, 1, hidden) if layout else (1, batch, hidden), x.dtype)
     states = [step.slot(name, zeros if (given := call.given(name)) is None else given) for name in names]
     active, lengths = step.real(x.span)[:, None], call.given("sequence_lens")
@@ -46,8 +45,3 @@ def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
         y = jnp.where(active.T[..., None, None] if layout else active[:, None, :, None], y, 0)
         finals = [select(traced(untagged(lengths)) > 0, 1 - layout, final, 0) for final in finals]
     return [step.signal(y, layout, x.length, x.delay), *(Running(final, call.ctx.label) for final in finals)]
-
-
-def _hidden_size(r: Any) -> int:
-    """The recurrent weights may have been packed already."""
-    return r[0].shape[0] if isinstance(r, tuple) else np.shape(r)[2]

@@ -21,10 +21,11 @@ from onnx2jax.ops.math import arithmetic, generators
 from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse.dispatch import apply, op, rule
 from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.refusals import Misfit
 from onnx2jax.pulse.sizes import as_sizes, dimension, sizes_of, whole_shape
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, is_positional, time_axes
-from onnx2jax.pulse.timeline import Length, Misfit
+from onnx2jax.pulse.timeline import Length
 
 _BAKED = "it has the length baked in. Export the model with a dynamic time axis"
 
@@ -124,7 +125,7 @@ def padding_mask(step: Step, call: Call) -> Any:
     ((axis, length),) = at.lengths.items()
     rows = np.array([*range(64), 4099, 1_000_003])
     rows = rows[rows < (step.timeline.most_frames(length) or np.inf)]
-    content = step.content(at, {axis: Span.over(length, rows)})
+    content = step.recall("positions", lambda: step.content(at, {axis: Span.over(length, rows)}))
     if content is None or np.any(np.moveaxis(content, axis, -1) != rows):
         return None
     if not step.timeline.holds(total.values >= length.values):
@@ -146,7 +147,7 @@ def trilu(step: Step, call: Call) -> Any:
     if lengths.keys() != {x.ndim - 2, x.ndim - 1} or isinstance(k, Timed | Sizes):
         return None
     ahead = distances(step, call, lengths[x.ndim - 2], lengths[x.ndim - 1])
-    k = np.array(0) if k is None else k.reshape(())
+    k = np.array(0) if k is None else untagged(k).reshape(())
     kept = op(step, call, arithmetic.greater_equal if call.get("upper") else arithmetic.less_equal, ahead, k)
     return op(step, call, arithmetic.where, kept, x, np.zeros((), x.dtype))
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import spread
+from onnx2jax.core.axes import along, spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
@@ -21,11 +21,12 @@ def cumulative(step: Step, call: Call, x: Signal) -> Signal:
     if call.get("reverse"):
         raise NotStreamable("it runs backward along time")
     assert call.op.monoid is not None
-    frames, combine = real_frames(step, x, call.op.monoid), call.op.monoid.combine
-    part = combine.reduce(frames, x.axis, frames.dtype, keepdims=True)
-    total = step.slot("total", jnp.full_like(part, call.op.monoid.neutral(part.dtype)))
-    y = combine(total.value, call(frames)[0])
-    total.value = combine(total.value, part)
+    monoid = call.op.monoid
+    frames = real_frames(step, x, monoid)
+    (within,), last = call(frames), along(x.axis, slice(-1, None))
+    total = step.slot("total", jnp.full_like(within[last], monoid.neutral(within.dtype)))
+    y = monoid.combine(total.value, within)
+    total.value = monoid.combine(y[last], frames[last]) if call.get("exclusive") else y[last]
     return step.signal(y.astype(x.dtype), x.axis, x.length, x.delay)
 
 

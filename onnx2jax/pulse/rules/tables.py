@@ -3,11 +3,10 @@
 import numpy as np
 
 from onnx2jax.core.call import Call
-from onnx2jax.kernels.cpu.scheduling import after
 from onnx2jax.ops.microsoft import attention as contrib
 from onnx2jax.ops.nn import attention
 from onnx2jax.ops.tensor import indexing
-from onnx2jax.pulse.dispatch import before_frames, rule
+from onnx2jax.pulse.dispatch import before_frames
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Span, is_positional
 
@@ -32,11 +31,6 @@ def _limit_to_table(step: Step, call: Call, indices: object, size: int) -> None:
         first = step.recall("table", lambda: _first_outside(step.content(indices, spans), axis, size))
         if first is not None:
             step.timeline.limit(length, first, f"the table of {call.ctx.label} has {size} rows")
-
-
-@rule(after)
-def no_wait(step: Step, call: Call) -> object:
-    return call.args[0]
 
 
 def _first_outside(indices: np.ndarray | None, axis: int, size: int) -> int | None:

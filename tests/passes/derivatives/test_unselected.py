@@ -25,7 +25,7 @@ def slopes(model, x):
 
 def rewrites(proto):
     program = onnx2jax.compile(proto)._program
-    return len(guard_unselected(program.graph, program.stored.constants).nodes) - len(program.graph.nodes)
+    return len(guard_unselected(program.graph, program.stored).nodes) - len(program.graph.nodes)
 
 
 @pytest.mark.parametrize(

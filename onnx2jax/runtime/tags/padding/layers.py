@@ -9,6 +9,7 @@ from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import highest, lowest
 from onnx2jax.core.tagged import Size, untagged
 from onnx2jax.core.values import Value, traced
+from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.conv import conv, conv_transpose
 from onnx2jax.ops.nn.pooling import max_pool
@@ -16,6 +17,7 @@ from onnx2jax.runtime.tags.padding import generic
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
     affine,
+    broadcast_size,
     filled,
     fitted,
     padded_size,
@@ -39,6 +41,15 @@ def _arg_extreme(call: Call) -> list[Value]:
         return [y]
     inside = jnp.minimum(with_padding(y), length.value - 1)  # the padding can tie with the last real item
     return [sized(require_at_run_time(call, inside, length.value > 0, "the axis is empty"), sizes_of(y))]
+
+
+@rule(dot_product_attention)
+def _attention(call: Call) -> list[Value]:
+    sizes = sizes_of(call.given("k"))[-1], sizes_of(call.given("v"))[-min(call.rank("v"), 2)]
+    keys = broadcast_size(sizes)
+    return generic.follow(
+        call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys])) if varies(keys) else call
+    )
 
 
 @rule(max_pool)

@@ -1,7 +1,6 @@
-"""Channels-last convolutions for the CPU, each in the form that XLA runs fastest there."""
+"""Pools and channels-last convolutions for the CPU, each in the form that XLA runs fastest there."""
 
 import math
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import jvp_of
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, channels_first, channels_last, untagged
 from onnx2jax.core.values import Array, Namespace, is_symbolic, surely_at_most
 from onnx2jax.core.windows import Window
-from onnx2jax.kernels import products
+from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import winograd
+from onnx2jax.kernels.cpu.products import ByColumns
+from onnx2jax.kernels.windows import Filters
 
 _MOST_TAPS = 32  # each tap of an unrolled form is a kernel for XLA to compile
 _MOST_DEPTHWISE_TAPS = 128
@@ -27,35 +28,33 @@ _WIDE = 64  # channels
 _DEEP = 256
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Kernel:
-    """Packed weights. `shape` is that in the ONNX file, and `form` names the layout of `array`."""
-
-    array: Any
-    shape: tuple[int, ...] = field(metadata={"static": True})
-    form: str = field(metadata={"static": True})
-
-    @property
-    def dtype(self) -> Any:
-        return self.array.dtype
+windows.pool.variant("cpu", when=lambda x, axes, window, monoid: math.prod(window.kernel) <= _MOST_TAPS)(
+    windows.pool_by_taps
+)
 
 
-def pack(xp: Namespace, ctx: Context, w: Array, window: Window, group: int) -> Kernel:
+@windows.pack_filters.variant("cpu")
+def _pack(ctx: Context, xp: Namespace, w: Array, window: Window, group: int) -> Filters:
     taps = math.prod(window.kernel)
     spatial_first = xp.transpose(w, (*range(2, w.ndim), 1, 0))
     if w.shape[1] == 1 and taps <= (_MOST_DEPTHWISE_TAPS if group > 1 else _MOST_TAPS // 2):
-        return Kernel(spatial_first, w.shape, "depthwise")
+        return Filters(spatial_first, w.shape, "depthwise")
     # An image network is mostly this wide where its maps have become small.
     deep = w.ndim > 3 and taps <= _MOST_TAPS and min(w.shape[:2]) >= _DEEP
     if group == 1 and (taps == 1 or deep):
         rows = xp.moveaxis(w, 1, -1).reshape(w.shape[0], taps * w.shape[1])
-        return Kernel(products.pack_matrix(xp, ctx, rows.T), w.shape, "matrix")
+        return Filters(products.pack_matrix(xp, ctx, rows.T), w.shape, "matrix")
     matrix = spatial_first.reshape(taps * w.shape[1], w.shape[0])
-    return Kernel(products.factor(xp, ctx, matrix), w.shape, "matrix")
+    return Filters(products.factor(xp, ctx, matrix), w.shape, "matrix")
 
 
-def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
+@windows.convolve.variant("cpu")
+def _convolve(ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int) -> Tensor:
+    y = _channels_last(ctx, channels_last(x), w, window, group)
+    return channels_first(y if bias is None else y + bias)
+
+
+def _channels_last(ctx: Context, x: Array, w: Filters, window: Window, group: int) -> Array:
     if w.form == "depthwise":
         return _depthwise(x, w.array, window, group)
     if group > 1:
@@ -66,7 +65,7 @@ def convolve(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> A
         return winograd.convolve(ctx, x, w.array, window)
     # Patches are worth copying while they are few, or no larger than the input.
     small = surely_at_most(rows, _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP) and taps <= _MOST_TAPS
-    if taps == 1 or small or (isinstance(w.array, products.ByColumns) and not large):
+    if taps == 1 or small or (isinstance(w.array, ByColumns) and not large):
         return _unfolded(ctx, x, w.array, window)
     return _direct(ctx, x, w.array, window, group)
 
@@ -77,24 +76,15 @@ def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
         at = np.arange(counts[0])[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
         patches = jnp.take(window.padded(x, [1]), at.ravel().astype(np.int32), 1, mode="clip")
-        return products.matmul(ctx, patches.reshape(x.shape[0], counts[0], taps * x.shape[2]), w)
+        return products.dense(ctx, patches.reshape(x.shape[0], counts[0], taps * x.shape[2]), w)
     patches = jnp.concatenate(list(window.taps(x, range(1, x.ndim - 1))), -1)
-    return products.matmul(ctx, patches, w)
+    return products.dense(ctx, patches, w)
 
 
 def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
-    spatial = tuple(range(1, x.ndim - 1))
-    data = (0, x.ndim - 1, *spatial)
-    convolve = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=window.strides,
-        padding=window.pads,
-        rhs_dilation=window.dilations,
-        feature_group_count=group,
-        dimension_numbers=jax.lax.ConvDimensionNumbers(
-            data, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), data
-        ),
-    )
+    data, filters = (0, x.ndim - 1, *range(1, x.ndim - 1)), (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
+    numbers = jax.lax.ConvDimensionNumbers(data, filters, data)
+    convolve = windows.xla_convolution(window, group, dimension_numbers=numbers)
     return products.contract(ctx, convolve, x, untagged(w).reshape(*window.kernel, -1, w.shape[1]))
 
 
@@ -138,10 +128,10 @@ def _phase_window(window: Window) -> Window:
     return Window.of(kernel, None, dilations, reach * 2)
 
 
-def pack_phases(xp: Namespace, ctx: Context, mirrored: Array, window: Window, group: int) -> Kernel:
+@windows.pack_mirrored.variant("cpu")
+def _pack_phases(ctx: Context, xp: Namespace, w: Array, window: Window, group: int) -> Filters:
     """A transposed convolution is an ordinary one with an output channel for each phase of the stride."""
-    phases, rank = _phase_window(window), len(window.kernel)
-    w = mirrored
+    phases, rank, inputs = _phase_window(window), len(window.kernel), w.shape[1]
     for axis, (stride, gap, taps) in enumerate(
         zip(window.strides, window.dilations, phases.kernel, strict=True), 2
     ):
@@ -157,21 +147,22 @@ def pack_phases(xp: Namespace, ctx: Context, mirrored: Array, window: Window, gr
     w = w.reshape(group, w.shape[0] // group, w.shape[1], *split)
     phase_axes, tap_axes = range(4, 3 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
     w = xp.flip(w, tuple(phase_axes)).transpose(0, *phase_axes, 1, 2, *tap_axes)
-    return pack(xp, ctx, w.reshape(-1, mirrored.shape[1], *phases.kernel), phases, group)
+    return _pack(ctx, xp, w.reshape(-1, inputs, *phases.kernel), phases, group)
 
 
-def convolve_phases(ctx: Context, x: Array, w: Kernel, window: Window, group: int) -> Array:
-    """`window.pads` is what to crop from the full result."""
+@windows.convolve_transposed.variant("cpu")
+def _by_phases(ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int) -> Tensor:
     rank = len(window.kernel)
-    y = convolve(ctx, x, w, _phase_window(window), group)
+    y = _channels_last(ctx, channels_last(x), w, _phase_window(window), group)
     batch, *steps, channels = y.shape
     channels //= math.prod(window.strides)
     y = y.reshape(batch, *steps, group, *window.strides, channels // group)
     interleaved = [axis for index in range(rank) for axis in (1 + index, 2 + rank + index)]
     lengths = [count * stride for count, stride in zip(steps, window.strides, strict=True)]
     y = y.transpose(0, *interleaved, 1 + rank, y.ndim - 1).reshape(batch, *lengths, channels)
-    full = [(n - 1) * s + e for n, s, e in zip(x.shape[1:-1], window.strides, window.extents, strict=True)]
+    full = [(n - 1) * s + e for n, s, e in zip(x.shape[2:], window.strides, window.extents, strict=True)]
     margins = [
         (-a, size - b - length, 0) for (a, b), size, length in zip(window.pads, full, lengths, strict=True)
     ]
-    return jax.lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    y = jax.lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    return channels_first(y if bias is None else y + bias)

@@ -1,0 +1,113 @@
+"""Softmax attention on `[..., heads, sequence, size]`, with the keys transposed."""
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.values import Array
+from onnx2jax.kernels.exponentials import masked_softmax, softmax
+from onnx2jax.kernels.products import dense
+from onnx2jax.kernels.variants import Kernel
+
+
+class ZeroRows(enum.Enum):
+    """Which queries give zeros, where a softmax gives NaN."""
+
+    NONE = enum.auto()
+    HIDDEN = enum.auto()  # those that see no key
+    UNDEFINED = enum.auto()  # all of them
+
+
+@dataclass(frozen=True)
+class Band:
+    """Query `i` sees keys `offset + i - left` to `offset + i + right`.
+
+    A negative reach has no limit, so `right=0` is causal. `offset` is one number, or one for each item
+    of the batch.
+    """
+
+    offset: Array | int = 0
+    left: int = -1
+    right: int = -1
+
+    def mask(self, queries: int, keys: int) -> Array:
+        ahead = (
+            jnp.arange(keys) - jnp.arange(queries)[:, None] - jnp.asarray(self.offset).reshape(-1, 1, 1, 1)
+        )
+        return ((ahead >= -self.left) | (self.left < 0)) & ((ahead <= self.right) | (self.right < 0))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How products of queries and keys become weights. Tensors broadcast against `[..., queries, keys]`.
+
+    Attributes:
+        mask: True where a query sees a key.
+        lengths: For each item of the batch, how many keys are real.
+        sink: For each head, one more score in the softmax's denominator.
+        softmax_type: The least precision of the softmax.
+    """
+
+    scale: float
+    softcap: float = 0.0
+    bias: Array | None = None
+    mask: Array | None = None
+    band: Band | None = None
+    lengths: Array | None = None
+    sink: Array | None = None
+    softmax_type: DTypeLike = np.float32
+    zero_rows: ZeroRows = ZeroRows.HIDDEN
+
+
+class Scores(NamedTuple):
+    scaled: Array
+    capped: Array
+    biased: Array
+    weights: Array
+
+
+def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
+    """`a @ b`, where neighbouring heads of `a` may share one of `b`, which is not copied."""
+    if a.ndim != 4 or b.ndim != 4 or a.shape[1] in (1, b.shape[1]):
+        return dense(ctx, a, b)
+    (batch, heads, rows, inner), groups = a.shape, b.shape[1]
+    y = dense(ctx, a.reshape(batch, groups, heads // groups * rows, inner), b)
+    return y.reshape(y.shape[0], heads, rows, b.shape[3])
+
+
+def scores_of(ctx: Context, query: Array, key: Array, scoring: Scoring) -> Scores:
+    """Each stage on the way to the weights, for an operator that gives one out."""
+    scaled = grouped_product(ctx, query, key) * scoring.scale
+    capped = scoring.softcap * jnp.tanh(scaled / scoring.softcap) if scoring.softcap > 0 else scaled
+    biased = capped if scoring.bias is None else capped + scoring.bias.astype(capped.dtype)
+    masks = [] if scoring.mask is None else [scoring.mask]
+    if scoring.band is not None:
+        masks.append(scoring.band.mask(*biased.shape[-2:]))
+    if scoring.lengths is not None:
+        masks.append(jnp.arange(biased.shape[-1]) < scoring.lengths.reshape(-1, 1, 1, 1))
+    visible = functools.reduce(jnp.logical_and, masks) if masks else None
+    biased = (
+        biased if visible is None else jnp.where(jnp.broadcast_to(visible, biased.shape), biased, -np.inf)
+    )
+    weights = _weights(biased.astype(jnp.promote_types(biased.dtype, scoring.softmax_type)), visible, scoring)
+    return Scores(scaled, capped, biased, weights.astype(biased.dtype))
+
+
+def _weights(scores: Array, visible: Array | None, scoring: Scoring) -> Array:
+    if scoring.sink is not None:
+        sink = jnp.broadcast_to(scoring.sink.astype(scores.dtype).reshape(-1, 1, 1), (*scores.shape[:-1], 1))
+        return masked_softmax(jnp.concatenate([scores, sink], -1))[..., :-1]
+    if scoring.zero_rows is ZeroRows.NONE:
+        return softmax(scores) if visible is None else jnp.where(visible, softmax(scores), 0)
+    return masked_softmax(scores, any_undefined=scoring.zero_rows is ZeroRows.UNDEFINED)
+
+
+@Kernel
+def attend(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
+    return grouped_product(ctx, scores_of(ctx, query, key, scoring).weights.astype(value.dtype), value)

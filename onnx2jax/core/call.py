@@ -117,7 +117,7 @@ class Call:
             if isinstance(value, Tagged | jax.Array):
                 raise NeedsValue(value)
             args[index] = parameter.from_static(value)
-        elif isinstance(value, Tagged) and not (isinstance(value, self.op.accepts) or shape_suffices):
+        elif isinstance(value, Tagged) and not (isinstance(value, parameter.accepts) or shape_suffices):
             args[index] = value.plain()
         return parameter.role
 

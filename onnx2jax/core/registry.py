@@ -8,11 +8,13 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
+import jax
 import numpy as np
 
 from onnx2jax.core.dtypes import require_integers
+from onnx2jax.core.tagged import Tagged
 from onnx2jax.core.traits import Traits, at_least
-from onnx2jax.core.values import Array, Holds, PackedBy, Role, describe
+from onnx2jax.core.values import Holds, PackedBy, Role, describe
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 
 ML = "ai.onnx.ml"
@@ -34,6 +36,8 @@ class Parameter:
     required: bool
     packer: "Operator | None" = None
     holds: Holds | None = None
+    accepts: tuple[type, ...] = ()
+    """The tags that its annotation names. Any other is resolved before the operator runs."""
     is_packed: bool = False
 
     def from_static(self, value: Any) -> Any:
@@ -134,7 +138,10 @@ class Operator(Traits):
         """Refuses values that the signature and the traits rule out. They may be tagged or packed."""
         for index, x in enumerate(args):
             parameter = self.parameter(index)
-            name, is_tensor = parameter.name, parameter.role is Role.ARRAY and parameter.type is Array
+            name, is_tensor = (
+                parameter.name,
+                parameter.role is Role.ARRAY and jax.Array in _options(parameter.type),
+            )
             if isinstance(x, tuple | dict) and is_tensor and not self.takes_anything:
                 raise InvalidInput(f"{name} must be a tensor, not a {describe(x)}")
             if not hasattr(x, "shape"):
@@ -183,17 +190,30 @@ def define(name: str, function: Callable[..., Any], **traits: Any) -> Operator:
     )
 
 
+def _options(hint: object) -> tuple[object, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
 def _read(parameter: inspect.Parameter, operator: str) -> Parameter:
-    hint, required = parameter.annotation, parameter.default is parameter.empty
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        hint, required = typing.get_args(hint)[0], False
-    hint, *marks = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+    options = _options(parameter.annotation)
+    required = parameter.default is parameter.empty and type(None) not in options
+    hint, *marks = (
+        typing.get_args(options[0]) if typing.get_origin(options[0]) is Annotated else (parameter.annotation,)
+    )
+    classes = (kind for kind in _options(hint) if isinstance(kind, type) and not typing.get_origin(kind))
+    accepts = tuple(kind for kind in classes if issubclass(kind, Tagged))
     role = next((mark for mark in marks if isinstance(mark, Role)), Role.ARRAY)
     holds = next((mark for mark in marks if isinstance(mark, Holds)), None)
     packs = next((mark.function for mark in marks if isinstance(mark, PackedBy)), None)
     packer = define(f"{operator}.{parameter.name}", packs, domain=INTERNAL) if packs else None
     return Parameter(
-        parameter.name, role, hint, required and (not packer or packer.inputs[0].required), packer, holds
+        parameter.name,
+        role,
+        hint,
+        required and (not packer or packer.inputs[0].required),
+        packer,
+        holds,
+        accepts,
     )
 
 

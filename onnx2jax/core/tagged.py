@@ -1,25 +1,33 @@
 """Tensors that carry a trace-time fact from node to node.
 
-`onnx2jax.runtime.tags` has the rules that keep each fact. An operator with no rule gets `plain()`.
+`runtime.tags` has the rules that keep each fact. An operator with no rule gets `plain()`.
 """
 
-import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import spread
-from onnx2jax.core.values import Array, NeedsValue, concrete, is_static, is_symbolic, warn_narrowed
+from onnx2jax.core.values import (
+    Array,
+    Holds,
+    NeedsValue,
+    Value,
+    concrete,
+    is_static,
+    is_symbolic,
+    warn_narrowed,
+)
 from onnx2jax.errors import NotStatic
 
 
 @dataclass(frozen=True, eq=False)
-class Tagged(abc.ABC):
+class Tagged:
     array: Array
 
     @property
@@ -31,18 +39,24 @@ class Tagged(abc.ABC):
         return self.array.ndim
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
-    @abc.abstractmethod
     def plain(self) -> Array:
         """The ordinary tensor that this stands for."""
+        return self.array
 
 
 Tensor: TypeAlias = Array | Tagged
 
 
-def untagged(value: Any) -> Any:
+@overload
+def untagged(value: Tensor) -> Array: ...
+@overload
+def untagged(value: Tensor | None) -> Array | None: ...
+@overload
+def untagged(value: Value) -> Value: ...
+def untagged(value: Value) -> Value:
     return value.plain() if isinstance(value, Tagged) else value
 
 
@@ -53,30 +67,34 @@ class Permuted(Tagged):
     axes: tuple[int, ...]
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape[axis] for axis in self.axes)
 
     def plain(self) -> Array:
         return self.array.transpose(self.axes)
 
 
-def permuted(x: Array, axes: Sequence[int]) -> Array:
+Permutable: TypeAlias = Array | Permuted
+PermutableCodes: TypeAlias = Annotated[Permutable, Holds.CODES]
+
+
+def permuted(x: Permutable, axes: Sequence[int]) -> Permutable:
     """A transposition that costs nothing until some operator needs it done."""
     if isinstance(x, Permuted):
         x, axes = x.array, [x.axes[axis] for axis in axes]
     return x if list(axes) == list(range(x.ndim)) else Permuted(x, tuple(axes))
 
 
-def as_stored(x: Array) -> tuple[Array, tuple[int, ...]]:
+def as_stored(x: Permutable) -> tuple[Array, tuple[int, ...]]:
     """A tensor as it lies in memory, and where each of its axes is there; `permuted` undoes this."""
     return (x.array, x.axes) if isinstance(x, Permuted) else (x, tuple(range(x.ndim)))
 
 
-def channels_last(x: Array) -> Array:
+def channels_last(x: Permutable) -> Array:
     return untagged(permuted(x, (0, *range(2, x.ndim), 1)))
 
 
-def channels_first(x: Array) -> Array:
+def channels_first(x: Permutable) -> Permutable:
     return permuted(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
@@ -87,9 +105,6 @@ class LoopIndex(Tagged):
     first: np.ndarray
     last: np.ndarray
     loop: "Trips"
-
-    def plain(self) -> Array:
-        return self.array
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +119,6 @@ class Pinned(Tagged):
     """A float that sets a shape while it is being differentiated: both traced and known."""
 
     content: np.ndarray
-
-    def plain(self) -> Array:
-        return self.array
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +135,6 @@ class Measured(Tagged):
 
     items: np.ndarray
     onnx_type: np.dtype
-
-    def plain(self) -> Array:
-        return self.array
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["bits", "is_sum"])
@@ -158,10 +167,10 @@ class PaddedTensor(Tagged):
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "_shape", tuple(shape))
 
-    _shape: tuple[Any, ...]
+    _shape: tuple[int, ...]
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int, ...]:
         return self._shape
 
     @property
@@ -203,7 +212,7 @@ class PaddedTensor(Tagged):
     def plain(self) -> Array:
         raise NeedsValue(self, "it cannot take an input whose size depends on values")
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    def tree_flatten(self) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
         fixed = tuple(size if _is_fixed(size) else None for size in self.shape)
         return (self.array, *(size for size in self.shape if not _is_fixed(size))), fixed
 

@@ -65,7 +65,6 @@ class Traits:
         random: Draws on `ctx.key()`, so it never folds.
         bounded: The size of its result, or its trip count, can be limited with `bounds=`.
         pads: Its result is padded even with no bound.
-        accepts: The `Tagged` types that it takes as they are.
         ranks: By input, the rank that it must have, or `at_least(rank)`.
         integers: The inputs that must be integers, besides the static ones annotated so.
         positive: The attributes that must be 1 or more.
@@ -92,7 +91,6 @@ class Traits:
     random: bool = False
     bounded: bool = False
     pads: bool = False
-    accepts: tuple[type, ...] = ()
     ranks: Mapping[str, int | range] = field(default_factory=dict)
     integers: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 A value known at trace time is *static*: a NumPy array with exact int64, or an object array when it
 holds symbolic dimensions. Text is a NumPy `StringDType` array. Any other tensor is a JAX array.
+A symbolic dimension is annotated `int`, as in JAX.
 A sequence is a tuple, a map is a dict, and an empty optional is None.
 """
 
@@ -9,6 +10,7 @@ import enum
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -36,11 +38,11 @@ class Holds(enum.Enum):
 
 T = TypeVar("T")
 
-Namespace: TypeAlias = Any
+Namespace: TypeAlias = ModuleType
 """`numpy` or `jax.numpy`. An operator whose first parameter is `xp` can fold on the host."""
 
-Array: TypeAlias = Any
-"""A tensor of the operator's namespace."""
+Array: TypeAlias = np.ndarray | jax.Array
+"""A tensor with no tag. An input annotated so is one of the operator's namespace."""
 
 Value: TypeAlias = "Array | Tagged | tuple[Value, ...] | dict[object, object] | None"
 """What a graph's edge holds."""
@@ -60,13 +62,13 @@ Codes: TypeAlias = Annotated[Array, Holds.CODES]
 Static: TypeAlias = Annotated[T, Role.STATIC]
 """Needed at trace time. Arrives as `int`, `float`, `bool`, a flat `list` of those, or `np.ndarray`."""
 
-PreferStatic: TypeAlias = Annotated[Any, Role.PREFER_STATIC]
+PreferStatic: TypeAlias = Annotated[T, Role.PREFER_STATIC]
 """Static whenever the caller's inputs allow it, but the operator can also take a traced value."""
 
-AsIs: TypeAlias = Annotated[Any, Role.AS_IS]
+AsIs: TypeAlias = Annotated[T, Role.AS_IS]
 """Not converted: static or traced, tensor, sequence or map."""
 
-Shaped: TypeAlias = Annotated[Any, Role.SHAPED]
+Shaped: TypeAlias = Annotated[T, Role.SHAPED]
 """Only its shape and type are read, so a traced value does not stop folding."""
 
 

@@ -59,7 +59,7 @@ class Window:
         ]
         return replace(self, pads=tuple(split_padding(total, auto_pad) for total in totals))
 
-    def output_sizes(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    def output_sizes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
         self.require_axes(sizes)
         spans = [
             size + sum(pad) - extent for size, pad, extent in zip(sizes, self.pads, self.extents, strict=True)

@@ -10,7 +10,7 @@ import jax
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
-from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.tagged import Permutable, untagged
 from onnx2jax.core.traits import SUM, Monoid
 from onnx2jax.core.values import Array, Namespace
 from onnx2jax.core.windows import Ints, Window
@@ -44,14 +44,16 @@ def pack_mirrored(ctx: Context, xp: Namespace, w: Array, window: Window, group: 
 
 
 @Kernel
-def convolve(ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int) -> Tensor:
+def convolve(
+    ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
+) -> Permutable:
     return _convolved(ctx, x, w, bias, window, group)
 
 
 @Kernel
 def convolve_transposed(
-    ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int
-) -> Tensor:
+    ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
+) -> Permutable:
     """`window.pads` is what to crop from the full result."""
     pads = tuple((n - 1 - a, n - 1 - b) for n, (a, b) in zip(window.extents, window.pads, strict=True))
     ordinary = replace(window, strides=(1,) * len(pads), pads=pads)
@@ -59,7 +61,13 @@ def convolve_transposed(
 
 
 def _convolved(
-    ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int, spacing: Ints = None
+    ctx: Context,
+    x: Permutable,
+    w: Filters,
+    bias: Array | None,
+    window: Window,
+    group: int,
+    spacing: Ints = None,
 ) -> Array:
     y = products.contract(ctx, xla_convolution(window, group, lhs_dilation=spacing), untagged(x), w.array)
     return y if bias is None else y + spread(bias, 1, y.ndim)

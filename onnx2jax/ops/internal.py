@@ -12,7 +12,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.tagged import PaddedTensor, Permuted
+from onnx2jax.core.tagged import PaddedTensor, Permutable
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, AsIs, Namespace, rank_of
 from onnx2jax.errors import Unsupported
@@ -71,8 +71,8 @@ def fold_batch_norm(
     return [(w * spread(gain, 0, w.ndim)).astype(w.dtype), bias.astype(w.dtype)]
 
 
-@op("After", domain=INTERNAL, axes="it only orders work", accepts=(PaddedTensor, Permuted))
-def after(ctx: Context, scale: Array, activation: AsIs) -> Array:
+@op("After", domain=INTERNAL, axes="it only orders work")
+def after(ctx: Context, scale: Array, activation: AsIs[Permutable | PaddedTensor]) -> Array:
     return products.ordered_after(ctx, scale, activation)
 
 

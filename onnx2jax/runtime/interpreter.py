@@ -87,7 +87,7 @@ def _as_input(node: Node, index: int, value: Any) -> Any:
     role = node.op.parameter(index).role
     if role is Role.SHAPED and node.op.elementwise and hasattr(value, "dtype"):
         return np.zeros((), value.dtype)  # only its type is read, so no rule need follow it
-    if not isinstance(value, Pinned) or Pinned in node.op.accepts:
+    if not isinstance(value, Pinned) or Pinned in node.op.parameter(index).accepts:
         return value
     return value.content if role in (Role.STATIC, Role.PREFER_STATIC) else value.array
 

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import jvp_of
-from onnx2jax.core.tagged import Tensor, channels_first, channels_last, untagged
+from onnx2jax.core.tagged import Permutable, channels_first, channels_last, untagged
 from onnx2jax.core.values import Array, Namespace, is_symbolic, surely_at_most
 from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products, windows
@@ -49,7 +49,9 @@ def _pack(ctx: Context, xp: Namespace, w: Array, window: Window, group: int) -> 
 
 
 @windows.convolve.variant("cpu")
-def _convolve(ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int) -> Tensor:
+def _convolve(
+    ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
+) -> Permutable:
     y = _channels_last(ctx, channels_last(x), w, window, group)
     return channels_first(y if bias is None else y + bias)
 
@@ -151,7 +153,9 @@ def _pack_phases(ctx: Context, xp: Namespace, w: Array, window: Window, group: i
 
 
 @windows.convolve_transposed.variant("cpu")
-def _by_phases(ctx: Context, x: Tensor, w: Filters, bias: Array | None, window: Window, group: int) -> Tensor:
+def _by_phases(
+    ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
+) -> Permutable:
     rank = len(window.kernel)
     y = _channels_last(ctx, channels_last(x), w, _phase_window(window), group)
     batch, *steps, channels = y.shape

@@ -7,13 +7,15 @@ from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
+from onnx2jax.core.values import Array, NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 
 
 @op("If", axes=RUNS_A_GRAPH)
-def if_(ctx: Context, condition: PreferStatic, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
+def if_(
+    ctx: Context, condition: PreferStatic[Array], *, then_branch: Subgraph, else_branch: Subgraph
+) -> list[Any]:
     chosen = single_boolean(condition)
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
         if branch.output_count != len(ctx.outputs):

@@ -56,9 +56,9 @@ _TRUE = np.array(True)
 @op("Loop", bounded=True, axes=RUNS_A_GRAPH, positions=("trips",))
 def loop(
     ctx: Context,
-    trips: PreferStatic | None = None,
-    condition: PreferStatic | None = None,
-    *state: AsIs | None,
+    trips: PreferStatic[Array] | None = None,
+    condition: PreferStatic[Array] | None = None,
+    *state: AsIs[Array] | None,
     body: Subgraph,
     declared: Declared,
     counter_rank: int = 0,

@@ -87,7 +87,7 @@ def mod(xp: Namespace, ctx: Context, a: Array, b: Array, *, fmod: int = 0) -> Ar
 
 
 @op("Pow", elementwise=True, arithmetic="multiplies", singular={"base": 0.5, "exponent": 1})
-def power(xp: Namespace, base: Array, exponent: AsIs) -> Array:
+def power(xp: Namespace, base: Array, exponent: AsIs[Array]) -> Array:
     if is_static(exponent) and exponent.size == 1 and exponent.dtype != object and xp is not np:
         # Products are faster than pow, and have a gradient at zero and below.
         value, shape = float(exponent.item()), (1,) * (exponent.ndim - base.ndim) + base.shape

@@ -31,7 +31,7 @@ def cast(
 
 @op("CastLike", elementwise=True, arithmetic="adds", steps=True)
 def cast_like(
-    xp: Namespace, ctx: Context, x: Array, like: Shaped, *, saturate: int = 1, round_mode: str = "up"
+    xp: Namespace, ctx: Context, x: Array, like: Shaped[Array], *, saturate: int = 1, round_mode: str = "up"
 ) -> Array:
     return _cast(xp, ctx, x, np.dtype(np.int64) if like.dtype == object else like.dtype, saturate, round_mode)
 

@@ -69,7 +69,6 @@ def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
     "Range",
     grows=_range_length,
     bounded=True,
-    accepts=(Pinned,),
     axes=FROM_SIZES,
     steps=True,
     sized_by="limit",
@@ -77,9 +76,9 @@ def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
 def range_(
     xp: Namespace,
     ctx: Context,
-    start: PreferStatic,
-    limit: PreferStatic,
-    delta: PreferStatic,
+    start: PreferStatic[Array | Pinned],
+    limit: PreferStatic[Array | Pinned],
+    delta: PreferStatic[Array | Pinned],
     *,
     stash_type: int = 1,
 ) -> Array:
@@ -126,7 +125,7 @@ def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Ar
 
 
 @op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape, axes=FROM_SIZES)
-def eye_like(xp: Namespace, x: Shaped, *, dtype: int | None = None, k: int = 0) -> Array:
+def eye_like(xp: Namespace, x: Shaped[Array], *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return xp.eye(rows, columns, k, dtype=available(xp, dtype or x.dtype))
 

@@ -63,7 +63,7 @@ def random_uniform(
 @op("RandomNormalLike", random=True, axes=DRAWS)
 def random_normal_like(
     ctx: Context,
-    like: Shaped,
+    like: Shaped[Array],
     *,
     dtype: int | None = None,
     mean: float = 0.0,
@@ -76,7 +76,7 @@ def random_normal_like(
 @op("RandomUniformLike", random=True, axes=DRAWS)
 def random_uniform_like(
     ctx: Context,
-    like: Shaped,
+    like: Shaped[Array],
     *,
     dtype: int | None = None,
     high: float = 1.0,
@@ -120,7 +120,7 @@ def dropout(
     ctx: Context,
     x: Array,
     ratio: Array | None = None,
-    training_mode: PreferStatic | None = None,
+    training_mode: PreferStatic[Array] | None = None,
     *,
     seed: int | None = None,
 ) -> list[Array]:

@@ -12,7 +12,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, across, leading, product_axes
 from onnx2jax.core.registry import MICROSOFT, alias, op
-from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.core.windows import Ints
@@ -148,13 +148,13 @@ def fused_gemm(
     return linalg.activated_gemm(ctx, a, b, c, activate, **scaling)
 
 
-@op("FusedConv", domain=MICROSOFT, accepts=(Permuted,), axes=leading(1, "z"), learns=("w", "b"))
+@op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), learns=("w", "b"))
 def fused_conv(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     w: Annotated[Filters, PackedBy(conv.pack_kernel)],
     b: Array | None = None,
-    z: Array | None = None,
+    z: Permutable | None = None,
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
@@ -164,7 +164,7 @@ def fused_conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     y, axes = as_stored(conv.conv(ctx, x, w, b, auto_pad=auto_pad, group=group, **geometry))
     if z is not None:

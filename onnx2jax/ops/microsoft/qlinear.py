@@ -15,7 +15,14 @@ from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.labels import Along, Axes, from_axis_on, leading, working_across
 from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.tagged import Permuted, as_stored, channels_first, permuted, untagged
+from onnx2jax.core.tagged import (
+    Permutable,
+    PermutableCodes,
+    as_stored,
+    channels_first,
+    permuted,
+    untagged,
+)
 from onnx2jax.core.values import Array, Codes, Single
 from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidModel
@@ -121,11 +128,12 @@ def qlinear_where(
 @op(
     "QLinearConcat",
     domain=MICROSOFT,
-    accepts=(Permuted,),
     gives_codes=True,
     axes=lambda call: joining(call, range(2, len(call.args), 3)),
 )
-def qlinear_concat(ctx: Context, y_scale: Single, y_zero: Single, *triples: Codes | None, axis: int) -> Array:
+def qlinear_concat(
+    ctx: Context, y_scale: Single, y_zero: Single, *triples: PermutableCodes | None, axis: int
+) -> Permutable:
     if not triples or len(triples) % 3 or any(x is None for x in (*triples[::3], *triples[1::3])):
         raise InvalidModel("each input needs its scale and zero point")
     axes = as_stored(triples[0])[1]
@@ -168,10 +176,10 @@ def _in_layout(y: Array, axes: Sequence[int], channels_last: int) -> Array:
     return permuted(y, (0, *range(2, y.ndim), 1)) if channels_last else y
 
 
-@op("QLinearAveragePool", domain=MICROSOFT, accepts=(Permuted,), gives_codes=True, axes=pool_axes)
+@op("QLinearAveragePool", domain=MICROSOFT, gives_codes=True, axes=pool_axes)
 def qlinear_average_pool(
     ctx: Context,
-    x: Codes,
+    x: PermutableCodes,
     x_scale: Single,
     x_zero: Single | None,
     y_scale: Single,
@@ -184,7 +192,7 @@ def qlinear_average_pool(
     count_include_pad: int = 0,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
     pooled = pooling.average_pool(
         ctx,
@@ -226,26 +234,26 @@ def qlinear_reduce_mean(
     return encode(jnp, steps, _zero(y_zero), _code_type(y_zero, x_zero, x), ctx.carried)
 
 
-@op("QLinearGlobalAveragePool", domain=MICROSOFT, accepts=(Permuted,), gives_codes=True, axes=pool_axes)
+@op("QLinearGlobalAveragePool", domain=MICROSOFT, gives_codes=True, axes=pool_axes)
 def qlinear_global_average_pool(
     ctx: Context,
-    x: Codes,
+    x: PermutableCodes,
     x_scale: Single,
     x_zero: Single,
     y_scale: Single,
     y_zero: Single,
     *,
     channels_last: int = 0,
-) -> Array:
+) -> Permutable:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
     y = qlinear_reduce_mean(ctx, stored, x_scale, x_zero, y_scale, y_zero, axes=axes[2:], keepdims=1)
     return _in_layout(y, axes, channels_last)
 
 
-@op("NhwcMaxPool", domain=MICROSOFT, accepts=(Permuted,), axes=leading(1), selects=("x",))
+@op("NhwcMaxPool", domain=MICROSOFT, axes=leading(1), selects=("x",))
 def nhwc_max_pool(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -253,7 +261,7 @@ def nhwc_max_pool(
     dilations: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     geometry: Any = {"dilations": dilations, "pads": pads, "strides": strides}
     y = pooling.max_pool(
         ctx, channels_first(x), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, **geometry

@@ -74,7 +74,9 @@ def _labels(
 
 
 @op("LabelEncoder", domain=ML, since=2, axes=across(), steps=True)
-def label_encoder(ctx: Context, x: AsIs, encoding: Annotated[Encoding, from_attributes(_labels)]) -> Array:
+def label_encoder(
+    ctx: Context, x: AsIs[Array], encoding: Annotated[Encoding, from_attributes(_labels)]
+) -> Array:
     return take(ctx, encoding.values, encoding.keys.find(x))
 
 
@@ -97,13 +99,15 @@ def _classes(
 
 
 @op("CategoryMapper", domain=ML, axes=across())
-def category_mapper(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_categories)]) -> Array:
+def category_mapper(
+    ctx: Context, x: AsIs[Array], both: Annotated[tuple, from_attributes(_categories)]
+) -> Array:
     from_text, to_text = both
     return label_encoder(ctx, x, from_text if is_text(x) else to_text)
 
 
 @op("LabelEncoder", domain=ML, axes=across())
-def label_encoder_1(ctx: Context, x: AsIs, both: Annotated[tuple, from_attributes(_classes)]) -> Array:
+def label_encoder_1(ctx: Context, x: AsIs[Array], both: Annotated[tuple, from_attributes(_classes)]) -> Array:
     return category_mapper(ctx, x, both)
 
 
@@ -113,7 +117,7 @@ def _one_hot_keys(*, cats_int64s: Ints = (), cats_strings: Strings = ()) -> Keys
 
 @op("OneHotEncoder", domain=ML, axes=lambda call: new_axes(call, [-1]), steps=True)
 def one_hot_encoder(
-    ctx: Context, x: AsIs, keys: Annotated[Keys, from_attributes(_one_hot_keys)], *, zeros: int = 1
+    ctx: Context, x: AsIs[Array], keys: Annotated[Keys, from_attributes(_one_hot_keys)], *, zeros: int = 1
 ) -> Array:
     """With `zeros=0` an unknown category is an error. Only `check=True` lets a program raise; else NaN."""
     if x.dtype != TEXT and not isinstance(keys.keys, OnHost):

@@ -20,7 +20,7 @@ _CASTS: dict[str, Any] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype
 
 @op("ZipMap", domain=ML, axes=NO_TENSORS)
 def zip_map(
-    ctx: Context, x: AsIs, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
+    ctx: Context, x: AsIs[Array], *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
 ) -> tuple[dict[Any, Any], ...]:
     """Scores become Python floats once they are concrete; until then they keep their derivatives."""
     if not ctx.on_host:
@@ -60,14 +60,18 @@ def _vocabulary(*, int64_vocabulary: Ints = (), string_vocabulary: Strings = ())
 
 
 @op("DictVectorizer", domain=ML, host=True, axes=NO_TENSORS)
-def dict_vectorizer(mapping: AsIs, vocabulary: Annotated[OnHost, from_attributes(_vocabulary)]) -> Array:
+def dict_vectorizer(
+    mapping: AsIs[Array], vocabulary: Annotated[OnHost, from_attributes(_vocabulary)]
+) -> Array:
     values = _values(mapping, type(vocabulary.value[0]))
     positions = {key: position for position, key in enumerate(mapping)}
     return _row(values, [positions.get(key, -1) for key in vocabulary.value])
 
 
 @op("CastMap", domain=ML, host=True, axes=NO_TENSORS)
-def cast_map(mapping: AsIs, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
+def cast_map(
+    mapping: AsIs[Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+) -> Array:
     dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
     if dtype == TEXT and values.dtype != TEXT:
         if (values := concrete(values)) is None:

@@ -78,7 +78,7 @@ def imputer(
 
 
 @op("ArrayFeatureExtractor", domain=ML, axes=by_row)
-def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs) -> Array:
+def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array]) -> Array:
     return gather(xp, ctx, x[None] if x.ndim == 1 else x, indices.reshape(indices.size), axis=-1)
 
 

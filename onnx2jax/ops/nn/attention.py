@@ -159,7 +159,7 @@ def rotary_embedding(
     x: Array,
     cos_cache: Array,
     sin_cache: Array,
-    position_ids: AsIs | None = None,
+    position_ids: AsIs[Array] | None = None,
     *,
     interleaved: int = 0,
     num_heads: int | None = None,

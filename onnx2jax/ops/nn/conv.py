@@ -9,7 +9,7 @@ import jax
 from onnx2jax.core.context import Context
 from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import Permuted, untagged
+from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.core.windows import Ints, Window, split_padding
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -25,10 +25,10 @@ def pack_kernel(
     return windows.pack_filters(ctx, xp, w, Window.of(w.shape[2:], strides, dilations), group)
 
 
-@op("Conv", accepts=(Permuted,), axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
+@op("Conv", axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
 def conv(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     w: Annotated[Filters, PackedBy(pack_kernel)],
     b: Array | None = None,
     *,
@@ -38,11 +38,11 @@ def conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     window = Window.of(w.shape[2:], strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     _check(x, w.shape[1] * group, window, kernel_shape)
     window.output_sizes(x.shape[2:])
-    return windows.convolve(ctx, x, w, untagged(b), window, group)
+    return windows.convolve(ctx, x, w, b, window, group)
 
 
 def _check(x: Array, channels: int, window: Window, kernel_shape: Ints) -> None:
@@ -90,10 +90,10 @@ def transposed_window(
     return replace(window, pads=tuple((a, b - extra) for (a, b), extra in zip(crops, extras, strict=True)))
 
 
-@op("ConvTranspose", accepts=(Permuted,), axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
+@op("ConvTranspose", axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
 def conv_transpose(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     w: Annotated[Filters, PackedBy(pack_transposed_kernel)],
     b: Array | None = None,
     *,
@@ -105,8 +105,8 @@ def conv_transpose(
     output_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     window = Window.of(w.shape[2:], strides, dilations, pads)
     _check(x, w.shape[0], window, kernel_shape)
     window = transposed_window(window, x.shape[2:], auto_pad, output_padding, output_shape)
-    return windows.convolve_transposed(ctx, x, w.array, untagged(b), window, group)
+    return windows.convolve_transposed(ctx, x, w.array, b, window, group)

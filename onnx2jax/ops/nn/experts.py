@@ -20,7 +20,13 @@ from onnx2jax.ops.tensor.indexing import checked
     learns=("weights", "bias"),
 )
 def grouped_matmul(
-    ctx: Context, x: Array, weights: Array, group_indices: AsIs, bias: Array | None = None, *, transB: int = 0
+    ctx: Context,
+    x: Array,
+    weights: Array,
+    group_indices: AsIs[Array],
+    bias: Array | None = None,
+    *,
+    transB: int = 0,
 ) -> Array:
     if (x.ndim, weights.ndim, group_indices.ndim) != (2, 3, 2) or x.shape[0] != group_indices.shape[0]:
         raise InvalidInput(

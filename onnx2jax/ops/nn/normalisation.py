@@ -14,7 +14,7 @@ from onnx2jax.core.dtypes import from_onnx
 from onnx2jax.core.labels import Along, Axes, across, from_axis_on, leading, working_across
 from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_items
-from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import at_least, zero
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -55,14 +55,13 @@ def _batch_normalization_axes(call: Call) -> Axes | None:
 
 @op(
     "BatchNormalization",
-    accepts=(Permuted,),
     upcast=True,
     axes=_batch_normalization_axes,
     learns=("scale", "bias"),
 )
 def batch_normalization(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     scale: Array,
     bias: Array,
     mean: Array,
@@ -72,7 +71,7 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> list[Array]:
+) -> list[Permutable]:
     """With `spatial=0` each position has its own statistics; but MXNet writes that with one for a channel."""
     spatial = spatial or scale.ndim == 1
     expected = (x.shape[1:2] or (1,)) if spatial else x.shape[1:]
@@ -88,20 +87,19 @@ def batch_normalization(
         ]
         mean, variance = batch
         running += [mean, jax.lax.rsqrt(variance + epsilon)]
-    terms = [untagged(term).astype(x.dtype) for term in (scale, bias, mean, variance)]
+    terms = [term.astype(x.dtype) for term in (scale, bias, mean, variance)]
     scale, bias, mean, variance = (spread(term, channel, x.ndim) if spatial else term for term in terms)
     return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
 
 
 @op(
     "InstanceNormalization",
-    accepts=(Permuted,),
     upcast=True,
     ranks={"x": at_least(2)},
     axes=leading(1),
     learns=("scale", "bias"),
 )
-def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+def instance_normalization(x: Permutable, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Permutable:
     stored, axes = as_stored(x)
     mean, variance = moments(stored, axes[2:])
     gain = spread(scale, axes[1], x.ndim) * jax.lax.rsqrt(variance + epsilon)
@@ -175,10 +173,10 @@ def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total) ** (1 / p))
 
 
-@op("LRN", accepts=(Permuted,), upcast=True, ranks={"x": at_least(2)}, positive=("size",), axes=across(1))
+@op("LRN", upcast=True, ranks={"x": at_least(2)}, positive=("size",), axes=across(1))
 def local_response_normalization(
-    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Array:
+    x: Permutable, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Permutable:
     stored, axes = as_stored(x)
     extents = [size if axis == axes[1] else 1 for axis in range(x.ndim)]
     pads = [((extent - 1) // 2, extent // 2) for extent in extents]

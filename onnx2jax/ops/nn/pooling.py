@@ -15,7 +15,7 @@ from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
-from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import MAXIMUM, SUM, zero
 from onnx2jax.core.values import Array, Static, is_symbolic
 from onnx2jax.core.windows import Ints, Window
@@ -49,10 +49,10 @@ def _global_axes(call: Call) -> Axes:
     return Axes([range(call.rank("x"))], [[0, 1]])
 
 
-@op("MaxPool", accepts=(Permuted,), axes=_max_pool_axes, selects=("x",))
+@op("MaxPool", axes=_max_pool_axes, selects=("x",))
 def max_pool(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -61,7 +61,7 @@ def max_pool(
     pads: Ints = None,
     storage_order: int = 0,
     strides: Ints = None,
-) -> list[Array]:
+) -> list[Permutable]:
     window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(window, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
@@ -84,10 +84,10 @@ def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Arra
     return found
 
 
-@op("AveragePool", accepts=(Permuted,), upcast=True, axes=leading(2), divides=True)
+@op("AveragePool", upcast=True, axes=leading(2), divides=True)
 def average_pool(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -96,7 +96,7 @@ def average_pool(
     dilations: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     declared = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(declared, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
@@ -116,10 +116,10 @@ def _lp_root(total: Array, p: int) -> Array:
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))  # a finite slope at zero
 
 
-@op("LpPool", accepts=(Permuted,), upcast=True, axes=leading(2))
+@op("LpPool", upcast=True, axes=leading(2))
 def lp_pool(
     ctx: Context,
-    x: Array,
+    x: Permutable,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -128,7 +128,7 @@ def lp_pool(
     p: int = 2,
     pads: Ints = None,
     strides: Ints = None,
-) -> Array:
+) -> Permutable:
     window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
     window = rounded_up(window, x.shape[2:], ceil_mode)
     stored, axes = as_stored(x)
@@ -136,20 +136,20 @@ def lp_pool(
     return permuted(_lp_root(total, p), axes)
 
 
-@op("GlobalAveragePool", accepts=(Permuted,), upcast=True, axes=_global_axes, monoid=SUM, divides=True)
-def global_average_pool(ctx: Context, x: Array) -> Array:
+@op("GlobalAveragePool", upcast=True, axes=_global_axes, monoid=SUM, divides=True)
+def global_average_pool(ctx: Context, x: Permutable) -> Permutable:
     stored, axes = as_stored(x)
     return permuted(mean_over(jnp, ctx, stored, axes[2:]), axes)
 
 
-@op("GlobalMaxPool", accepts=(Permuted,), axes=_global_axes, monoid=MAXIMUM, selects=("x",))
-def global_max_pool(x: Array) -> Array:
+@op("GlobalMaxPool", axes=_global_axes, monoid=MAXIMUM, selects=("x",))
+def global_max_pool(x: Permutable) -> Permutable:
     stored, axes = as_stored(x)
     return permuted(stored.max(axes[2:], keepdims=True), axes)
 
 
-@op("GlobalLpPool", accepts=(Permuted,), upcast=True, axes=_global_axes, ignores=zero)
-def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+@op("GlobalLpPool", upcast=True, axes=_global_axes, ignores=zero)
+def global_lp_pool(x: Permutable, *, p: int = 2) -> Permutable:
     stored, axes = as_stored(x)
     return permuted(_lp_root((jnp.abs(stored) ** p).sum(axes[2:], keepdims=True), p), axes)
 

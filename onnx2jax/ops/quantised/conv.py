@@ -12,8 +12,8 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import INTERNAL, MICROSOFT, alias, op
-from onnx2jax.core.tagged import Permuted, untagged
-from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
+from onnx2jax.core.tagged import Permutable, PermutableCodes, untagged
+from onnx2jax.core.values import Array, Holds, Namespace, PackedBy
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.integer import Matrix, pack_codes, summed_as_float
@@ -37,7 +37,7 @@ def _per_channel(parameter: Array | None, w: Matrix) -> Array:
         raise InvalidModel(
             f"{list(parameter.shape)} is not one item for each of {w.shape[0]} output channels"
         )
-    return None if parameter is None else untagged(parameter).reshape(-1)
+    return None if parameter is None else parameter.reshape(-1)
 
 
 def _sums(
@@ -69,25 +69,25 @@ def _sums(
     return summed_as_float(exact, smooth, _per_channel(bias, w), *operands) if as_floats else exact(*operands)
 
 
-@op("ConvInteger", accepts=(Permuted,), gives_codes=True, axes=leading(1))
+@op("ConvInteger", gives_codes=True, axes=leading(1))
 @forwards(to=_sums)
 def conv_integer(
     ctx: Context,
-    x: Codes,
+    x: PermutableCodes,
     w: PackedKernel,
     x_zero: Array | None = None,
     w_zero: Array | None = None,
     **geometry: Any,
-) -> Array:
+) -> Permutable:
     y = _sums(ctx, tagged.channels_last(x), x_zero, w, w_zero, None, ctx.carried, **geometry)
     return tagged.channels_first(y)
 
 
-@op("QLinearConv", accepts=(Permuted,), gives_codes=True, axes=leading(1))
+@op("QLinearConv", gives_codes=True, axes=leading(1))
 @forwards(to=_sums)
 def qlinear_conv(
     ctx: Context,
-    x: Codes,
+    x: PermutableCodes,
     x_scale: Array,
     x_zero: Array,
     w: PackedKernel,
@@ -99,7 +99,7 @@ def qlinear_conv(
     *,
     channels_last: int = 0,
     **geometry: Any,
-) -> Array:
+) -> Permutable:
     x = untagged(x) if channels_last else tagged.channels_last(x)
     scale = divide(jnp, single(x_scale) * _per_channel(w_scale, w), single(y_scale))
     steps = _sums(ctx, x, x_zero, w, w_zero, b, True, **geometry) * scale
@@ -110,11 +110,11 @@ def qlinear_conv(
 alias("QLinearConv", qlinear_conv, MICROSOFT)
 
 
-@op("DequantisedConv", domain=INTERNAL, accepts=(Permuted,), axes=leading(1), arithmetic="multiplies")
+@op("DequantisedConv", domain=INTERNAL, axes=leading(1), arithmetic="multiplies")
 @forwards(to=_sums)
 def dequantised_conv(
     ctx: Context,
-    x: Codes,
+    x: PermutableCodes,
     x_scale: Array,
     x_zero: Array,
     w: PackedKernel,
@@ -122,8 +122,8 @@ def dequantised_conv(
     w_zero: Array | None = None,
     b: Array | None = None,
     **geometry: Any,
-) -> Array:
+) -> Permutable:
     """Conv, with the dequantisers of its input and its kernel fused in."""
     y = _sums(ctx, tagged.channels_last(x), x_zero, w, w_zero, None, True, **geometry)
     y = y * (single(x_scale) * _per_channel(w_scale, w))
-    return tagged.channels_first(y if b is None else y + untagged(b))
+    return tagged.channels_first(y if b is None else y + b)

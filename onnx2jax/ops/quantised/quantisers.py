@@ -12,9 +12,9 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available
 from onnx2jax.core.labels import Axes, working_across
 from onnx2jax.core.registry import MICROSOFT, alias, op
-from onnx2jax.core.tagged import Permuted, as_stored, permuted, untagged
+from onnx2jax.core.tagged import Permutable, PermutableCodes, as_stored, permuted, untagged
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, Codes, Namespace
+from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.quantised.codes import (
     as_float,
@@ -60,8 +60,8 @@ def _with_parameters(
             )
         return repeat_blocks(xp, parameter, index, block_size, x.shape[index])
 
-    zero = None if zero_point is None else fitted(untagged(zero_point))
-    return permuted(function(x, fitted(as_float(xp, untagged(scale))), zero), axes)
+    zero = None if zero_point is None else fitted(zero_point)
+    return permuted(function(x, fitted(as_float(xp, scale)), zero), axes)
 
 
 def _quantiser_axes(call: Call) -> Axes | None:
@@ -71,11 +71,11 @@ def _quantiser_axes(call: Call) -> Axes | None:
     return working_across(call, [] if is_single else [call.get("axis")])
 
 
-@op("QuantizeLinear", accepts=(Permuted,), gives_codes=True, axes=_quantiser_axes, steps=True)
+@op("QuantizeLinear", gives_codes=True, axes=_quantiser_axes, steps=True)
 def quantize_linear(
     xp: Namespace,
     ctx: Context,
-    x: Array,
+    x: Permutable,
     scale: Array,
     zero_point: Array | None = None,
     *,
@@ -84,33 +84,33 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Array:
+) -> Permutable:
     dtype = available(xp, output_dtype or (np.uint8 if zero_point is None else zero_point.dtype))
     if zero_point is not None and zero_point.dtype != dtype:
         raise InvalidModel(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     working = available(xp, precision or np.float32)  # ONNX Runtime divides float16 in float32
 
-    def quantize(x: Array, scale: Array, zero: Array | None) -> Array:
+    def quantize(x: Permutable, scale: Array, zero: Array | None) -> Permutable:
         steps = as_float(xp, in_steps(xp, x.astype(working), scale.astype(working)))
         return encode(xp, steps, zero, dtype, ctx.carried, saturate)
 
     return _with_parameters(xp, quantize, x, scale, zero_point, axis, block_size)
 
 
-@op("DequantizeLinear", accepts=(Permuted,), axes=_quantiser_axes)
+@op("DequantizeLinear", axes=_quantiser_axes)
 def dequantize_linear(
     xp: Namespace,
-    x: Codes,
+    x: PermutableCodes,
     scale: Array,
     zero_point: Array | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Array:
+) -> Permutable:
     dtype = available(xp, output_dtype or (scale.dtype if scale.dtype.itemsize > 1 else np.float32))
 
-    def dequantize(x: Array, scale: Array, zero: Array | None) -> Array:
+    def dequantize(x: Permutable, scale: Array, zero: Array | None) -> Permutable:
         return rounded_product(xp, centred(xp, x, zero), scale).astype(dtype)
 
     return _with_parameters(xp, dequantize, x, scale, zero_point, axis, block_size)
@@ -128,13 +128,12 @@ def _dynamic_axes(call: Call) -> Axes:
 
 @op(
     "DynamicQuantizeLinear",
-    accepts=(Permuted,),
     gives_codes=True,
     axes=_dynamic_axes,
     ignores=zero,
     steps=True,
 )
-def dynamic_quantize_linear(xp: Namespace, ctx: Context, x: Array) -> list[Array]:
+def dynamic_quantize_linear(xp: Namespace, ctx: Context, x: Permutable) -> list[Permutable]:
     x, axes = as_stored(x)
     codes, scale, zero_point = dynamic_codes(xp, as_float(xp, x))
     return [permuted(codes if ctx.carried else codes.astype(np.uint8), axes), scale, zero_point]

@@ -58,7 +58,7 @@ def gather_axes(call: Call, axis: int) -> Axes:
 
 
 @op("Gather", axes=lambda call: gather_axes(call, call.get("axis")), moves=("x",), positions=("indices",))
-def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
+def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, axis: int = 0) -> Array:
     axis = normalise(axis, x.ndim)
     if is_static(indices) and indices.dtype == object and xp is np:
         raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
@@ -91,7 +91,7 @@ def _gather_elements_axes(call: Call) -> Axes:
 
 
 @op("GatherElements", axes=_gather_elements_axes, moves=("x",), positions=("indices",))
-def gather_elements(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, axis: int = 0) -> Array:
+def gather_elements(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, axis: int = 0) -> Array:
     return _take(xp, x, _element_index(xp, ctx, x, indices, axis))
 
 
@@ -114,7 +114,7 @@ def _gather_nd_axes(call: Call) -> Axes:
 
 
 @op("GatherND", ranks={"indices": at_least(1)}, axes=_gather_nd_axes, moves=("x",), positions=("indices",))
-def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs, *, batch_dims: int = 0) -> Array:
+def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, batch_dims: int = 0) -> Array:
     if not (index := _tuple_index(xp, ctx, x, indices, batch_dims)):
         return xp.broadcast_to(x, (*indices.shape[:-1], *x.shape))
     return _take(xp, x, index)
@@ -189,7 +189,7 @@ def scatter_elements(
     xp: Namespace,
     ctx: Context,
     x: Array,
-    indices: AsIs,
+    indices: AsIs[Array],
     updates: Array,
     *,
     axis: int = 0,
@@ -211,7 +211,7 @@ alias("Scatter", scatter_elements)
     positions=("indices",),
 )
 def scatter_nd(
-    xp: Namespace, ctx: Context, x: Array, indices: AsIs, updates: Array, *, reduction: str = "none"
+    xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], updates: Array, *, reduction: str = "none"
 ) -> Array:
     if updates.shape != (expected := (*indices.shape[:-1], *x.shape[indices.shape[-1] :])):
         raise InvalidInput(f"updates must have the shape {list(expected)}")
@@ -252,7 +252,7 @@ def reversed_within(x: Array, lengths: Array, xp: Namespace = jnp) -> Array:
 
 @op("ReverseSequence", axes="each sequence is reversed within a length of its own", moves=("x",))
 def reverse_sequence(
-    xp: Namespace, ctx: Context, x: Array, lengths: AsIs, *, batch_axis: int = 1, time_axis: int = 0
+    xp: Namespace, ctx: Context, x: Array, lengths: AsIs[Array], *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
     axes = normalise_all((time_axis, batch_axis), x.ndim)
     if lengths.shape != (x.shape[batch_axis],):

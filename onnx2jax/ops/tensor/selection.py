@@ -15,7 +15,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import FROM_SIZES, SIZED_BY_VALUES
 from onnx2jax.core.registry import INTERNAL, op
-from onnx2jax.core.tagged import Measured, PaddedTensor, Size, untagged
+from onnx2jax.core.tagged import Measured, PaddedTensor, Size
 from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -45,17 +45,18 @@ def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
     axes=SIZED_BY_VALUES,
     steps=True,
 )
-def non_zero(xp: Namespace, ctx: Context, x: AsIs) -> Any:
+def non_zero(xp: Namespace, ctx: Context, x: AsIs[Array]) -> Any:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
     if ctx.bound is None or is_static(x):
         return np.array(np.nonzero(np.atleast_1d(ctx.content(x))), np.int64)
     return ctx.padded(*_coordinates(x, ctx.bound), axis=1)
 
 
-@op("NonZero", domain=INTERNAL, pads=True, accepts=(PaddedTensor,), axes=SIZED_BY_VALUES, steps=True)
-def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None) -> Any:
+@op("NonZero", domain=INTERNAL, pads=True, axes=SIZED_BY_VALUES, steps=True)
+def mask_indices(
+    xp: Namespace, ctx: Context, x: AsIs[Array], twin: AsIs[Array | PaddedTensor] | None = None
+) -> Any:
     """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
-    x = untagged(x)
     if is_static(x) or x.size == 0:
         return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
     coordinates, count = _coordinates(x, x.size)
@@ -65,7 +66,7 @@ def mask_indices(xp: Namespace, ctx: Context, x: AsIs, twin: AsIs | None = None)
 
 
 @op("AtMost", domain=INTERNAL, axes=FROM_SIZES)
-def at_most(ctx: Context, sizes: AsIs) -> Any:
+def at_most(ctx: Context, sizes: AsIs[Array]) -> Any:
     """A tensor of sizes that `bounds=` names."""
     if is_static(sizes):
         return sizes
@@ -80,7 +81,9 @@ def at_most(ctx: Context, sizes: AsIs) -> Any:
 
 
 @op("Compress", bounded=True, axes=SIZED_BY_VALUES)
-def compress(xp: Namespace, ctx: Context, x: Array, condition: AsIs, *, axis: int | None = None) -> Any:
+def compress(
+    xp: Namespace, ctx: Context, x: Array, condition: AsIs[Array], *, axis: int | None = None
+) -> Any:
     if condition.ndim != 1 or condition.dtype != np.bool_:
         raise InvalidModel("the condition must be a vector of booleans")
     x, axis = (x.ravel(), 0) if axis is None else (x, normalise(axis, x.ndim))
@@ -96,7 +99,9 @@ def compress(xp: Namespace, ctx: Context, x: Array, condition: AsIs, *, axis: in
 
 
 @op("Unique", bounded=True, axes=SIZED_BY_VALUES, steps=True)
-def unique(xp: Namespace, ctx: Context, x: AsIs, *, axis: int | None = None, sorted: int = 1) -> list[Any]:
+def unique(
+    xp: Namespace, ctx: Context, x: AsIs[Array], *, axis: int | None = None, sorted: int = 1
+) -> list[Any]:
     along = 0 if axis is None else normalise(axis, x.ndim)
     items = x.ravel() if axis is None else x
     if ctx.bound is None or is_static(x):

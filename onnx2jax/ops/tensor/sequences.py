@@ -48,17 +48,17 @@ def sequence_empty(xp: Namespace, *, dtype: int = 1) -> Tensors:
 
 
 @op("SequenceConstruct", axes=NO_TENSORS)
-def sequence_construct(xp: Namespace, *tensors: AsIs) -> Tensors:
+def sequence_construct(xp: Namespace, *tensors: AsIs[Array]) -> Tensors:
     return tensors
 
 
 @op("SequenceLength", axes=NO_TENSORS)
-def sequence_length(xp: Namespace, sequence: Shaped) -> Array:
+def sequence_length(xp: Namespace, sequence: Shaped[Array]) -> Array:
     return np.array(len(sequence), np.int64)
 
 
 @op("SequenceAt", integers=("position",), axes=NO_TENSORS, positions=("position",))
-def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferStatic) -> Array:
+def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs[Array], position: PreferStatic[Array]) -> Array:
     if (
         not is_static(position)
         and len({(x.shape, x.dtype) for x in sequence}) == 1
@@ -75,14 +75,14 @@ def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs, position: PreferSta
 
 @op("SequenceInsert", axes=NO_TENSORS)
 def sequence_insert(
-    xp: Namespace, sequence: AsIs, tensor: AsIs, position: Static[int] | None = None
+    xp: Namespace, sequence: AsIs[Array], tensor: AsIs[Array], position: Static[int] | None = None
 ) -> Tensors:
     at = _position(sequence, len(sequence) if position is None else position, room=1)
     return (*sequence[:at], tensor, *sequence[at:])
 
 
 @op("SequenceErase", axes=NO_TENSORS)
-def sequence_erase(xp: Namespace, sequence: AsIs, position: Static[int] | None = None) -> Tensors:
+def sequence_erase(xp: Namespace, sequence: AsIs[Array], position: Static[int] | None = None) -> Tensors:
     at = _position(sequence, -1 if position is None else position)
     return (*sequence[:at], *sequence[at + 1 :])
 
@@ -109,7 +109,7 @@ def split_to_sequence(
 
 @op("ConcatFromSequence", axes=NO_TENSORS)
 def concat_from_sequence(
-    xp: Namespace, ctx: Context, sequence: AsIs, *, axis: int, new_axis: int = 0
+    xp: Namespace, ctx: Context, sequence: AsIs[Array], *, axis: int, new_axis: int = 0
 ) -> Array:
     if not sequence:
         raise InvalidInput("the sequence is empty")
@@ -121,7 +121,7 @@ def concat_from_sequence(
 
 
 @op("SequenceMap", axes=NO_TENSORS)
-def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) -> list[Tensors]:
+def sequence_map(ctx: Context, sequence: AsIs[Array], *others: AsIs[Array], body: Subgraph) -> list[Tensors]:
     if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
         raise InvalidInput("the sequences must be equally long")
     rows = []
@@ -134,17 +134,17 @@ def sequence_map(ctx: Context, sequence: AsIs, *others: AsIs, body: Subgraph) ->
 
 
 @op("Optional", axes=NO_TENSORS)
-def optional(xp: Namespace, value: AsIs | None = None, *, type: Any = None) -> Any:
+def optional(xp: Namespace, value: AsIs[Array] | None = None, *, type: Any = None) -> Any:
     return value
 
 
 @op("OptionalHasElement", axes=NO_TENSORS)
-def optional_has_element(xp: Namespace, value: Shaped | None = None) -> Array:
+def optional_has_element(xp: Namespace, value: Shaped[Array] | None = None) -> Array:
     return np.array(value is not None)
 
 
 @op("OptionalGetElement", axes=NO_TENSORS)
-def optional_get_element(xp: Namespace, value: AsIs) -> Any:
+def optional_get_element(xp: Namespace, value: AsIs[Array]) -> Any:
     if value is None:
         raise InvalidInput("the optional is empty")
     return value

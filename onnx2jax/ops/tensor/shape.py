@@ -28,17 +28,17 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 
 
 @op("Identity", axes=across(), moves=("x",))
-def identity(xp: Namespace, x: AsIs) -> Any:
+def identity(xp: Namespace, x: AsIs[Array]) -> Any:
     return x
 
 
 @op("Shape", axes=FROM_SIZES)
-def shape_of(xp: Namespace, x: Shaped, *, start: int = 0, end: int | None = None) -> Array:
+def shape_of(xp: Namespace, x: Shaped[Array], *, start: int = 0, end: int | None = None) -> Array:
     return sizes_array(x.shape[start:end])
 
 
 @op("Size", axes=FROM_SIZES)
-def size_of(xp: Namespace, x: Shaped) -> Array:
+def size_of(xp: Namespace, x: Shaped[Array]) -> Array:
     return sizes_array(math.prod(x.shape))
 
 

@@ -73,7 +73,6 @@ def sliced_axes(call: Call) -> Sequence[int]:
 
 @op(
     "Slice",
-    accepts=(LoopIndex,),
     bounded=True,
     integers=("starts", "ends"),
     axes=lambda call: working_across(call, sliced_axes(call)),
@@ -84,12 +83,11 @@ def slice_(
     xp: Namespace,
     ctx: Context,
     x: Array,
-    starts: PreferStatic,
-    ends: PreferStatic,
+    starts: PreferStatic[Array | LoopIndex],
+    ends: PreferStatic[Array | LoopIndex],
     axes: Static[list[int]] | None = None,
     steps: Static[list[int]] | None = None,
 ) -> Array:
-    x = x.array if isinstance(x, LoopIndex) else x
     count = starts.shape[0] if starts.ndim else 1
     chosen, steps = normalise_all(axes or range(count), x.ndim), steps or [1] * count
     if not count == len(chosen) == len(steps) == int(np.prod(ends.shape)):

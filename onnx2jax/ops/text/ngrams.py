@@ -99,7 +99,7 @@ def _states(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip: 
 
 @op("TfIdfVectorizer", axes=by_row)
 def tf_idf_vectorizer(
-    x: AsIs,
+    x: AsIs[Array],
     trie: Annotated[Trie, from_attributes(_trie)],
     *,
     mode: str,

@@ -95,7 +95,7 @@ def _register_roi_align(since: int, default_coordinates: str) -> None:
         ctx: Context,
         x: Array,
         rois: Array,
-        batch_indices: AsIs,
+        batch_indices: AsIs[Array],
         *,
         coordinate_transformation_mode: str = default_coordinates,
         mode: str = "avg",

@@ -19,11 +19,11 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 def non_max_suppression(
     xp: Namespace,
     ctx: Context,
-    boxes: AsIs,
-    scores: AsIs,
-    max_output_boxes_per_class: AsIs | None = None,
-    iou_threshold: AsIs | None = None,
-    score_threshold: AsIs | None = None,
+    boxes: AsIs[Array],
+    scores: AsIs[Array],
+    max_output_boxes_per_class: AsIs[Array] | None = None,
+    iou_threshold: AsIs[Array] | None = None,
+    score_threshold: AsIs[Array] | None = None,
     *,
     center_point_box: int = 0,
 ) -> Any:

@@ -2,6 +2,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import onnx2jax.ops  # noqa: F401 (registers the built-in operators)
 from onnx2jax.core.registry import OPERATORS
 
 jax.config.update("jax_num_cpu_devices", 2)

@@ -1,4 +1,4 @@
-"""Rewrites the tables at the end of docs/operators.md from the registry. With --check, only compares."""
+"""Rewrites the manual's tables of operators from their traits and rules. With --check, only compares."""
 
 import sys
 from pathlib import Path
@@ -7,9 +7,11 @@ import onnx
 
 from onnx2jax.core.registry import INTERNAL, OPERATORS
 from onnx2jax.files.opsets import NEWEST, OLDEST
+from onnx2jax.pulse import dispatch
+from onnx2jax.runtime.tags.padding import base as padding
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
-MARK = "<!-- tools/operators_page.py writes the rest of this page. -->"
+DOCS = Path(__file__).parent.parent / "docs"
+START, END = "<!-- tools/operators_page.py writes from here. -->", "<!-- It writes up to here. -->"
 NOTES = {"host": "runs on the host", "random": "takes `rng=`", "bounded": "takes `bounds=`"}
 
 
@@ -27,6 +29,8 @@ def row(domain, name, first):
     notes = [note for trait, note in NOTES.items() if any(getattr(form, trait) for form in forms.values())]
     if domain in NEWEST and (domain, name) not in first:
         notes.append("ONNX Runtime's extension")
+    if learnt := dict.fromkeys(name for form in forms.values() for name in form.learns):
+        notes.append(f"learns {' '.join(f'`{name}`' for name in learnt)}")
     since = max(first.get((domain, name), 1), min(forms, default=1), 1 if domain else OLDEST)
     return f"| {name} | {since} | {', '.join(notes)} |"
 
@@ -46,13 +50,56 @@ def tables():
         yield "\n".join(["| Operator | From opset | Notes |", "|---|---|---|", *rows])
 
 
+def listing(rows):
+    """A table with a row for each title, of the operators that pass its test."""
+    lines = ["| How | Operators |", "|---|---|"]
+    for title, test in rows.items():
+        keys = [
+            key for key, forms in OPERATORS.items() if key[0] != INTERNAL and any(map(test, forms.values()))
+        ]
+        standard = {name for domain, name in keys if not domain}
+        others = {name for domain, name in keys if domain} - standard
+        lines.append(
+            f"| {title} | {', '.join([*sorted(standard), *(f'*{name}*' for name in sorted(others))])} |"
+        )
+    return ["\n".join(lines), "Names in italics are of other domains than `ai.onnx`."]
+
+
+def keeps_axes(op):
+    return not op.elementwise and callable(op.axes)
+
+
+def what_streams():
+    return listing(
+        {
+            "Frame by frame": lambda op: op.elementwise,
+            "Frame by frame, if time is not an axis that it works across": keeps_axes,
+            "As a running result over time": lambda op: op.monoid is not None,
+            "Along time, or on the length, by a rule of its own": lambda op: op.function in dispatch.RULES,
+        }
+    )
+
+
+def what_follows_padding():
+    return listing(
+        {
+            "Along any axis, item by item": lambda op: op.elementwise,
+            "Along any axis, as it ignores some item": lambda op: keeps_axes(op) and op.neutral is not None,
+            "Along the axes that it does not work across": lambda op: keeps_axes(op) and op.neutral is None,
+            "By a rule of its own, within the limits below": lambda op: op.function in padding.RULES,
+        }
+    )
+
+
 def main():
-    old = PAGE.read_text(encoding="utf-8")
-    new = "\n\n".join([old.partition(MARK)[0] + MARK, *tables()]) + "\n"
-    if "--check" not in sys.argv:
-        PAGE.write_text(new, encoding="utf-8")
-    elif new != old:
-        sys.exit("docs/operators.md is out of date. Run: python tools/operators_page.py")
+    pages = {"operators.md": tables, "streaming.md": what_streams, "dynamic-shapes.md": what_follows_padding}
+    for name, blocks in pages.items():
+        old = (DOCS / name).read_text(encoding="utf-8")
+        new = "\n\n".join([old.partition(START)[0] + START, *blocks(), END + old.partition(END)[2]])
+        if "--check" not in sys.argv:
+            (DOCS / name).write_text(new, encoding="utf-8")
+        elif new != old:
+            sys.exit(f"docs/{name} is out of date. Run: python -m tools.operators_page")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ SCALE, ZERO = np.float32(0.1), np.uint8(3)
 ROWS, MATRIX, IMAGE = ((codes(*shape), SCALE, ZERO) for shape in [(3, 4), (4, 4), (1, 2, 4, 4)])
 RESULT, IDS = (SCALE, ZERO), int32(0, 1)[None]
 GATES, GATE_CODING = codes(1, 2, 8), (SCALE[None], ZERO[None])
+STUMP = """nodes_treeids=[0, 0, 0], nodes_nodeids=[0, 1, 2], nodes_featureids=[1, 0, 0],
+    nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values=[0.0, 0.0, 0.0],
+    nodes_truenodeids=[1, 0, 0], nodes_falsenodeids=[2, 0, 0]"""
+LEAVES = "@_treeids=[0, 0], @_nodeids=[1, 2], @_ids=[0, 0], @_weights=[0.25, 0.75]"
 
 # Operators that neither the node suite nor the cases for derivatives have.
 OTHERS = [
@@ -41,6 +45,15 @@ OTHERS = [
     call(f"{M}NhwcMaxPool<kernel_shape=[2, 2]>", IMAGE[0]),
     call(f"{ML}OneHotEncoder<cats_int64s=[1, 2], zeros=1>", IDS),
     call(f"{ML}ZipMap<classlabels_int64s=[1, 2]>", (3, 2)),
+    call(f"{ML}TreeEnsembleRegressor<{STUMP}, n_targets=1, {LEAVES.replace('@', 'target')}>", (3, 2)),
+    call(
+        f"{ML}TreeEnsembleClassifier<{STUMP}, classlabels_int64s=[0, 1], {LEAVES.replace('@', 'class')}>",
+        (3, 2),
+        outputs="label, y",
+    ),
+    call(f"{ML}LabelEncoder<keys_int64s=[1], values_floats=[0.5]>", IDS),
+    call(f"{M}RotaryEmbedding", (2, 3, 4), np.arange(6).reshape(2, 3), (6, 2), (6, 2)),
+    call("Attention", (2, 2, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), (3, 5), opset=23),
     call("RandomNormal<shape=[2, 3], seed=1.0>"),
     call("RandomUniformLike<dtype=1, seed=1.0>", (2, 3)),
     call("Multinomial<sample_size=2, seed=1.0>", (2, 3)),

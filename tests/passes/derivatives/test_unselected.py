@@ -168,3 +168,23 @@ def test_xla_removes_the_copied_arm(kind, instruction):
         return jax.jit(onnx2jax.compile(built(body))).lower(X).compile().as_text().count(instruction)
 
     assert count(f"t = {kind}(x) c = IsNaN(t) y = Where(c, zero, t)") == count(f"y = {kind}(x)") > 0
+
+
+@pytest.mark.parametrize(
+    "weights",
+    ["p = Softmax(x) s = Cast<to=1>(p)", "s = LogSoftmax(x)", "p = Softmax(x) s = Add(p, p)"],
+)
+def test_a_masked_row_has_a_gradient_of_zero_however_its_nan_is_replaced(weights):
+    proto = graph(f"{weights} n = IsNaN(s) y = Where(n, zero, s)", x="float[2,3]", zero=np.float32(0))
+    x = np.float32([[1, 2, 3], [-np.inf] * 3])
+    slope = jax.grad(lambda x: onnx2jax.compile(proto)(x)[:, 0].sum())(x)
+    assert (slope[0] != 0).all()
+    assert (slope[1] == 0).all()
+
+
+def test_a_selection_that_also_chooses_a_branch_is_guarded():
+    body = """l = Log(x) m = Max(l, low) s = ReduceMean<keepdims=0>(m) c = Greater(s, low) y = If(c) <
+        then_branch = a () => (float[2] p) { p = Neg(m) },
+        else_branch = b () => (float[2] q) { q = Abs(m) }>"""
+    model = onnx2jax.compile(graph(body, x="float[2]", low=np.float32(-2)))
+    assert jax.grad(lambda x: model(x).sum())(np.float32([0, 2])).tolist() == [0, -0.5]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 
 
@@ -20,11 +21,11 @@ def normalise_all(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return normalised
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: object) -> tuple[Any, ...]:
     """The subscript that applies `index` to one axis."""
     return (*[slice(None)] * axis, index)
 
 
-def spread(vector: Any, axis: int, rank: int) -> Any:
+def spread(vector: Array, axis: int, rank: int) -> Array:
     """A vector, shaped to broadcast along one axis."""
     return vector.reshape([vector.size if other == axis else 1 for other in range(rank)])

@@ -1,38 +1,27 @@
 """One operator applied to ordinary values: on the host where it folds, else in the traced program."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core import values
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.hosting import NOTABLE, made_on_host
 from onnx2jax.core.registry import Operator
 from onnx2jax.core.schemas import input_type
-from onnx2jax.core.tagged import PaddedTensor, Tagged
-from onnx2jax.core.values import (
-    NeedsHost,
-    NeedsValue,
-    Role,
-    concrete,
-    is_static,
-    is_symbolic,
-    is_text,
-    rank_of,
-    sizes_array,
-    static,
-    traced,
-    x64_enabled,
-)
+from onnx2jax.core.tagged import PaddedTensor, Tagged, Tensor, untagged
+from onnx2jax.core.values import NeedsHost, NeedsValue, Role, Value, is_static, is_symbolic, is_text
 from onnx2jax.errors import InvalidInput
 
 # A larger result stays in the program unless a shape needs it: as a constant it would slow XLA down.
@@ -60,11 +49,11 @@ class Call:
         """As `given`, but a static input comes in the form that the operator gets it."""
         for parameter, value in zip(self.op.inputs, self.args, strict=False):
             if parameter.name == name and value is not None and parameter.role is Role.STATIC:
-                return parameter.from_static(static(value))
+                return parameter.from_static(values.static(value))
         return self.given(name)
 
     def rank(self, name: str) -> int:
-        return rank_of(self.given(name))
+        return values.rank_of(self.given(name))
 
     def moved(self, items_of: Callable[[Any], np.ndarray]) -> list[np.ndarray] | None:
         """The outputs of an operator that `moves`, for items that it could not take itself.
@@ -84,7 +73,7 @@ class Call:
         numbers = self(*args)
         return [items[own, ...] for own in numbers] if all(map(is_static, numbers)) else None
 
-    def replaced(self, *leading: Any, **changed: Any) -> "Call":
+    def replaced(self, *leading: object, **changed: object) -> "Call":
         """The call with the leading inputs and any named inputs or attributes replaced."""
         args = [*leading, *self.args[len(leading) :]]
         args += [None] * (len(self.op.inputs) - len(args))
@@ -96,82 +85,92 @@ class Call:
                 args[index] = _literal(value) if literal else value
         return Call(self.op, args, attributes, self.ctx, self.must_fold)
 
-    def __call__(self, *leading: Any, **changed: Any) -> list[Any]:
+    def __call__(self, *leading: object, **changed: object) -> list[Any]:
         """The outputs, after `replaced`."""
         call = self.replaced(*leading, **changed)
-        args, attributes = list(call.args), call.attributes
-        roles = [self._prepare(args, index, attributes) for index in range(len(args))]
-        result = self._run(args, roles, self.op.own(attributes))
+        args = [call._prepared(index) for index in range(len(call.args))]
+        result = _Prepared(self.op, args, self.op.own(call.attributes), self.ctx, self.must_fold).run()
         return result if isinstance(result, list) else [result]
 
-    def _prepare(self, args: list[Any], index: int, attributes: Mapping[str, Any]) -> Role:
-        """Puts one input into the form that its parameter asks for, and returns its role."""
-        parameter, value = self.op.parameter(index), args[index]
+    def _prepared(self, index: int) -> object:
+        """One input, in the form that its parameter asks for."""
+        parameter, value = self.op.parameter(index), self.args[index]
         if parameter.packer is not None:
-            (args[index],) = Call(parameter.packer, [value], attributes, self.ctx)()
-            return Role.AS_IS
-        if parameter.is_packed:
-            return Role.AS_IS
-        shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, PaddedTensor)
+            (packed,) = Call(parameter.packer, [value], self.attributes, self.ctx)()
+            return packed
         if parameter.role is Role.STATIC:
             if isinstance(value, Tagged | jax.Array):
                 raise NeedsValue(value)
-            args[index] = parameter.from_static(value)
-        elif isinstance(value, Tagged) and not (isinstance(value, parameter.accepts) or shape_suffices):
-            args[index] = value.plain()
-        return parameter.role
+            return parameter.from_static(value)
+        shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, PaddedTensor)
+        keeps_tag = parameter.is_packed or shape_suffices or isinstance(value, parameter.accepts)
+        return value.plain() if isinstance(value, Tagged) and not keeps_tag else value
 
-    def _run(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
-        operands = _operands(args, roles)
-        if self.op.host or any(map(is_text, operands)):
+
+class _Prepared(Call):
+    """A call whose inputs are as the operator wants them, but for the choice between NumPy and JAX."""
+
+    def _role(self, index: int) -> Role:
+        parameter = self.op.parameter(index)
+        return Role.AS_IS if parameter.packer else parameter.role
+
+    @functools.cached_property
+    def _operands(self) -> dict[int, object]:
+        """By place, the inputs whose items the operator computes with."""
+        return {i: x for i, x in enumerate(self.args) if x is not None and self._role(i) not in _NOT_DATA}
+
+    def run(self) -> object:
+        op, operands = self.op, self._operands.values()
+        if op.host or any(map(is_text, operands)):
             if not self.ctx.on_host:
                 raise NeedsHost("it works on text or maps, which XLA cannot hold")
-            if self.op.host or self.op.foldable:
-                args = [_fetched(x) for x in args]
-                operands = _operands(args, roles)
-                size = self._size(args, roles, attributes)
-                return made_on_host(self.ctx, lambda: self._fold(args, attributes), size, operands)
-        known = all(map(is_static, operands)) and not self.op.random
-        if (known and self.op.foldable) or self.op.grows:
-            size = self._size(args, roles, attributes)
-            if known and self.op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
-                fold = functools.partial(self._fold, self._restored(args, roles), attributes)
-                try:
-                    return made_on_host(self.ctx, fold, size, operands)
-                except jax.errors.InconclusiveDimensionOperation:
-                    pass  # symbolic dimensions: the program decides
-        if known and self.must_fold and not self.op.foldable and not any(map(callable, attributes.values())):
-            size = self._traced_size(args, roles, attributes)
-            return made_on_host(self.ctx, lambda: self._eagerly(args, roles, attributes), size, operands)
-        return self._trace(args, roles, attributes)
+            if op.host or op.foldable:
+                fetched = dataclasses.replace(self, args=list(map(_fetched, self.args)))
+                return fetched._within_limits(lambda: self._fold(fetched.args), fetched._size())
+        known = all(map(is_static, operands)) and not op.random
+        if (known and op.foldable) or op.grows:
+            size = self._size()
+            if known and op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
+                # With symbolic dimensions that cannot be compared, the program decides.
+                with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+                    return self._within_limits(lambda: self._fold(self._with_64_bits()), size)
+        if known and self.must_fold and not op.foldable and not any(map(callable, self.attributes.values())):
+            return self._within_limits(self._eagerly, self._traced_size())
+        return self._trace()
 
-    def _eagerly(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+    def _within_limits(self, make: Callable[[], object], size: int) -> object:
+        return made_on_host(self.ctx, make, size, list(self._operands.values()))
+
+    def _eagerly(self) -> object:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            return jax.tree.map(_hosted, self._trace(args, roles, attributes), is_leaf=_is_tagged)
+            return jax.tree.map(_hosted, self._trace(), is_leaf=lambda y: isinstance(y, Tagged))
 
-    def _restored(self, args: list[Any], roles: list[Role]) -> list[Any]:
-        """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known."""
-        types = {i: x.dtype for i, x in enumerate(args) if is_static(x) and roles[i] not in _NOT_DATA}
-        if x64_enabled() or _WIDER.keys().isdisjoint(types.values()):
-            return args
+    def _with_64_bits(self) -> Sequence[object]:
+        """With x64 off, a 64-bit value that has been a JAX array has 32 bits, even once it is known.
+
+        It gets its type back if an input that must have the same type has 64 bits, or if the node widens.
+        """
+        types = {index: x.dtype for index, x in self._operands.items() if is_static(x)}
+        if values.x64_enabled() or _WIDER.keys().isdisjoint(types.values()):
+            return self.args
         variables = {index: input_type(self.op.name, self.op.domain, index) for index in types}
         given = {(variables[i], np.dtype(np.int64) if own.kind == "O" else own) for i, own in types.items()}
-        restored = list(args)
+        restored = list(self.args)
         for index in (index for index, own in types.items() if own in _WIDER):
             wider, variable = _WIDER[types[index]], variables[index]
             is_shared = (variable, wider) in given and (variable is not None or self.op.elementwise)
             if is_shared or (self.ctx.widens and wider.kind != "f"):
-                restored[index] = args[index].astype(wider)
+                restored[index] = self.args[index].astype(wider)
         return restored
 
-    def _size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
+    def _size(self) -> int:
         """About how many items the result has, before anything is allocated."""
         if self.op.grows is not None:
-            size = math.prod(self.op.grows(*args, **attributes))
+            size = math.prod(self.op.grows(*self.args, **self.attributes))
             if not is_symbolic(size):
                 limits.enforce(size, limits.TENSOR_ELEMENTS, "the items of one tensor")
             return size
-        operands = list(filter(is_static, _operands(args, roles)))
+        operands = list(filter(is_static, self._operands.values()))
         if self.op.elementwise:
             return math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
         sizes = [x.size for x in operands]
@@ -179,24 +178,22 @@ class Call:
         if self.op.host or self.op.bounded or not operands:
             return size
         # A trace takes a millisecond, so cheap bounds rule out most calls first.
-        if (
-            _most_items(*operands) > max(size, NOTABLE)
-            or size * _stretch(attributes) > limits.FOLDED_ELEMENTS
-        ):
-            found = self._traced_size(args, roles, attributes)
+        may_outgrow = _most_items(*operands) > max(size, NOTABLE)
+        if may_outgrow or size * _stretch(self.attributes) > limits.FOLDED_ELEMENTS:
+            found = self._traced_size()
             return max(size, found) if found > NOTABLE else size
         return size
 
-    def _traced_size(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> int:
+    def _traced_size(self) -> int:
         """The items of the largest tensor that the operator makes, from a trace that computes nothing."""
         abstract = {
             index: jax.ShapeDtypeStruct(x.shape, _STAND_INS.get(x.dtype.kind, x.dtype))
-            for index, (x, role) in enumerate(zip(args, roles, strict=True))
-            if is_static(x) and (role is Role.ARRAY or (is_text(x) and role is Role.AS_IS))
+            for index, x in self._operands.items()
+            if is_static(x) and (self._role(index) is Role.ARRAY or is_text(x))
         }
 
-        def run(tensors: dict[int, Any]) -> None:
-            self._invoke(jnp, [tensors.get(index, x) for index, x in enumerate(args)], attributes)
+        def run(tensors: dict[int, jax.Array]) -> None:
+            self._invoke(jnp, [tensors.get(index, x) for index, x in enumerate(self.args)])
 
         try:
             with jax.enable_x64(True):
@@ -206,25 +203,25 @@ class Call:
         sizes = (getattr(y.aval, "size", 0) for equation in equations for y in equation.outvars)
         return max((size for size in sizes if not is_symbolic(size)), default=0)
 
-    def _invoke(self, xp: Any, args: list[Any], attributes: dict[str, Any]) -> Any:
+    def _invoke(self, xp: values.Namespace, args: Sequence[object]) -> object:
         injected = [xp if name == "xp" else self.ctx for name in self.op.injected]
-        half = self.op.upcast and next((x.dtype for x in args if _is_half_tensor(x)), None)
-        if not isinstance(half, np.dtype):
-            return self.op.function(*injected, *args, **attributes)
-        widened = [_retyped(x, np.float32) if _is_half_tensor(x) else x for x in args]
-        result = self.op.function(*injected, *widened, **attributes)
-        if not _is_half_tensor(args[0]):
+        half = next(filter(_is_half_tensor, args), None) if self.op.upcast else None
+        if half is None:
+            return self.op.function(*injected, *args, **self.attributes)
+        widened = [_retyped(x, np.dtype(np.float32)) if _is_half_tensor(x) else x for x in args]
+        result = self.op.function(*injected, *widened, **self.attributes)
+        if half is not args[0]:
             return result
-        return jax.tree.map(lambda y: _retyped(y, half) if y.dtype == np.float32 else y, result)
+        return jax.tree.map(lambda y: _retyped(y, half.dtype) if y.dtype == np.float32 else y, result)
 
-    def _trace(self, args: list[Any], roles: list[Role], attributes: dict[str, Any]) -> Any:
-        args = [traced(x) if role is Role.ARRAY else x for x, role in zip(args, roles, strict=True)]
-        return self._invoke(jnp, args, attributes)
+    def _trace(self) -> object:
+        args = [values.traced(x) if self._role(i) is Role.ARRAY else x for i, x in enumerate(self.args)]
+        return self._invoke(jnp, args)
 
-    def _fold(self, args: list[Any], attributes: dict[str, Any]) -> Any:
+    def _fold(self, args: Sequence[object]) -> object:
         try:
             with np.errstate(all="ignore"):
-                result = self._invoke(np, args, attributes)
+                result = self._invoke(np, args)
         except (ValueError, IndexError) as error:  # NumPy refuses shapes from C, with no frame to tell by
             if _PYTHON_SLIP.search(str(error)):
                 raise
@@ -241,10 +238,6 @@ _PYTHON_SLIP = re.compile(
 _STAND_INS = {"O": np.dtype(np.int64), "T": np.dtype(np.uint8)}
 
 
-def _operands(args: list[Any], roles: list[Role]) -> list[Any]:
-    return [x for x, role in zip(args, roles, strict=True) if x is not None and role not in _NOT_DATA]
-
-
 def _most_items(first: np.ndarray, *others: np.ndarray) -> int:
     """A cheap bound on what can outgrow all operands together: indices that pick slices of the first.
 
@@ -257,53 +250,51 @@ def _most_items(first: np.ndarray, *others: np.ndarray) -> int:
     return max([whole, *bounds])
 
 
-def _stretch(attributes: Mapping[str, Any]) -> int:
+def _stretch(attributes: Mapping[str, object]) -> int:
     """A cheap bound on how many times larger strides, dilations and the like can make a weight."""
     lists = (x for x in attributes.values() if isinstance(x, list) and len(x) <= _MOST_AXES)
     return math.prod(n for items in lists for n in items if isinstance(n, int) and n > 1)
 
 
-def _literal(value: Any) -> np.ndarray:
+def _literal(value: object) -> np.ndarray:
     """An attribute that stands in for a tensor input."""
     items = value if isinstance(value, list) else [value]
-    return np.array(value, np.float32) if any(isinstance(x, float) for x in items) else sizes_array(value)
+    return (
+        np.array(value, np.float32) if any(isinstance(x, float) for x in items) else values.sizes_array(value)
+    )
 
 
-def _is_tagged(value: Any) -> bool:
-    return isinstance(value, Tagged)
-
-
-def _is_half_tensor(value: Any) -> bool:
+def _is_half_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, np.ndarray | jax.Array | Tagged) and is_half(value.dtype)
 
 
-def _retyped(value: Any, dtype: Any) -> Any:
+def _retyped(value: Tensor, dtype: np.dtype) -> Tensor:
     if isinstance(value, Tagged):
         return dataclasses.replace(value, array=value.array.astype(dtype))
     return value.astype(dtype)
 
 
-def _hosted(value: Any) -> Any:
-    value = value.trim() if isinstance(value, PaddedTensor) else value.plain() if _is_tagged(value) else value
-    content = concrete(value)
+def _hosted(value: Value) -> object:
+    value = value.trim() if isinstance(value, PaddedTensor) else untagged(value)
+    content = values.concrete(value)
     return value if content is None else content
 
 
-def _fetched(value: Any) -> Any:
+def _fetched(value: object) -> object:
     if not isinstance(value, jax.Array):
         return value
-    content = concrete(value)
+    content = values.concrete(value)
     if content is None:
         raise NeedsValue(value, "it runs on the host, where XLA's values must be concrete")
     return content
 
 
-def _as_static(value: Any) -> Any:
+def _as_static(value: object) -> object:
     """NumPy gives bare scalars for rank 0, and keeps objects after the last symbolic one is gone."""
     if isinstance(value, str):
         return np.array(value, np.dtypes.StringDType())
     if isinstance(value, np.generic | bool):
         return np.asarray(value)
     if isinstance(value, int) or is_symbolic(value) or (is_static(value) and value.dtype == object):
-        return sizes_array(value)
+        return values.sizes_array(value)
     return value

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from onnx2jax.core import flow
 from onnx2jax.core.tagged import PaddedTensor, Uncut
-from onnx2jax.core.values import Array, NeedsHost, NeedsValue, concrete, is_static
+from onnx2jax.core.values import Array, Key, NeedsHost, NeedsValue, concrete, is_static
 from onnx2jax.errors import InvalidInput
 
 FAILED_CHECK = "onnx2jax check failed: "
@@ -38,7 +39,9 @@ class Subgraph(Protocol):
     @property
     def output_count(self) -> int: ...
 
-    def __call__(self, *inputs: Any, step: Any = None, live: Any = None) -> list[Any]:
+    def __call__(
+        self, *inputs: object, step: ArrayLike | None = None, live: Array | None = None
+    ) -> list[Any]:
         """`step` is the iteration, which gives random operators a key of their own.
 
         `live` says whether the results count: `vmap` also runs dead branches and finished loops.
@@ -60,9 +63,9 @@ class Context:
     label: str = ""
     outputs: Sequence[str] = ("",)
     bound: int | None = None
-    rng: Any = None
+    rng: Key | None = None
     on_host: bool = False
-    live: Any = None
+    live: Array | None = None
     exact: bool = False
     widens: bool = False
     carried: bool = False
@@ -74,9 +77,10 @@ class Context:
 
     def key(self) -> Array:
         """This node's own random key. The operator must be registered with `random=True`."""
+        assert self.rng is not None
         return jax.random.fold_in(self.rng, np.uint32(zlib.crc32("\0".join(self.outputs).encode())))
 
-    def content(self, value: Any) -> np.ndarray:
+    def content(self, value: object) -> np.ndarray:
         """An `AsIs` input as a NumPy array, for an operator that runs on the host if it has no bound."""
         if is_static(value):
             return value
@@ -87,7 +91,7 @@ class Context:
             raise NeedsValue(value, reason)
         return content
 
-    def guarded(self, value: Any, ok: Array, message: str) -> Any:
+    def guarded(self, value: Any, ok: ArrayLike, message: str) -> Any:
         """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
         # JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
         logging.getLogger(jax.pure_callback.__module__).addFilter(_is_news)
@@ -101,7 +105,7 @@ class Context:
 
     def padded(self, array: Array, size: Array, axis: int = 0) -> PaddedTensor:
         """The result whose first `size` items along `axis` are real, cut to this node's bound."""
-        shape = list(array.shape)
+        shape: list[int | Array] = list(array.shape)
         if self.bound is None:
             shape[axis] = size
             return Uncut(array, shape)

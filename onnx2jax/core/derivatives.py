@@ -24,7 +24,7 @@ def jvp_of(function: jax.custom_jvp[Any], *, symbolic_zeros: bool = False) -> Ca
 
     def define(rule: Rule) -> Rule:
         @functools.wraps(rule)
-        def with_our_options(*args: Any) -> Any:
+        def with_our_options(*args: object) -> Any:
             with standard_promotion():
                 return rule(*args)
 
@@ -45,7 +45,7 @@ def _straight_through_jvp(primals: tuple[Array, Array], tangents: tuple[Array, A
     return straight_through(*primals), tangents[0]
 
 
-def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array], *args: Any) -> Array:
+def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array], *args: object) -> Array:
     """`exact(*args)` with the derivative of `smooth`, which is traced only for a derivative.
 
     Neither function may close over a traced value.
@@ -53,7 +53,7 @@ def differentiated_as(exact: Callable[..., Array], smooth: Callable[..., Array],
     function = jax.custom_jvp(exact)
 
     @jvp_of(function)
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def jvp(primals: tuple[object, ...], tangents: tuple[object, ...]) -> tuple[Array, Array]:
         return function(*primals), jax.jvp(smooth, primals, tangents)[1]
 
     return function(*args)

@@ -5,9 +5,11 @@ a branch must agree on that. A state that starts as zeros does not, until it is 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+
+Tree = TypeVar("Tree")
 
 
 def scan(step: Callable[[Any, Any], Any], state: Any, xs: Any = None, **options: Any) -> Any:
@@ -16,7 +18,7 @@ def scan(step: Callable[[Any, Any], Any], state: Any, xs: Any = None, **options:
     blank = jax.tree.map(lambda x: x.sum(0, x.dtype), xs)  # of one row's type, even if there is none
     state = _settled(state, lambda old: step(old, blank)[0])
 
-    def matched(old: Any, x: Any) -> Any:
+    def matched(old: Tree, x: object) -> tuple[Tree, object]:
         new, y = step(old, x)
         return _varying_like(new, old), y
 
@@ -28,7 +30,7 @@ def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state:
         return jax.lax.while_loop(goes_on, step, state)
 
     # Where the number of trips varies, so does everything that they compute.
-    def trip(old: Any) -> Any:
+    def trip(old: Tree) -> Tree:
         axes = _axes(goes_on(old))
         return jax.tree.map(lambda x: _varying(x, axes), step(old))
 
@@ -48,7 +50,7 @@ def cond(chosen: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
         return jax.lax.cond(chosen, then, otherwise)
     axes = _axes(chosen).union(*_result_axes(then), *_result_axes(otherwise))
 
-    def matched(branch: Callable[[], Any]) -> Callable[[], Any]:
+    def matched(branch: Callable[[], Tree]) -> Callable[[], Tree]:
         return lambda: jax.tree.map(lambda x: _varying(x, axes), branch())
 
     return jax.lax.cond(chosen, matched(then), matched(otherwise))
@@ -58,25 +60,25 @@ def _in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _axes(x: Any) -> frozenset[Any]:
+def _axes(x: object) -> frozenset[object]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _result_axes(function: Callable[..., Any], *args: Any) -> list[frozenset[Any]]:
+def _result_axes(function: Callable[..., object], *args: object) -> list[frozenset[object]]:
     results: list[Any] = jax.make_jaxpr(function)(*args).out_avals
     return [result.manual_axis_type.varying for result in results]
 
 
-def _varying(x: Any, axes: frozenset[Any]) -> Any:
+def _varying(x: Tree, axes: frozenset[object]) -> Tree:
     missing = tuple(sorted(axes - _axes(x), key=str))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _varying_like(tree: Any, like: Any) -> Any:
+def _varying_like(tree: Tree, like: object) -> Tree:
     return jax.tree.map(lambda x, other: _varying(x, _axes(other)), tree, like)
 
 
-def _settled(state: Any, step: Callable[[Any], Any]) -> Any:
+def _settled(state: Tree, step: Callable[[Tree], object]) -> Tree:
     """`state`, varying along every axis that it will after any number of steps."""
     while True:
         leaves, tree = jax.tree.flatten(state)

@@ -17,7 +17,7 @@ def _declare(function: Any, added: list[Parameter]) -> Any:
     return function
 
 
-def forwards(to: Callable[..., Any]) -> Callable[[Function], Function]:
+def forwards(to: Callable[..., object]) -> Callable[[Function], Function]:
     """Says that an operator's `**attributes` are the keyword-only parameters of `to`."""
     keywords = [p for p in inspect.signature(to).parameters.values() if p.kind is p.KEYWORD_ONLY]
     return lambda function: _declare(function, keywords)
@@ -29,12 +29,11 @@ def lacks(*inputs: str, **defaults: int) -> Callable[[Function], Function]:
     added += [Parameter(name, Parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
 
     def decorate(function: Function) -> Function:
-        taken = sum(
-            p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(function).parameters.values()
-        )
+        own = inspect.signature(function).parameters.values()
+        taken = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in own)
 
         @functools.wraps(function)
-        def checked(*args: Any, **attributes: Any) -> Any:
+        def checked(*args: object, **attributes: object) -> object:
             if given := [name for name, x in zip(inputs, args[taken:], strict=False) if x is not None]:
                 raise Unsupported(f"the input {listed(given)} is not supported")
             for name, default in defaults.items():

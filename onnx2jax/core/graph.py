@@ -64,9 +64,8 @@ class Node:
     def map_subgraphs(self, rewrite: Callable[["Graph"], "Graph"]) -> "Node":
         if not self.subgraphs:
             return self
-        return self.replace(
-            attributes={**self.attributes, **{k: rewrite(g) for k, g in self.subgraphs.items()}}
-        )
+        rewritten = {name: rewrite(graph) for name, graph in self.subgraphs.items()}
+        return self.replace(attributes={**self.attributes, **rewritten})
 
 
 @dataclass(frozen=True, eq=False)

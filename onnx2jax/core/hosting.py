@@ -5,7 +5,7 @@ tells them apart is how much data lies behind a result, so each large one is rem
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,19 +33,19 @@ class _Made:
     """Its bytes, unless its sources account for them or it is a view."""
 
 
+# Arrays cannot be hashed, so they go by id. An entry goes with its array, before the id can be used again.
 _MADE: dict[int, _Made] = {}
 
 
-def made_on_host(ctx: Context, make: Callable[[], T], items: int, operands: Sequence[Any]) -> T:
+def made_on_host(ctx: Context, make: Callable[[], T], items: int, operands: Sequence[object]) -> T:
     """The result of `make`, which has about `items` items, if the limits allow it."""
-    sizes = {id(x): _size(x) for x in operands if is_static(x)}
-    size = items * max((sizes[id(x)] // x.size for x in operands if is_text(x) and x.size), default=1)
+    arrays = list(filter(is_static, operands))
+    sizes = {id(x): _size(x) for x in arrays}
+    size = items * max((sizes[id(x)] // x.size for x in arrays if is_text(x) and x.size), default=1)
     largest = max(sizes.values(), default=0)
-    if max(size, largest) <= NOTABLE and not any(map(is_text, operands)):
+    if max(size, largest) <= NOTABLE and not any(map(is_text, arrays)):
         return make()
-    sources: dict[int, int] = {}
-    for key, own in sizes.items():
-        sources |= _MADE[key].sources if key in _MADE else {key: own} if own > NOTABLE else {}
+    sources = _sources(sizes)
     backed = limits.FOLDED_GROWTH * sum(sources.values())
     most, what = max(limits.FOLDED_ELEMENTS + backed, largest), "the items of a constant folded on the host"
     limits.enforce(size, most, what)
@@ -53,12 +53,24 @@ def made_on_host(ctx: Context, make: Callable[[], T], items: int, operands: Sequ
     for y in filter(is_static, jax.tree.leaves(result)):
         if id(y) not in sizes and id(y) not in _MADE and (own := _size(y)) > NOTABLE:
             limits.enforce(own, most, what)  # the length of text is known only now
-            is_view = 0 in y.strides or any(np.may_share_memory(x, y) for x in operands if is_static(x))
-            _MADE[id(y)] = _Made(sources, ctx.settings, 0 if is_view or own <= backed else max(y.nbytes, own))
-            weakref.finalize(y, _MADE.pop, id(y), None)
-            total = sum(made.charge for made in _MADE.copy().values() if made.model is ctx.settings)
-            limits.enforce(total, limits.FOLDED_BYTES, "the bytes of all constants folded on the host")
+            is_view = 0 in y.strides or any(np.may_share_memory(x, y) for x in arrays)
+            _record(y, _Made(sources, ctx.settings, 0 if is_view or own <= backed else max(y.nbytes, own)))
     return result
+
+
+def _sources(sizes: Mapping[int, int]) -> dict[int, int]:
+    """A large operand is a source, unless it was made here: then it stands for its own sources."""
+    sources = {key: size for key, size in sizes.items() if size > NOTABLE and key not in _MADE}
+    for key in filter(_MADE.__contains__, sizes):
+        sources |= _MADE[key].sources
+    return sources
+
+
+def _record(array: np.ndarray, made: _Made) -> None:
+    _MADE[id(array)] = made
+    weakref.finalize(array, _MADE.pop, id(array), None)
+    total = sum(other.charge for other in _MADE.copy().values() if other.model is made.model)
+    limits.enforce(total, limits.FOLDED_BYTES, "the bytes of all constants folded on the host")
 
 
 def joined(ctx: Context, join: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequence[Any]) -> Any:

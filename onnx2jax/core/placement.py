@@ -38,7 +38,7 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def placement_of(values: Iterable[Any]) -> Sharding | None:
+def placement_of(values: Iterable[object]) -> Sharding | None:
     """A whole copy on each device that one of these arrays was put on, if any was."""
     for x in values:
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
@@ -48,7 +48,7 @@ def placement_of(values: Iterable[Any]) -> Sharding | None:
     return None
 
 
-def to_device(value: Any, device: Any = None) -> Any:
+def to_device(value: Any, device: Sharding | None = None) -> Any:
     """A concrete JAX array, even while a trace is under way. The host array must never change."""
     if not is_static(value):
         return value

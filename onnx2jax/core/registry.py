@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import types
 import typing
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -21,7 +22,7 @@ ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
 INTERNAL = "onnx2jax"
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Rule = TypeVar("Rule")
 _INJECTED = ("xp", "ctx")
 
@@ -32,7 +33,7 @@ class Parameter:
 
     name: str
     role: Role
-    type: Any
+    annotation: object
     required: bool
     packer: "Operator | None" = None
     holds: Holds | None = None
@@ -40,12 +41,12 @@ class Parameter:
     """The tags that its annotation names. Any other is resolved before the operator runs."""
     is_packed: bool = False
 
-    def from_static(self, value: Any) -> Any:
+    def from_static(self, value: object) -> object:
         """A static input in the Python form that its annotation names."""
         if not isinstance(value, np.ndarray):
             return value
-        listing = typing.get_origin(self.type) is list
-        item = typing.get_args(self.type)[0] if listing else self.type
+        listing = typing.get_origin(self.annotation) is list
+        item = typing.get_args(self.annotation)[0] if listing else self.annotation
         if item not in (int, float, bool):
             return value
         if item is int:
@@ -92,10 +93,9 @@ class Operator(Traits):
 
     def data_places(self, count: int) -> list[int]:
         """Which of a node's `count` inputs are operands, and not sizes, positions or types."""
-        parameters = enumerate(map(self.parameter, range(count)))
-        return [
-            i for i, p in parameters if p.role in (Role.ARRAY, Role.AS_IS) and p.name not in self.positions
-        ]
+        parameters = map(self.parameter, range(count))
+        names = {p.name for p in parameters if p.role in (Role.ARRAY, Role.AS_IS)}
+        return self.places(names.difference(self.positions), count)
 
     def broadcasts(self, index: int) -> bool:
         """For an elementwise operator, whether an input takes part in the broadcast."""
@@ -107,7 +107,7 @@ class Operator(Traits):
         inputs = (p.name == attribute or (p.packer and p.packer.takes(attribute)) for p in self.inputs)
         return attribute in self.attributes or self.open_attributes or any(inputs)
 
-    def own(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    def own(self, attributes: Mapping[str, object]) -> dict[str, object]:
         """The attributes that the function takes by keyword; the rest are for inputs and packers."""
         return {k: v for k, v in attributes.items() if k in self.attributes or self.open_attributes}
 
@@ -120,9 +120,8 @@ class Operator(Traits):
             given = (index < len(present) and present[index]) or parameter.name in attributes
             if parameter.required and not given:
                 raise InvalidModel(f"its input {index} ({parameter.name}) is missing")
-            expected |= {parameter.name: False} | dict(
-                parameter.packer.attributes if parameter.packer else {}
-            )
+            expected[parameter.name] = False
+            expected.update(parameter.packer.attributes if parameter.packer else {})
         omitted = [index for index in range(len(self.inputs), len(present)) if not present[index]]
         if omitted and self.parameter(omitted[0]).required and not self.takes_anything:
             raise InvalidModel(f"its input {omitted[0]} is missing")
@@ -138,10 +137,8 @@ class Operator(Traits):
         """Refuses values that the signature and the traits rule out. They may be tagged or packed."""
         for index, x in enumerate(args):
             parameter = self.parameter(index)
-            name, is_tensor = (
-                parameter.name,
-                parameter.role is Role.ARRAY and jax.Array in _options(parameter.type),
-            )
+            name = parameter.name
+            is_tensor = parameter.role is Role.ARRAY and jax.Array in _options(parameter.annotation)
             if isinstance(x, tuple | dict) and is_tensor and not self.takes_anything:
                 raise InvalidInput(f"{name} must be a tensor, not a {describe(x)}")
             if not hasattr(x, "shape"):
@@ -163,29 +160,19 @@ class Operator(Traits):
 
 def define(name: str, function: Callable[..., Any], **traits: Any) -> Operator:
     """Reads an operator's schema off its function, without registering it."""
-    inputs: list[Parameter] = []
-    injected, variadic, attributes, defaults, open_attributes = [], None, {}, {}, False
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name in _INJECTED and not inputs:
-            injected.append(parameter.name)
-        elif parameter.kind is parameter.KEYWORD_ONLY:
-            attributes[parameter.name] = parameter.default is parameter.empty
-            defaults[parameter.name] = None if attributes[parameter.name] else parameter.default
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            open_attributes = True
-        elif parameter.kind is parameter.VAR_POSITIONAL:
-            variadic = _read(parameter, name)
-        else:
-            inputs.append(_read(parameter, name))
+    parameters = list(inspect.signature(function).parameters.values())
+    injected = tuple(itertools.takewhile(_INJECTED.__contains__, (p.name for p in parameters)))
+    own = parameters[len(injected) :]
+    keywords = [p for p in own if p.kind is p.KEYWORD_ONLY]
     return Operator(
         name,
         function,
-        injected=tuple(injected),
-        inputs=tuple(inputs),
-        variadic=variadic,
-        attributes=attributes,
-        defaults=defaults,
-        open_attributes=open_attributes,
+        injected=injected,
+        inputs=tuple(_read(p, name) for p in own if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
+        variadic=next((_read(p, name) for p in own if p.kind is p.VAR_POSITIONAL), None),
+        attributes={p.name: p.default is p.empty for p in keywords},
+        defaults={p.name: p.default for p in keywords if p.default is not p.empty},
+        open_attributes=any(p.kind is p.VAR_KEYWORD for p in own),
         **traits,
     )
 
@@ -197,31 +184,23 @@ def _options(hint: object) -> tuple[object, ...]:
 def _read(parameter: inspect.Parameter, operator: str) -> Parameter:
     options = _options(parameter.annotation)
     required = parameter.default is parameter.empty and type(None) not in options
-    hint, *marks = (
-        typing.get_args(options[0]) if typing.get_origin(options[0]) is Annotated else (parameter.annotation,)
-    )
+    is_marked = typing.get_origin(options[0]) is Annotated
+    hint, *marks = typing.get_args(options[0]) if is_marked else (parameter.annotation,)
     classes = (kind for kind in _options(hint) if isinstance(kind, type) and not typing.get_origin(kind))
     accepts = tuple(kind for kind in classes if issubclass(kind, Tagged))
     role = next((mark for mark in marks if isinstance(mark, Role)), Role.ARRAY)
     holds = next((mark for mark in marks if isinstance(mark, Holds)), None)
     packs = next((mark.function for mark in marks if isinstance(mark, PackedBy)), None)
     packer = define(f"{operator}.{parameter.name}", packs, domain=INTERNAL) if packs else None
-    return Parameter(
-        parameter.name,
-        role,
-        hint,
-        required and (not packer or packer.inputs[0].required),
-        packer,
-        holds,
-        accepts,
-    )
+    required = required and (not packer or packer.inputs[0].required)
+    return Parameter(parameter.name, role, hint, required, packer, holds, accepts)
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
 BY_FUNCTION: dict[Callable[..., object], Operator] = {}
 
 
-def op(name: str, **traits: Any) -> Callable[[Function], Function]:
+def op(name: str, **traits: object) -> Callable[[Function], Function]:
     """Registers a function as an operator, with its `domain`, its `since` and its `Traits`.
 
     Its parameters are `xp` and `ctx` where wanted, then the inputs, then keyword-only attributes.

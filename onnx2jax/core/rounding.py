@@ -4,11 +4,10 @@ XLA multiplies by the reciprocal of a divisor, fuses a product into the next sum
 of a chain. Each moves the last bit, which matters where a rounding or a comparison follows.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import straight_through
@@ -16,13 +15,13 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.values import Array, is_static
 
 
-def divide_items(a: Array, b: Any) -> Array:
+def divide_items(a: Array, b: ArrayLike) -> Array:
     """A correctly rounded quotient of an `a` that is no broadcast. The divisor is never copied."""
     held = jax.lax.stop_gradient(a)
     return a / jnp.where(jnp.isnan(held), held, jnp.asarray(b, a.dtype))
 
 
-def divide_exactly(a: Array, b: Any) -> Array:
+def divide_exactly(a: Array, b: ArrayLike) -> Array:
     """A correctly rounded quotient. Tied to `a`, the divisor is no broadcast even under `vmap`."""
     held = jax.lax.stop_gradient(a)
     return a / jax.lax.optimization_barrier(jnp.where(jnp.isnan(held), held, jnp.asarray(b, a.dtype)))
@@ -42,8 +41,7 @@ def operand(ctx: Context, x: Array) -> Array:
     return rounded(x) if ctx.exact else x
 
 
-def quotient(ctx: Context, a: Array, b: Any) -> Array:
+def quotient(ctx: Context, a: Array, b: ArrayLike) -> Array:
     """`a / b` for floats, correctly rounded if the node's last bit matters."""
-    return (
-        divide_exactly(rounded(a), b) if ctx.exact and not isinstance(a, np.ndarray | np.generic) else a / b
-    )
+    is_traced = not isinstance(a, np.ndarray | np.generic)
+    return divide_exactly(rounded(a), b) if ctx.exact and is_traced else a / b

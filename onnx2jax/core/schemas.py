@@ -8,7 +8,7 @@ import onnx.defs
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(name: str, domain: str, version: int | None = None) -> Any:
-    """By default the newest; None for an operator that is not standard."""
+    """An `OpSchema`, by default the newest; None for an operator that is not standard."""
     try:
         return onnx.defs.get_schema(name, 2**31 - 1 if version is None else version, domain)
     except (onnx.defs.SchemaError, TypeError):

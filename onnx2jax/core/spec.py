@@ -24,9 +24,6 @@ class Spec:
 
     def __repr__(self) -> str:
         dtype = "unknown" if self.dtype is None else "string" if self.dtype == TEXT else self.dtype.name
-        sizes = (
-            ["..."]
-            if self.shape is None
-            else ["?" if size is None else plain(str(size)) for size in self.shape]
-        )
+        shape = ("...",) if self.shape is None else self.shape
+        sizes = ("?" if size is None else plain(str(size)) for size in shape)
         return " of ".join([*self.containers, f"{dtype}[{', '.join(sizes)}]"])

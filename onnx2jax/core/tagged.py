@@ -6,23 +6,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, TypeAlias, overload
+from typing import Annotated, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from onnx2jax.core.axes import spread
-from onnx2jax.core.values import (
-    Array,
-    Holds,
-    NeedsValue,
-    Value,
-    concrete,
-    is_static,
-    is_symbolic,
-    warn_narrowed,
-)
+from onnx2jax.core.values import Array, Holds, NeedsValue, Value, concrete, is_symbolic, warn_narrowed
 from onnx2jax.errors import NotStatic
 
 
@@ -81,7 +73,7 @@ PermutableCodes: TypeAlias = Annotated[Permutable, Holds.CODES]
 def permuted(x: Permutable, axes: Sequence[int]) -> Permutable:
     """A transposition that costs nothing until some operator needs it done."""
     if isinstance(x, Permuted):
-        x, axes = x.array, [x.axes[axis] for axis in axes]
+        axes, x = [x.axes[axis] for axis in axes], x.array
     return x if list(axes) == list(range(x.ndim)) else Permuted(x, tuple(axes))
 
 
@@ -111,7 +103,7 @@ class LoopIndex(Tagged):
 class Trips:
     """Stands for one loop, which runs at most `count` times."""
 
-    count: Any
+    count: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +118,7 @@ class Size:
     """A size that depends on values: a traced integer between 0 and `bound`."""
 
     value: Array
-    bound: Any
+    bound: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +155,7 @@ class Wide(Tagged):
 class PaddedTensor(Tagged):
     """A tensor padded to a bound, whose `shape` has the true sizes. Callers get `onnx2jax.Padded`."""
 
-    def __init__(self, array: Array, shape: Sequence[Any]) -> None:
+    def __init__(self, array: Tensor, shape: Sequence[int | Array]) -> None:
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "_shape", tuple(shape))
 
@@ -185,9 +177,8 @@ class PaddedTensor(Tagged):
             raise NotStatic(
                 "trim() needs the sizes of one result: call it outside jit, on one item of a vmap"
             )
-        return self.array[
-            tuple(slice(None if _is_fixed(n) else int(np.asarray(concrete(n)))) for n in self.shape)
-        ]
+        stops = (None if _is_fixed(size) else int(np.asarray(concrete(size))) for size in self.shape)
+        return self.array[tuple(map(slice, stops))]
 
     def mask(self) -> Array:
         """True at the real items, in a shape that broadcasts to that of `array`."""
@@ -197,10 +188,10 @@ class PaddedTensor(Tagged):
                 real &= spread(jnp.arange(self.array.shape[axis]) < size, axis, self.ndim)
         return real
 
-    def filled(self, fill: Any) -> Array:
+    def filled(self, fill: ArrayLike) -> Array:
         """`array`, with `fill` past the true sizes."""
         array = untagged(self.array)
-        if is_static(fill):
+        if isinstance(fill, np.ndarray):
             fill = fill.item()
         if array.dtype.kind in "iu" and isinstance(fill, int):  # the extremes of int64, once it is narrowed
             fill = min(max(fill, np.iinfo(array.dtype).min), np.iinfo(array.dtype).max)
@@ -212,22 +203,20 @@ class PaddedTensor(Tagged):
     def plain(self) -> Array:
         raise NeedsValue(self, "it cannot take an input whose size depends on values")
 
-    def tree_flatten(self) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
+    def tree_flatten(self) -> tuple[tuple[Array | int, ...], tuple[int | None, ...]]:
         fixed = tuple(size if _is_fixed(size) else None for size in self.shape)
         return (self.array, *(size for size in self.shape if not _is_fixed(size))), fixed
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Any]) -> "PaddedTensor":
+    def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Array]) -> "PaddedTensor":
         sizes = iter(leaves[1:])
         return cls(leaves[0], [next(sizes) if size is None else size for size in fixed])
 
 
-def _is_fixed(size: Any) -> bool:
+def _is_fixed(size: object) -> bool:
     return type(size) is int or is_symbolic(size)
 
 
+@jax.tree_util.register_pytree_node_class
 class Uncut(PaddedTensor):
     """A padded result that no `bounds=` covers: its stage ends, and the host trims it."""
-
-
-jax.tree_util.register_pytree_node_class(Uncut)

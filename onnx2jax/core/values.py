@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from onnx2jax.errors import Error, PrecisionWarning
 
@@ -80,13 +81,16 @@ class PackedBy:
     the node lacks it gets None, and may build tables from the attributes.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
+
+
+_COMPUTED_SHAPE = "its output shape depends on a computed value"
 
 
 class NeedsValue(Exception):
     """Raised by an operator that cannot go on without the concrete value of one of its inputs."""
 
-    def __init__(self, value: Any, reason: str = "its output shape depends on a computed value") -> None:
+    def __init__(self, value: object, reason: str = _COMPUTED_SHAPE) -> None:
         super().__init__(reason)
         self.value, self.reason = value, reason
 
@@ -120,11 +124,11 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_text(value: Any) -> bool:
+def is_text(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "T"
 
 
-def is_host_only(value: Any) -> bool:
+def is_host_only(value: object) -> bool:
     """Text and maps have no form inside an XLA program."""
     if isinstance(value, tuple):
         return any(map(is_host_only, value))
@@ -136,7 +140,7 @@ def is_symbolic(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def surely_at_most(size: Any, limit: int) -> bool:
+def surely_at_most(size: int, limit: int) -> bool:
     """For choices between lowerings: False when the size is symbolic."""
     return not is_symbolic(size) and size <= limit
 
@@ -151,20 +155,20 @@ def is_empty(value: object) -> bool:
     return any(type(size) is int and not size for size in getattr(value, "shape", ()))
 
 
-def sizes_array(sizes: Any) -> np.ndarray:
+def sizes_array(sizes: object) -> np.ndarray:
     """Dimensions as a static value: int64, or objects if one is symbolic."""
     items = np.asarray(sizes, object)
     return items if is_symbolic(*items.flat) else items.astype(np.int64)
 
 
-def static(value: Any, reason: str = "its output shape depends on a computed value") -> np.ndarray:
+def static(value: object, reason: str = _COMPUTED_SHAPE) -> np.ndarray:
     """The value of an input, which ends the current stage if it is traced."""
     if not is_static(value):
         raise NeedsValue(value, reason)
     return value
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """An array's content on the host, or None under a transformation that hides it."""
     if isinstance(value, jax.core.Tracer):
         value = jax.lax.stop_gradient(value)  # concrete under `grad` alone
@@ -175,7 +179,7 @@ def x64_enabled() -> bool:
     return bool(jax.enable_x64.value)
 
 
-def is_wide(dtype: Any) -> bool:
+def is_wide(dtype: DTypeLike) -> bool:
     return np.dtype(dtype).name in _NARROWED
 
 
@@ -230,13 +234,13 @@ def to_namespace(xp: Namespace, value: Any) -> Array:
     return value if xp is np else traced(value)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """A value's type and shape, for messages."""
     if value is None:
         return "none"
     if isinstance(value, tuple):
         return f"sequence of {len(value)}"
-    if not hasattr(value, "shape"):
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return type(value).__name__.lower()
     dtype = {"O": "int64", "T": "string"}.get(value.dtype.kind, value.dtype.name)
     return f"{dtype}[{','.join(map(str, value.shape))}]"

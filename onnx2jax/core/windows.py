@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from onnx2jax.core.values import Array, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -21,7 +21,7 @@ class Window:
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    pads: tuple[tuple[Any, Any], ...]
+    pads: tuple[tuple[int, int], ...]
 
     @classmethod
     def of(
@@ -34,48 +34,42 @@ class Window:
             raise InvalidModel(f"strides, dilations and pads do not fit a kernel of {rank} axes")
         if min(*kernel, *strides, *dilations) < 1:
             raise InvalidModel("kernel sizes, strides and dilations must be positive")
-        return cls(
-            tuple(kernel), tuple(strides), tuple(dilations), tuple(zip(pads[:rank], pads[rank:], strict=True))
-        )
+        sides = tuple(zip(pads[:rank], pads[rank:], strict=True))
+        return cls(tuple(kernel), tuple(strides), tuple(dilations), sides)
 
     @property
     def extents(self) -> tuple[int, ...]:
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
 
-    def require_axes(self, sizes: Sequence[Any]) -> None:
+    def require_axes(self, sizes: Sequence[int]) -> None:
         if len(sizes) != len(self.kernel):
             raise InvalidInput(f"the input must have rank {len(self.kernel) + 2}")
 
-    def auto_padded(self, sizes: Sequence[Any], auto_pad: str) -> "Window":
+    def auto_padded(self, sizes: Sequence[int], auto_pad: str) -> "Window":
         """The window for an input of these spatial sizes."""
         self.require_axes(sizes)
         if auto_pad in ("NOTSET", ""):
             return self
-        totals = [
-            0
-            if auto_pad == "VALID"
-            else jax.core.max_dim((-(-size // stride) - 1) * stride + extent - size, 0)
-            for size, stride, extent in zip(sizes, self.strides, self.extents, strict=True)
-        ]
+        totals = [0] * len(sizes)
+        if auto_pad != "VALID":
+            by_axis = zip(sizes, self.strides, self.extents, strict=True)
+            totals = [jax.core.max_dim((-(-n // step) - 1) * step + span - n, 0) for n, step, span in by_axis]
         return replace(self, pads=tuple(split_padding(total, auto_pad) for total in totals))
 
-    def output_sizes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
+    def output_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
         self.require_axes(sizes)
-        spans = [
-            size + sum(pad) - extent for size, pad, extent in zip(sizes, self.pads, self.extents, strict=True)
-        ]
-        counts = tuple(span // stride + 1 for span, stride in zip(spans, self.strides, strict=True))
+        by_axis = zip(sizes, self.pads, self.extents, self.strides, strict=True)
+        counts = tuple((size + sum(pad) - extent) // stride + 1 for size, pad, extent, stride in by_axis)
         if any(not is_symbolic(count) and count < 1 for count in counts):
             raise InvalidInput(f"the input is smaller than the window, which spans {list(self.extents)}")
         return counts
 
-    def padded(self, x: Array, axes: Sequence[int], fill: Any = 0) -> Array:
+    def padded(self, x: Array, axes: Sequence[int], fill: ArrayLike = 0) -> Array:
         widths = dict(zip(axes, self.pads, strict=True))
-        return jax.lax.pad(
-            x, jnp.asarray(fill, x.dtype), [(*widths.get(a, (0, 0)), 0) for a in range(x.ndim)]
-        )
+        config = [(*widths.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
+        return jax.lax.pad(x, jnp.asarray(fill, x.dtype), config)
 
-    def taps(self, x: Array, axes: Sequence[int], fill: Any = 0) -> Iterator[Array]:
+    def taps(self, x: Array, axes: Sequence[int], fill: ArrayLike = 0) -> Iterator[Array]:
         """For each position in the kernel, in row-major order, the items that it meets."""
         counts = self.output_sizes([x.shape[axis] for axis in axes])
         x = self.padded(x, axes, fill)
@@ -83,21 +77,17 @@ class Window:
             yield self.tap(x, axes, position, counts)
 
     def tap(
-        self, padded: Array, axes: Sequence[int], position: Sequence[int], counts: Sequence[Any]
+        self, padded: Array, axes: Sequence[int], position: Sequence[int], counts: Sequence[int]
     ) -> Array:
         starts, stops, steps = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
-        for axis, offset, gap, stride, count in zip(
-            axes, position, self.dilations, self.strides, counts, strict=True
-        ):
-            starts[axis], stops[axis], steps[axis] = (
-                offset * gap,
-                offset * gap + (count - 1) * stride + 1,
-                stride,
-            )
+        by_axis = zip(axes, position, self.dilations, self.strides, counts, strict=True)
+        for axis, offset, gap, stride, count in by_axis:
+            starts[axis], steps[axis] = offset * gap, stride
+            stops[axis] = starts[axis] + (count - 1) * stride + 1
         return jax.lax.slice(padded, starts, stops, steps)
 
 
-def split_padding(total: Any, auto_pad: str) -> tuple[Any, Any]:
+def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     """SAME_UPPER puts the odd item last, and the other modes first."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise InvalidModel(f"there is no auto_pad {auto_pad!r}")

@@ -77,7 +77,7 @@ class Weight(Pattern):
 
 @dataclass(eq=False)
 class Number(Pattern):
-    """A constant of one item that is never trained. If given, `value` rounds to it."""
+    """A constant of one item that is never trained. If given, `value` is within its last bit."""
 
     value: float | None = None
     most_axes: int = 0
@@ -172,7 +172,8 @@ def rewrite(pattern: Pattern) -> Callable[[Callable[[Match, Builder], None]], Pa
                     build(match, builder)
                 if builder.nodes:
                     builder.nodes[-1] = builder.nodes[-1].replace(outputs=root.outputs[:1])
-                    return {node: [] for node in inner} | {root: builder.nodes}
+                    # Pruning removes the inner nodes, unless the replacement reads one, as of `p + p`.
+                    return {node: [node] for node in inner} | {root: builder.nodes}
             return {}
 
         @functools.wraps(build)

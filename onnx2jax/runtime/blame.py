@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -24,7 +23,7 @@ def is_located(error: BaseException) -> bool:
     return bool(error.args) and isinstance(error.args[0], Located)
 
 
-def located(error: Exception, node: Node, args: Sequence[Any]) -> Exception:
+def located(error: Exception, node: Node, args: Sequence[object]) -> Exception:
     """The error to raise in place of one that came out of a node."""
     place = f"{node.label} with inputs ({', '.join(map(describe, args))})"
     reason = plain(" ".join(str(error).split())) or type(error).__name__

@@ -7,66 +7,51 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.core import values
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Uncut, Wide, untagged
-from onnx2jax.core.values import (
-    Key,
-    Value,
-    Weights,
-    concrete,
-    is_host_only,
-    is_static,
-    is_symbolic,
-    is_tracer,
-    narrowed,
-    traced,
-)
+from onnx2jax.core.values import Array, Key, Value, Weights, concrete, is_host_only, is_tracer
 from onnx2jax.errors import NotStatic
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
-from onnx2jax.runtime.known import Known, is_key
-from onnx2jax.runtime.stages import Obstacle, Progress, Stages, together
+from onnx2jax.runtime.stages import Known, Progress, Stages, can_be_known, together
 
 _HOST_ONLY = "XLA cannot hold"
-
-
 _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 
 
 def run_stages(
     stages: Stages, inputs: Mapping[str, Value], weights: Weights, rng: Key | None = None
 ) -> list[Value]:
-    return _Run(stages, inputs, weights, rng).finish(stages.hosted(inputs), _stays_on_host)
+    return _Run(stages, inputs, weights, rng, stages.hosted(inputs)).finish(_stays_on_host)
 
 
 class _Run:
-    """One call. A value is in `known` if stages are traced with its content, else in `values`.
+    """One call: run a stage, clear what blocked it, and go on until no node is pending.
 
-    A float that is being differentiated can be in both.
+    A value is in `known` if stages are traced with its content, else in `values`. A float that is being
+    differentiated can be in both.
     """
 
     def __init__(
-        self, stages: Stages, inputs: Mapping[str, Any], weights: Mapping[str, Any], rng: Any
+        self, stages: Stages, inputs: Mapping[str, object], weights: Weights, rng: Key | None, known: Known
     ) -> None:
-        self.stages, self.inputs, self.weights, self.rng = stages, inputs, weights, rng
-        self.values, self.known = dict(inputs), Known()
+        self.stages, self.inputs, self.weights, self.rng, self.known = stages, inputs, weights, rng, known
+        self.values: dict[str, Any] = {name: x for name, x in inputs.items() if name not in known}
 
-    def finish(self, known: Known, stays_on_host: Callable[[Any], bool]) -> list[Any]:
+    def finish(self, stays_on_host: Callable[[object], bool]) -> list[Value]:
         pending: tuple[Node, ...] | None = None
-        self.values = {name: x for name, x in self.values.items() if name not in known}
         while pending != ():
             arguments = {name: _as_argument(x) for name, x in self.values.items() if not stays_on_host(x)}
-            computed, progress = self.stages.stage(pending, known, arguments, self.weights, self.rng)
+            computed, progress = self.stages.stage(pending, self.known, arguments, self.weights, self.rng)
             self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
-            pending, known = progress.pending, progress.known
-            if pending:
-                self.known = Known(known)
+            self.known = Known(progress.known)  # a copy, since jit's cache keeps `progress`
+            if pending := progress.pending:
                 pending = self._resolve(progress)
-                known = self.known
                 self.values = {name: x for name, x in self.values.items() if name in progress.live}
-        return [self._output(name, known) for name in self.stages.graph.outputs]
+        return [self._output(name) for name in self.stages.graph.outputs]
 
     @cached_property
     def _is_staged_out(self) -> bool:
@@ -74,9 +59,11 @@ class _Run:
         leaves = jax.tree.leaves([*self.inputs.values(), *self.weights.values()])
         return any(is_tracer(x) and is_tracer(jax.lax.stop_gradient(x)) for x in leaves)
 
-    def _output(self, name: str, known: Known) -> Any:
-        tables = self.values, known, self.weights, self.stages.constants
-        value = next(table[name] for table in tables if name in table)
+    def _find(self, name: str, *first: Mapping[str, Any]) -> Value:
+        return next(table[name] for table in (*first, self.weights, self.stages.constants) if name in table)
+
+    def _output(self, name: str) -> Value:
+        value = self._find(name, self.values, self.known)
         return self._trimmed(name, None) if isinstance(value, Uncut) else value
 
     def _resolve(self, progress: Progress) -> tuple[Node, ...]:
@@ -90,16 +77,17 @@ class _Run:
         done = {self._run_on_host(obstacle) for obstacle in progress.obstacles if obstacle.wanted is None}
         return tuple(node for node in progress.pending if node not in done)
 
-    def _fetch(self, name: str, obstacle: Obstacle) -> None:
+    def _fetch(self, name: str, obstacle: Blocked) -> None:
+        """Makes a value known, or trims it if it is padded."""
         if name in self.known:
             raise _not_static(obstacle.node, obstacle.reason)
-        value = self.values[name] if name in self.values else _settled(self.weights[name])
+        value: Any = self.values[name] if name in self.values else _settled(self.weights[name])
         if isinstance(value, PaddedTensor):
             self.values[name] = self._trimmed(name, obstacle)
             return
         content = concrete(value)
         if content is not None and is_tracer(value) and is_float(value.dtype):
-            self.values[name] = value
+            self.values[name] = value  # its derivative goes on
         else:
             self.values.pop(name, None)
         content = self._from_concrete_inputs(name) if content is None else content
@@ -107,7 +95,7 @@ class _Run:
             raise _not_static(obstacle.node, obstacle.reason)
         self.known[name] = np.array(content)
 
-    def _trimmed(self, name: str, obstacle: Obstacle | None) -> Any:
+    def _trimmed(self, name: str, obstacle: Blocked | None) -> Array:
         value = self.values[name]
         if value.is_concrete:
             return value.trim()
@@ -118,80 +106,84 @@ class _Run:
     def _from_concrete_inputs(self, name: str) -> np.ndarray | None:
         """Under an outer `jit` every stage gives tracers, even for what no traced input has a part in."""
         graph, given = self.stages.graph, {**self.weights, **self.inputs}
-        tracers = {key: [x for x in jax.tree.leaves(given[key]) if is_tracer(x)] for key in given}
-        hidden = {key for key in given if tracers[key]}
-        hidden_sizes = {key for key, x in given.items() if key in hidden and isinstance(x, PaddedTensor)}
-        for node in graph.nodes:
-            drawn = node.op.random or any(n.op.random for g in node.subgraphs.values() for n in g.walk())
-            read = node.reads if node.subgraphs else content_inputs(node)
-            inherits = not hidden_sizes.isdisjoint(node.reads)
-            if drawn or inherits or not hidden.isdisjoint(read):
-                hidden.update(filter(None, node.outputs))
-                if inherits or node.subgraphs or node.op.pads or node.bound is not None:
-                    hidden_sizes.update(filter(None, node.outputs))
-        if name in hidden or any(is_symbolic(*x.shape) for leaves in tracers.values() for x in leaves):
+        hidden = {key: x for key, x in given.items() if any(map(is_tracer, jax.tree.leaves(x)))}
+        tracers = filter(is_tracer, jax.tree.leaves(hidden))
+        if name in _depending_on(graph, hidden) or any(values.is_symbolic(*x.shape) for x in tracers):
             return None
         part = self.stages.part(name, lambda: prune(Graph(graph.inputs, graph.nodes, (name,))))
         with jax.core.eval_context():
             inputs, weights = jax.tree.map(_stand_in, (dict(self.inputs), dict(self.weights)))
-            return concrete(
-                run_stages(part, inputs, weights, None if self.rng is None else jax.random.key(0))[0]
-            )
+            rng = None if self.rng is None else jax.random.key(0)
+            return concrete(run_stages(part, inputs, weights, rng)[0])
 
-    def _run_on_host(self, obstacle: Obstacle) -> Node:
+    def _run_on_host(self, obstacle: Blocked) -> Node:
         node, stages = obstacle.node, self.stages
         for name in node.reads:
             if isinstance(self.values.get(name), PaddedTensor):
                 self.values[name] = self._trimmed(name, obstacle)
         interpreter = Interpreter(stages.settings, stages.static.required, self.rng, self._drive)
         while True:
-            tables = together(self.values, self.known), self.weights, stages.constants
-            values = {name: next(table[name] for table in tables if name in table) for name in node.reads}
+            current = together(self.values, self.known)
             try:
                 with onnx_semantics(stages.settings):
-                    outputs = interpreter.apply(node, values)
+                    outputs = interpreter.apply(
+                        node, {name: self._find(name, current) for name in node.reads}
+                    )
                 break
             except Blocked as blocked:
                 if blocked.wanted is None:
                     raise _not_static(node, blocked.reason) from None
-                self._fetch(blocked.wanted, Obstacle(node, blocked.reason, blocked.wanted))
-        self.values |= {
-            k: _settled(x) if isinstance(x, PaddedTensor | Wide) else untagged(x) for k, x in outputs.items()
-        }
+                self._fetch(blocked.wanted, blocked)
+        for name, y in outputs.items():
+            self.values[name] = _settled(y) if isinstance(y, PaddedTensor | Wide) else untagged(y)
         return node
 
-    def _drive(self, graph: Graph, values: dict[str, Any], rng: Any) -> list[Any]:
+    def _drive(self, graph: Graph, inputs: dict[str, object], rng: Key | None) -> list[Value]:
         """One run of a subgraph whose node is on the host."""
-        given = {name: untagged(x) if isinstance(x, Pinned) else x for name, x in values.items()}
+        given = {name: x.array if isinstance(x, Pinned) else x for name, x in inputs.items()}
         given = {name: x for name, x in given.items() if name not in self.stages.constants}
         body = self.stages.part(graph, lambda: Graph(tuple(given), graph.nodes, graph.outputs))
         # Under an outer jit the loop is unrolled, and only what goes in static comes back so.
-        fixed = (
-            name for name, x in given.items() if is_key(x) and (name in self.known or self._is_staged_out)
-        )
-        known = Known({name: given[name] for name in fixed} | body.hosted(given))
+        static = {name: x for name, x in given.items() if can_be_known(x)}
+        fixed = {name: x for name, x in static.items() if name in self.known or self._is_staged_out}
+        run = _Run(body, given, {}, rng, Known(fixed | body.hosted(given)))
         # A sequence that grows would make every iteration a new program.
-        return _Run(body, given, {}, rng).finish(known, lambda x: isinstance(x, tuple) or is_host_only(x))
+        return run.finish(lambda x: isinstance(x, tuple) or is_host_only(x))
 
 
-def _stays_on_host(value: Any) -> bool:
+def _depending_on(graph: Graph, inputs: Mapping[str, object]) -> set[str]:
+    """The values that depend on a draw or on the content of `inputs`. The true size of one is content."""
+    found = set(inputs)
+    padded = {name for name, x in inputs.items() if isinstance(x, PaddedTensor)}
+    for node in graph.nodes:
+        draws = any(inner.op.random for inner in graph.with_nodes([node]).walk())
+        reads_padded = not padded.isdisjoint(node.reads)
+        read = node.reads if node.subgraphs else content_inputs(node)
+        if draws or reads_padded or not found.isdisjoint(read):
+            found.update(filter(None, node.outputs))
+            if reads_padded or node.subgraphs or node.op.pads or node.bound is not None:
+                padded.update(filter(None, node.outputs))
+    return found
+
+
+def _stays_on_host(value: object) -> bool:
     return (isinstance(value, tuple) and len(value) > _LONGEST_TRACED_SEQUENCE) or is_host_only(value)
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: Array) -> Array:
     """Zeros for a tracer of which only the shape is read."""
     return np.zeros(value.shape, value.dtype) if is_tracer(value) else value
 
 
-def _as_argument(value: Any) -> Any:
+def _as_argument(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(_as_argument, value))
-    if not is_static(value):
+    if not isinstance(value, np.ndarray):
         return value
-    return traced(value) if value.dtype == object else narrowed(value)
+    return values.traced(value) if value.dtype == object else values.narrowed(value)
 
 
-def _settled(value: Any) -> Any:
+def _settled(value: object) -> object:
     """Where a true int64 result is concrete, its content says whether narrowing loses anything."""
     if not isinstance(value, Wide):
         return value

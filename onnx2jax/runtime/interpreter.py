@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnx2jax.core.context import Context, Settings
 from onnx2jax.core.derivatives import standard_promotion
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Tagged
-from onnx2jax.core.values import Failed, NeedsHost, NeedsValue, Role
+from onnx2jax.core.values import Array, Failed, Key, NeedsHost, NeedsValue, Role, Value
 from onnx2jax.errors import Error, InvalidModel, NotStreamable
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.runtime.blame import Located, is_located, located
@@ -44,9 +44,9 @@ class Interpreter:
 
     settings: Settings
     required: frozenset[str] = frozenset()
-    rng: Any = None
-    drive: Callable[[Graph, dict[str, Any], Any], list[Any]] | None = None
-    live: Any = None
+    rng: Key | None = None
+    drive: Callable[[Graph, dict[str, object], Key | None], list[Value]] | None = None
+    live: Array | None = None
 
     def evaluate(self, graph: Graph, values: Mapping[str, Any]) -> list[Any]:
         """The graph's outputs, given its inputs and everything that it captures."""
@@ -55,7 +55,7 @@ class Interpreter:
             values.update(self.apply(node, values))
         return [values[name] for name in graph.outputs]
 
-    def apply(self, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+    def apply(self, node: Node, values: Mapping[str, object]) -> dict[str, Any]:
         """One node's outputs by name."""
         call = self.bind(node, values)
         with blaming(node, call.args, values), jax.named_scope(scope_name(node)):
@@ -65,23 +65,18 @@ class Interpreter:
                 raise InvalidModel(f"it has {len(node.outputs)} outputs, but gives only {len(outputs)}")
         return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
 
-    def bind(self, node: Node, values: Mapping[str, Any]) -> Call:
-        args = [
-            _as_input(node, index, values[name]) if name else None for index, name in enumerate(node.inputs)
-        ]
-        attributes = node.attributes
-        if node.subgraphs:
-            closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
-            attributes = {**attributes, **closures}
-        marks = node.exact, node.widens, node.carried
-        on_host = self.drive is not None
+    def bind(self, node: Node, values: Mapping[str, object]) -> Call:
+        args = [_as_input(node, i, values[name]) if name else None for i, name in enumerate(node.inputs)]
+        closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
+        on_host, marks = self.drive is not None, (node.exact, node.widens, node.carried)
         ctx = Context(
             self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live, *marks
         )
-        return Call(node.op, args, attributes, ctx, not self.required.isdisjoint(node.outputs))
+        must_fold = not self.required.isdisjoint(node.outputs)
+        return Call(node.op, args, {**node.attributes, **closures}, ctx, must_fold)
 
 
-def _as_input(node: Node, index: int, value: Any) -> Any:
+def _as_input(node: Node, index: int, value: object) -> object:
     if isinstance(value, Failed):
         raise value.kind(Located(value.message))
     role = node.op.parameter(index).role
@@ -96,7 +91,7 @@ def _as_input(node: Node, index: int, value: Any) -> Any:
 class _Closure:
     interpreter: Interpreter
     graph: Graph
-    outer: Mapping[str, Any]
+    outer: Mapping[str, object]
 
     @property
     def input_count(self) -> int:
@@ -106,7 +101,7 @@ class _Closure:
     def output_count(self) -> int:
         return len(self.graph.outputs)
 
-    def __call__(self, *inputs: Any, step: Any = None, live: Any = None) -> list[Any]:
+    def __call__(self, *inputs: object, step: Array | None = None, live: Array | None = None) -> list[Value]:
         if len(inputs) != self.input_count:
             raise InvalidModel(f"its subgraph has {self.input_count} inputs, but needs {len(inputs)}")
         values = {name: self.outer[name] for name in self.graph.captures}
@@ -122,7 +117,7 @@ class _Closure:
 
 
 @contextlib.contextmanager
-def blaming(node: Node, args: Any, values: Mapping[str, Any] | None = None) -> Iterator[None]:
+def blaming(node: Node, args: Sequence[object], values: Mapping[str, object] | None = None) -> Iterator[None]:
     """Turns an operator's bare reason into an error that names the node and its inputs, once."""
     try:
         yield
@@ -142,11 +137,11 @@ def blaming(node: Node, args: Any, values: Mapping[str, Any] | None = None) -> I
         raise located(error, node, args) from (None if isinstance(error, Error) else error)
 
 
-def _is_tag_on(value: Any, array: Any) -> bool:
+def _is_tag_on(value: object, array: object) -> bool:
     return isinstance(value, Tagged) and value.array is array
 
 
-def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, Any]) -> str | None:
+def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, object]) -> str | None:
     """The captured value that would unblock a subgraph, which then need not run from the host."""
     if inner.wanted is None:
         return None

@@ -1,7 +1,7 @@
 """Runs the packing graph: from a model's params and buffers to the arguments of its program."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +11,23 @@ from jax.sharding import Sharding
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.placement import placement_of, to_device
-from onnx2jax.core.values import Failed, is_static, traced, x64_enabled
+from onnx2jax.core.values import Array, Failed, Weights, traced, x64_enabled
 from onnx2jax.errors import Error
+from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
 
 
 class Packer:
     """A differentiable function of the params, whose result is concrete whenever they are."""
 
-    def __init__(
-        self, graph: Graph, constants: Mapping[str, Any], buffers: Mapping[str, Any], settings: Settings
-    ) -> None:
-        self._graph, self._constants, self._buffers, self._settings = graph, constants, buffers, settings
-        self._from_buffers: dict[tuple[bool, Sharding | None], dict[str, Any]] = {}
-        params = [name for name in graph.captures if name not in constants and name not in buffers]
-        self._trained = _downstream(graph, params)
+    def __init__(self, graph: Graph, stored: Stored, settings: Settings) -> None:
+        self._graph, self._settings = graph, settings
+        self._constants, self._buffers = stored.constants, stored.buffers
+        self._from_buffers: dict[tuple[bool, Sharding | None], dict[str, object]] = {}
+        self._trained = set(graph.captures).difference(stored.constants, stored.buffers)
+        for node in graph.nodes:
+            if not self._trained.isdisjoint(node.reads):
+                self._trained.update(node.outputs)
         self._traced = jax.jit(self._trace, static_argnums=0)
 
     def __call__(self, params: Mapping[str, Any], place: Sharding | None = None) -> dict[str, Any]:
@@ -47,16 +49,15 @@ class Packer:
             packed |= self._traced(tuple(wanted), jax.tree.map(to_device, sources | buffers))
         return packed | self._from_buffers[key]
 
-    def _part(self, outputs: list[str] | tuple[str, ...]) -> Graph:
+    def _part(self, outputs: Sequence[str]) -> Graph:
         needed = self._graph.ancestors(outputs)
         return Graph((), tuple(node for node in self._graph.nodes if node in needed), tuple(outputs))
 
-    def _on_host(
-        self, outputs: list[str], params: Mapping[str, Any], place: Sharding | None
-    ) -> dict[str, Any]:
+    def _on_host(self, outputs: list[str], params: Weights, place: Sharding | None) -> dict[str, object]:
         """NumPy needs no compilation, and one weight at a time keeps the peak memory low."""
         graph = self._part(outputs)
-        values = {**self._constants, **self._buffers, **{name: np.asarray(x) for name, x in params.items()}}
+        values: dict[str, object] = {**self._constants, **self._buffers}
+        values |= {name: np.asarray(x) for name, x in params.items()}
         packed = {name: to_device(values[name], place) for name in outputs if name in values}
         readers = Counter(name for node in graph.nodes for name in node.reads)
         interpreter = Interpreter(self._settings, frozenset(graph.producers))
@@ -72,7 +73,7 @@ class Packer:
                     del values[name]
         return packed
 
-    def _trace(self, outputs: tuple[str, ...], sources: Mapping[str, Any]) -> dict[str, Any]:
+    def _trace(self, outputs: tuple[str, ...], sources: Weights) -> Weights:
         interpreter, values = Interpreter(self._settings), {**self._constants, **sources}
         with onnx_semantics(self._settings):
             for node in self._part(outputs).nodes:
@@ -80,23 +81,15 @@ class Packer:
         return {name: jax.tree.map(traced, values[name]) for name in outputs}
 
 
-def _results(interpreter: Interpreter, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+def _results(interpreter: Interpreter, node: Node, values: Weights) -> Weights:
     try:
         return interpreter.apply(node, values)
     except Error as error:
         return dict.fromkeys(filter(None, node.outputs), Failed(type(error), str(error)))
 
 
-def _downstream(graph: Graph, names: list[str]) -> set[str]:
-    reached = set(names)
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.reads):
-            reached.update(node.outputs)
-    return reached
-
-
-def _is_on_one_cpu(value: Any) -> bool:
-    if is_static(value):
+def _is_on_one_cpu(value: Array) -> bool:
+    if isinstance(value, np.ndarray):
         return True
     if isinstance(value, jax.core.Tracer):
         return False

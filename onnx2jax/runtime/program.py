@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph
@@ -70,10 +69,9 @@ class Program:
 
     def _lower(self, prepared: Graph, stored: Stored, tuning: Iterable[Pass]) -> Lowered:
         packing, graph = split_packing(run_passes(tuning, prepared, stored), stored)
-        packer = Packer(packing, stored.constants, stored.buffers, self.settings)
-        return Lowered(
-            Stages(graph, stored.constants, self.settings), packer, needs_64_bits(prepared, stored)
-        )
+        packer = Packer(packing, stored, self.settings)
+        stages = Stages(graph, stored.constants, self.settings)
+        return Lowered(stages, packer, needs_64_bits(prepared, stored))
 
-    def __deepcopy__(self, memo: Any) -> "Program":
+    def __deepcopy__(self, memo: object) -> "Program":
         return self

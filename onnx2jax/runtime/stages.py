@@ -7,53 +7,79 @@ so a new value never meets an old program.
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
+import numpy as np
 
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Wide, untagged
-from onnx2jax.core.values import Value, is_host_only, traced
+from onnx2jax.core.values import Key, Role, Value, Weights, is_host_only, is_static, is_tracer, traced
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
-from onnx2jax.runtime.known import Known, hosted_values, is_key
+
+# A larger input is data: what a shape needs of it is computed on the device, in a stage of its own.
+_LARGEST_HOSTED_INPUT = 2**16
 
 
-@dataclass(frozen=True)
-class Obstacle:
-    """A `Blocked`, without the traceback that would keep its tracers alive."""
+class Known(dict[str, np.ndarray]):
+    """Static values by name, hashed by content so that they can be part of a stage's cache key."""
 
-    node: Node
-    reason: str
-    wanted: str | None
+    def _content(self) -> tuple[object, ...]:
+        return tuple(
+            (name, x.dtype, x.shape, tuple(x.flat) if x.dtype.kind in "OT" else x.tobytes())
+            for name, x in self.items()
+        )
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self._content())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Known) and self._content() == other._content()
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """What tracing a stage found out. `held` has the results that only the host can hold."""
+    """What tracing a stage found out. `held` has the results that only the host can hold.
+
+    The obstacles were never raised: a traceback would keep tracers alive.
+    """
 
     pending: tuple[Node, ...]
-    obstacles: tuple[Obstacle, ...]
+    obstacles: tuple[Blocked, ...]
     known: Known
-    held: dict[str, Any]
+    held: dict[str, Value]
     live: frozenset[str]
 
 
 class Stages:
     """The jitted stages of a graph, which `runtime.host` runs."""
 
-    def __init__(self, graph: Graph, constants: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(self, graph: Graph, constants: Mapping[str, np.ndarray], settings: Settings) -> None:
         bounded = settings.bounded or any(node.bound is not None for node in graph.walk())
         self.graph, self.constants, self.settings = graph, constants, replace(settings, bounded=bounded)
         self.static = find_static(graph, constants)
         self.stage = jax.jit(self._trace, static_argnums=(0, 1))
         self._parts: dict[Graph | str, Stages] = {}
 
-    def hosted(self, inputs: Mapping[str, Value]) -> Known:
-        return hosted_values(self.static, self.constants, self.settings, inputs)
+    def hosted(self, inputs: Mapping[str, object]) -> Known:
+        """What shapes and branches need of concrete inputs, worked out in NumPy before any tracing."""
+        if not self.static.hosted:
+            return Known()
+        prelude = self.static.prelude
+        values = {name: _as_hosted(inputs[name]) for name in prelude.inputs}
+        values |= {name: self.constants[name] for name in prelude.captures}
+        interpreter = Interpreter(self.settings, self.static.required)
+        for node in prelude.nodes:
+            if all(_is_readable(node, index, values) for index in range(len(node.inputs))):
+                with suppress(Blocked):
+                    values |= interpreter.apply(node, values)
+        found = {name: values.get(name) for name in self.static.hosted}
+        return Known({name: np.array(x) for name, x in found.items() if can_be_known(x)})
 
     def part(self, key: Graph | str, make: Callable[[], Graph]) -> "Stages":
         """The stages of a subgraph, or of the nodes behind one value."""
@@ -65,10 +91,11 @@ class Stages:
         self,
         pending: tuple[Node, ...] | None,
         known: Known,
-        arguments: dict[str, Any],
-        weights: Mapping[str, Any],
-        rng: Any,
-    ) -> tuple[dict[str, Any], Progress]:
+        arguments: Mapping[str, Value],
+        weights: Weights,
+        rng: Key | None,
+    ) -> tuple[dict[str, Value], Progress]:
+        """Traces each pending node that it can; None stands for all nodes."""
         fresh: dict[str, Any] = {}
         values = ChainMap(fresh, {**self.constants, **weights, **together(arguments, known)})
         left, obstacles = [], []
@@ -85,24 +112,44 @@ class Stages:
                         fresh |= {k: x for k, x in interpreter.apply(node, values).items() if k not in known}
                         continue
                 except Blocked as blocked:
-                    obstacles.append(Obstacle(node, blocked.reason, blocked.wanted))
+                    obstacles.append(Blocked(node, blocked.reason, blocked.wanted))
                 left.append(node)
                 waiting.update(filter(None, node.outputs))
             live = dict.fromkeys([*(name for node in left for name in node.reads), *self.graph.outputs])
             results = {name: fresh[name] for name in live if name in fresh}
-            now_known = Known(
-                {name: x for name, x in (known | results).items() if name in live and is_key(x)}
-            )
+            still_read = {name: x for name, x in (known | results).items() if name in live}
+            now_known = Known({name: x for name, x in still_read.items() if can_be_known(x)})
             held = {name: x for name, x in results.items() if is_host_only(x)}
             computed = {k: _returnable(x) for k, x in results.items() if k not in now_known and k not in held}
         return computed, Progress(tuple(left), tuple(obstacles), now_known, held, frozenset(live))
 
 
-def together(values: Mapping[str, Any], known: Known) -> dict[str, Any]:
+def together(values: Mapping[str, Any], known: Known) -> dict[str, Value]:
+    """One table of both. A value that is in both is pinned."""
     return {**values, **{name: Pinned(values[name], x) if name in values else x for name, x in known.items()}}
 
 
-def _returnable(value: Any) -> Any:
+def _returnable(value: Value) -> Value:
     if isinstance(value, PaddedTensor):
         return value.cleared()
     return value if isinstance(value, Wide) else traced(untagged(value))
+
+
+def can_be_known(value: object) -> TypeGuard[np.ndarray]:
+    return is_static(value) and not is_host_only(value)
+
+
+def _as_hosted(value: object) -> object:
+    if isinstance(value, jax.Array) and (is_tracer(value) or not value.is_fully_addressable):
+        return value
+    if not (isinstance(value, jax.Array) or can_be_known(value)):
+        return value
+    small = value.size <= _LARGEST_HOSTED_INPUT
+    return np.asarray(value) if small else jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _is_readable(node: Node, index: int, values: Mapping[str, object]) -> bool:
+    name = node.inputs[index]
+    if name and node.op.parameter(index).role is Role.SHAPED:
+        return hasattr(values.get(name), "shape") and not isinstance(values[name], PaddedTensor)
+    return not name or is_static(values.get(name))

@@ -17,6 +17,11 @@ class Origin(enum.Flag):
     WEIGHT = enum.auto()
     DATA = enum.auto()  # the program's own computation
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether the value can differ between calls with the same shapes."""
+        return bool(self & (Origin.INPUT | Origin.DATA))
+
 
 @dataclass(frozen=True)
 class StaticFacts:
@@ -39,6 +44,7 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
     required: set[str] = set()
     hosted: dict[str, None] = {}
     pending = [name for node in graph.walk() for name in _wanted(node, origins)]
+    frontier = set(pending)
     while pending:
         name = pending.pop()
         if name in required or Origin.DATA in origins[name]:
@@ -51,7 +57,6 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
 
     # Only the frontier is a static argument: ReduceSum(mask) takes fewer values than the mask.
     inner = {node for name in hosted if (node := graph.producers.get(name))}
-    frontier = {name for node in graph.walk() for name in _wanted(node, origins)}
     for node in graph.walk():
         if node not in inner and not required.isdisjoint(node.outputs):
             frontier.update(content_inputs(node))

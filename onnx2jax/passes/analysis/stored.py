@@ -22,12 +22,7 @@ _LARGEST_CONSTANT = 1024
 _INSPECTED_ITEMS = 2**20  # enough to tell a mask, and a large mapped file stays unread
 
 # Checkpoints depend on the set of params. When it was fixed, these and all contrib operators were no layers.
-_NO_LAYERS_IN_CHECKPOINTS = (
-    "DeformConv",
-    "CausalConvWithState",
-    "GroupedMatMul",
-    "SimplifiedLayerNormalization",
-)
+_NO_LAYERS = ("DeformConv", "CausalConvWithState", "GroupedMatMul", "SimplifiedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -69,10 +64,9 @@ def classify(graph: Graph, loaded: Loaded) -> Stored:
             return True
         if x.size > 1:
             return kinds != {one_hot} and not _is_mask(x)
-        gain_or_offset = (
-            name in loaded.initializers and kinds <= {add, multiply, reshape} and not _is_literal(x)
-        )
-        return gain_or_offset or any(_adds_bias(node, graph, used) for node in readers[name])
+        if name in loaded.initializers and kinds <= {add, multiply, reshape} and not _is_literal(x):
+            return True  # a gain or an offset
+        return any(_adds_bias(node, graph, used) for node in readers[name])
 
     params = {name for name, x in used.items() if is_param(name, x)}
     buffers = {name for name, x in used.items() if x.size > _LARGEST_CONSTANT and not is_text(x)} - params
@@ -87,7 +81,7 @@ def classify(graph: Graph, loaded: Loaded) -> Stored:
 
 def _is_layer(op: Operator) -> bool:
     """What a layer reads is learnt, whatever its size and values."""
-    return bool(op.learns) and op.domain != MICROSOFT and op.name not in _NO_LAYERS_IN_CHECKPOINTS
+    return bool(op.learns) and op.domain != MICROSOFT and op.name not in _NO_LAYERS
 
 
 def _adds_bias(node: Node, graph: Graph, tensors: Mapping[str, np.ndarray]) -> bool:

@@ -34,8 +34,8 @@ def _with_rounded_products(graph: Graph) -> Graph:
     quantised = graph.ancestors(name for node in graph.walk() if _quantises(node) for name in node.inputs)
     products = {node.outputs[0] for node in quantised if node.is_a(arithmetic.multiply)}
     sums = [node for node in quantised if node.op.arithmetic == "adds"]
-    exact = {node.outputs for node in sums if not products.isdisjoint(node.inputs)}
-    return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in exact else node)
+    exact = (node for node in sums if not products.isdisjoint(node.inputs))
+    return graph.with_replaced({node: [node.replace(exact=True)] for node in exact})
 
 
 def _quantises(node: Node) -> bool:
@@ -137,17 +137,12 @@ class _Carrying:
 
     def _guards(self, node: Node, names: Sequence[str]) -> dict[int, Node]:
         """Where codes go on without their carrier, a gradient is an error rather than zero."""
-        return {
-            index: make_node(
-                refuse_gradient,
-                (name, self.carriers[name]),
-                derived(name, f"guard {next(self.serial)}"),
-                name=node.name,
-                reader=node.label,
-            )
-            for index, name in enumerate(names)
-            if name in self.carriers
-        }
+        guards = {}
+        for index, name in enumerate(names):
+            if name in self.carriers:
+                inputs, output = (name, self.carriers[name]), derived(name, f"guard {next(self.serial)}")
+                guards[index] = make_node(refuse_gradient, inputs, output, name=node.name, reader=node.label)
+        return guards
 
 
 def _carry(node: Node, exact: str, smooth: str, output: str) -> Node:

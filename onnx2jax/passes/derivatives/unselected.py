@@ -12,7 +12,7 @@ from onnx2jax.core.graph import Graph, Node, derived, make_node
 from onnx2jax.ops.internal import guard
 from onnx2jax.ops.math import activations, arithmetic, unary
 from onnx2jax.ops.math.cast import cast
-from onnx2jax.passes.analysis.static import Origin, find_static
+from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune
 
@@ -21,15 +21,15 @@ _SOFTMAXES = (
     *(activations.softmax, activations.softmax_before_opset_13),
     *(activations.log_softmax, activations.log_softmax_before_opset_13),
 )
+_LOGIC = (unary.logical_not, arithmetic.logical_and, arithmetic.logical_or, cast)
 _LONGEST_ARM = 48  # nested selections copy each other's copies
 
 
 def guard_unselected(graph: Graph, stored: Stored) -> Graph:
     if not any(node.is_a(*_SELECTORS) for node in graph.walk()):
         return graph
-    facts = find_static(graph, stored.constants)
-    data = {name for name, origin in facts.origins.items() if origin & (Origin.INPUT | Origin.DATA)}
-    rewriter = _Rewriter(data, _differentiable(graph))
+    origins = find_static(graph, stored.constants).origins
+    rewriter = _Rewriter({name for name in origins if origins[name].is_computed}, _differentiable(graph))
     rewritten = rewriter.rewrite(graph)
     return prune(rewritten) if rewriter.changed else graph
 
@@ -51,20 +51,22 @@ class _Rewriter:
 
     def rewrite(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
-        positions: dict[str, int] = {}
+        places: dict[str, int] = {}
         for node in graph.nodes:
             node = node.map_subgraphs(self.rewrite)
             selects = node.is_a(*_SELECTORS) and node.outputs[0] in self.differentiable
-            for new in list(self._guarded(node, nodes, positions)) if selects else [node]:
-                positions |= dict.fromkeys(filter(None, new.outputs), len(nodes))
+            for new in list(self._guarded(node, graph, nodes, places)) if selects else [node]:
+                places |= dict.fromkeys(filter(None, new.outputs), len(nodes))
                 nodes.append(new)
         return graph.with_nodes(nodes)
 
-    def _guarded(self, selector: Node, nodes: list[Node], positions: dict[str, int]) -> Iterator[Node]:
+    def _guarded(
+        self, selector: Node, graph: Graph, nodes: list[Node], places: dict[str, int]
+    ) -> Iterator[Node]:
         inputs, result = list(selector.inputs), selector.outputs[0]
-        tested = _tested_for_nan(selector, nodes, positions)
+        has_nan = _tests_for_nan(selector, graph)
         for index in _operands(selector):
-            arm = self._arm(inputs[index], tested, nodes, positions)
+            arm = self._arm(inputs[index], has_nan, nodes, places)
             if not arm:
                 continue
             self.changed, tag = True, derived(result, f"arm {index}")
@@ -79,22 +81,22 @@ class _Rewriter:
             inputs[index] = names[inputs[index]]
         yield selector.replace(inputs=tuple(inputs))
 
-    def _arm(self, end: str, tested: set[str], nodes: list[Node], positions: dict[str, int]) -> list[Node]:
+    def _arm(self, end: str, has_nan: bool, nodes: list[Node], places: dict[str, int]) -> list[Node]:
         """The elementwise nodes from the first singular ones to `end`, in order."""
         found, pending = set[int](), [end]
         while pending and len(found) < _LONGEST_ARM:
             name = pending.pop(0)
-            if name not in self.varying or name not in positions or positions[name] in found:
+            if name not in self.varying or name not in places or places[name] in found:
                 continue
-            node = nodes[positions[name]]
-            if tested and node.is_a(*_SOFTMAXES):
-                found.add(positions[name])
+            node = nodes[places[name]]
+            if has_nan and node.is_a(*_SOFTMAXES):
+                found.add(places[name])
             elif node.op.elementwise and len(node.outputs) == 1 and not node.op.random:
-                found.add(positions[name])
+                found.add(places[name])
                 pending += (node.inputs[index] for index in _operands(node))
         arm, tainted = [], set[str]()
         for node in (nodes[position] for position in sorted(found)):
-            if tested or self._is_singular(node) or not tainted.isdisjoint(node.inputs):
+            if has_nan or self._is_singular(node) or not tainted.isdisjoint(node.inputs):
                 arm.append(node)
                 tainted.update(node.outputs)
         return arm
@@ -133,17 +135,8 @@ def _operands(node: Node) -> list[int]:
     return node.op.places(node.op.moves, count) or list(filter(node.op.broadcasts, range(count)))
 
 
-def _tested_for_nan(selector: Node, nodes: list[Node], positions: dict[str, int]) -> set[str]:
-    """The values that the condition tests for NaN or infinity. With such data, any operator is singular."""
-    tested, seen = set(), set()
-    pending = [selector.inputs[0]] if selector.is_a(arithmetic.where) else []
-    while pending:
-        name = pending.pop()
-        if name in positions and name not in seen:
-            seen.add(name)
-            node = nodes[positions[name]]
-            if node.is_a(unary.is_nan, unary.is_inf):
-                tested.add(node.inputs[0])
-            elif node.is_a(unary.logical_not, arithmetic.logical_and, arithmetic.logical_or, cast):
-                pending += node.inputs
-    return tested
+def _tests_for_nan(selector: Node, graph: Graph) -> bool:
+    """Whether the condition tests for NaN or infinity. With such data, any operator is singular."""
+    condition = selector.inputs[:1] if selector.is_a(arithmetic.where) else ()
+    behind = graph.ancestors(condition, lambda node: node.is_a(*_LOGIC))
+    return any(node.is_a(unary.is_nan, unary.is_inf) for node in behind)

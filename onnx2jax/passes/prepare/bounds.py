@@ -19,8 +19,8 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
         return graph
     origins = find_static(graph, graph.captures).origins
     varying = {node for node in graph.walk() if _varies(node, origins)}
-    direct: dict[tuple[str, ...], int] = {}
-    inherited: dict[tuple[str, ...], int] = {}
+    direct: dict[Node, int] = {}
+    inherited: dict[Node, int] = {}
     sizes: dict[str, int] = {}
     for name, bound in bounds.items():
         if not isinstance(bound, Integral) or isinstance(bound, bool) or not 0 < int(bound) < 2**31:
@@ -28,18 +28,17 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
         meant = [node for node in graph.walk() if name and name in (node.name, *node.outputs)]
         counted = [node for node in graph.walk() if name and name in _counts(node)]
         if named := [node for node in (*meant, *counted) if node.op.bounded]:
-            direct |= {node.outputs: int(bound) for node in named}
+            direct |= dict.fromkeys(named, int(bound))
             if counted:  # the count may size other tensors too
                 sizes |= dict.fromkeys(_size_tensors(graph, name, [], origins, counted), int(bound))
         elif upstream := _nearest(graph, meant, varying):
-            inherited |= {node.outputs: max(int(bound), inherited.get(node.outputs, 0)) for node in upstream}
+            inherited |= {node: max(int(bound), inherited.get(node, 0)) for node in upstream}
         elif held := _size_tensors(graph, name, meant, origins):
             sizes |= dict.fromkeys(held, int(bound))
         else:
             known = listed(node.name for node in graph.walk() if node in varying)
             raise InvalidInput(f"bounds= names {name!r}, which has no size to bound; these nodes do: {known}")
-    found = inherited | direct
-    graph = graph.map_nodes(lambda n: n.replace(bound=found[n.outputs]) if n.outputs in found else n)
+    graph = graph.with_replaced({node: [node.replace(bound=n)] for node, n in (inherited | direct).items()})
     return _limit_sizes(graph, sizes) if sizes else graph
 
 
@@ -47,16 +46,12 @@ def _counts(node: Node) -> tuple[str, ...]:
     return (node.input("trips"), node.input(node.op.sized_by)) if node.op.bounded else ()
 
 
-def _is_computed(origin: Origin) -> bool:
-    return bool(origin & (Origin.INPUT | Origin.DATA))
-
-
 def _varies(node: Node, origins: Mapping[str, Origin]) -> bool:
     """Whether the size of its result, or its trip count, can depend on values."""
     if not node.op.bounded or node.subgraphs:
         return node.op.bounded
     deciding = node.inputs[1:3] if node.is_a(slice_, compress) else node.inputs
-    return any(name and _is_computed(origins[name]) for name in deciding)
+    return any(name and origins[name].is_computed for name in deciding)
 
 
 def _nearest(graph: Graph, nodes: list[Node], varying: set[Node]) -> set[Node]:
@@ -73,7 +68,7 @@ def _size_tensors(
     on_the_way = graph.ancestors(shapes, _moves_sizes)
     if (name and name in shapes) or any(name in node.inputs for node in on_the_way if _moves_sizes(node)):
         held = [name]
-    return [tensor for tensor in held if tensor and _is_computed(origins[tensor])]
+    return [tensor for tensor in held if tensor and origins[tensor].is_computed]
 
 
 def _moves_sizes(node: Node) -> bool:
@@ -89,9 +84,8 @@ def _limit_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
                 added.add(name)
                 limit = make_node(at_most, [name], _limited(graph, name), name=name)
                 nodes.append(limit.replace(bound=sizes[name]))
-        node = node.replace(
-            inputs=tuple(_limited(graph, name) if name in sizes else name for name in node.inputs)
-        )
+        inputs = tuple(_limited(graph, name) if name in sizes else name for name in node.inputs)
+        node = node.replace(inputs=inputs)
         nodes.append(node.map_subgraphs(lambda subgraph: _limit_sizes(subgraph, sizes)))
     return graph.with_nodes(nodes)
 

@@ -15,8 +15,7 @@ def mark_exact(graph: Graph, stored: Stored) -> Graph:
     exact = graph.ancestors(_deciding_values(graph), _keeps_last_bit) | set(_cancelling(graph))
     last = graph.ancestors(graph.outputs, lambda node: False)
     exact |= {node for node in last if node.op.divides}  # the caller may compare them
-    marked = {node.outputs for node in exact}
-    return graph.map_nodes(lambda node: node.replace(exact=True) if node.outputs in marked else node)
+    return graph.with_replaced({node: [node.replace(exact=True)] for node in exact})
 
 
 def _deciding_values(graph: Graph) -> Iterator[str]:
@@ -44,11 +43,8 @@ def _cancelling(graph: Graph) -> Iterator[Node]:
     peaked = {name for node in graph.walk() if _is_extreme(node) for name in node.inputs}
     for node in graph.walk():
         if node.op.elementwise and node.op.arithmetic == "adds" and len(node.inputs) > 1:
-            nearby = (
-                graph.ancestors(node.inputs, lambda other: bool(other.op.moves))
-                if node.is_a(subtract)
-                else ()
-            )
+            terms = node.inputs if node.is_a(subtract) else ()
+            nearby = graph.ancestors(terms, lambda other: bool(other.op.moves))
             yield from (other for other in nearby if other.op.divides and other.op.monoid)
             if not peaked.isdisjoint(node.inputs) or any(map(_is_extreme, nearby)):
                 yield node

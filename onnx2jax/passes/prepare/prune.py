@@ -36,11 +36,8 @@ def remove_identities(graph: Graph, aliases: dict[str, str] | None = None) -> Gr
 
 def cut(graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Graph:
     """The part between the named tensors. Inputs of the whole graph that it still needs come last."""
-    tensors = {
-        *graph.inputs,
-        *graph.captures,
-        *(name for node in graph.nodes for name in node.outputs if name),
-    }
+    results = (name for node in graph.nodes for name in node.outputs if name)
+    tensors = {*graph.inputs, *graph.captures, *results}
     for option, names in (("inputs", inputs), ("outputs", outputs)):
         if unknown := [name for name in names or () if name not in tensors]:
             raise InvalidInput(f"{option}= names {listed(unknown)}, but the main graph has no such tensor")

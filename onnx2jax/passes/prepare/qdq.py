@@ -31,11 +31,8 @@ _INPUT = Op(dequantize_linear, Pattern(), _SCALE, _ZERO, shared=True)
 def recover_integer_products(match: Match, build: Builder) -> None:
     layer, source, weights = build.root, match.node(_INPUT), match.node(DEQUANTISED_WEIGHTS)
     tensors = match.stored.tensors
-    if not (
-        _has_plain_scale(source, tensors)
-        and _has_plain_scale(weights, tensors)
-        and _fits(layer, weights, tensors)
-    ):
+    is_plain = _has_plain_scale(source, tensors) and _has_plain_scale(weights, tensors)
+    if not (is_plain and _fits(layer, weights, tensors)):
         return
     x, x_scale, x_zero = source.inputs
     w, w_scale, w_zero = map(weights.input, ("x", "scale", "zero_point"))

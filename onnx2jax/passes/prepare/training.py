@@ -16,7 +16,7 @@ from onnx2jax.passes.prepare.prune import prune
 
 def attach_gradient_bodies(graph: Graph) -> Graph:
     """Gives each Gradient node a copy of the nodes that it differentiates."""
-    if not any(node.op.function is gradient for node in graph.nodes):
+    if not any(node.is_a(gradient) for node in graph.nodes):
         return graph
     graph = graph.map_nodes(_seeded)
     attached: dict[Node, Node] = {}
@@ -42,7 +42,7 @@ def _differentiated(graph: Graph) -> dict[Node, Graph]:
     sizes = {node: sum(1 for _ in graph.with_nodes([node]).walk()) for node in graph.nodes}
     orders: dict[Node, int] = {}
     parts, total = {}, 0
-    for node in (node for node in graph.nodes if node.op.function is gradient):
+    for node in (node for node in graph.nodes if node.is_a(gradient)):
         inputs = (*node.attributes.get("xs", ()), *node.attributes.get("zs", ()))
         target = node.attributes.get("y", "")
         if unknown := [name for name in (*inputs, target) if name not in known]:
@@ -74,12 +74,8 @@ def _renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
     def rename(old: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in old)
 
-    nodes = (
-        node.replace(inputs=rename(node.inputs), outputs=rename(node.outputs)).map_subgraphs(
-            lambda subgraph: _renamed(subgraph, names)
-        )
-        for node in graph.nodes
-    )
+    nodes = (node.replace(inputs=rename(node.inputs), outputs=rename(node.outputs)) for node in graph.nodes)
+    nodes = (node.map_subgraphs(lambda subgraph: _renamed(subgraph, names)) for node in nodes)
     return Graph(rename(graph.inputs), tuple(nodes), rename(graph.outputs))
 
 

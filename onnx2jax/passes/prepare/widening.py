@@ -12,7 +12,7 @@ from onnx2jax.core.values import fits_32_bits, is_wide
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.math.generators import constant_of_shape, range_
-from onnx2jax.passes.analysis.static import Origin, find_static
+from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.passes.analysis.stored import Stored
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -21,8 +21,7 @@ _INT64 = {"tensor(int64)", "tensor(uint64)"}
 
 def mark_wide(graph: Graph, stored: Stored) -> Graph:
     """Marks int64 arithmetic on run-time values."""
-    wide = {node.outputs for node, _ in _wide_nodes(graph, stored)}
-    return graph.map_nodes(lambda node: node.replace(widens=True) if node.outputs in wide else node)
+    return graph.with_replaced({node: [node.replace(widens=True)] for node, _ in _wide_nodes(graph, stored)})
 
 
 def needs_64_bits(graph: Graph, stored: Stored) -> bool:
@@ -63,7 +62,7 @@ def _wide_nodes(graph: Graph, stored: Stored) -> Iterator[tuple[Node, bool]]:
         outputs = [name for name in node.outputs if name]
         integers.update(name for name in outputs if _may_be_int64(node, node.outputs.index(name), integers))
         meets_huge = any(node.inputs[index] in huge for index in node.op.data_places(len(node.inputs)))
-        is_computed = bool(origins[outputs[0]] & (Origin.INPUT | Origin.DATA))
+        is_computed = origins[outputs[0]].is_computed
         if meets_huge and not is_computed:
             huge.update(outputs)
         grows = node.op.arithmetic in ("adds", "multiplies") or node.get("reduction") in ("add", "mul")
@@ -82,18 +81,16 @@ def _may_be_int64(node: Node, index: int, integers: Container[str]) -> bool:
     """For one output, by the standard's type constraints, or else by the first input."""
     if node.subgraphs:
         skipped = 1 if node.is_a(loop) else 0  # a loop's body gives its condition first
-        return any(
-            name in integers for g in node.subgraphs.values() for name in g.outputs[skipped + index :][:1]
-        )
+        results = (name for graph in node.subgraphs.values() for name in graph.outputs[skipped + index :][:1])
+        return any(name in integers for name in results)
     variable, allowed = output_type(node.op.name, node.op.domain, index)
     if allowed and not any("int64" in name for name in allowed):
         return False
     if allowed and allowed - {"tensor(string)"} <= _INT64:
         return True
     types = (input_type(node.op.name, node.op.domain, place) for place in range(len(node.inputs)))
-    if variable and (
-        alike := [name for name, own in zip(node.inputs, types, strict=True) if own == variable]
-    ):
+    alike = [name for name, own in zip(node.inputs, types, strict=True) if own == variable]
+    if variable and alike:
         return any(name in integers for name in alike)
     if declared := [node.attributes[name] for name in _TYPE_ATTRIBUTES if name in node.attributes]:
         return declared[0] in (onnx.TensorProto.INT64, onnx.TensorProto.UINT64)
@@ -108,10 +105,7 @@ def _mentions_64_bits(node: Node) -> bool:
             return True
         if name.endswith(("_int64", "_int64s", "_ints")):
             value = np.array(value, np.int64)
-        if (
-            isinstance(value, np.ndarray)
-            and is_wide(value.dtype)
-            and (value.dtype.kind == "f" or not fits_32_bits(value))
-        ):
+        is_64_bit = isinstance(value, np.ndarray) and is_wide(value.dtype)
+        if is_64_bit and (value.dtype.kind == "f" or not fits_32_bits(value)):
             return True
     return False

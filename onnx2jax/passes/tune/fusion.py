@@ -20,11 +20,8 @@ def fold_batch_norms(match: Match, build: Builder) -> None:
     layer, norm = match.node(_CONV), build.root
     weights = (match[_KERNEL], *norm.inputs[1:], *layer.inputs[2:])
     by_channel = all(match.tensor(term).shape == match.tensor(_KERNEL).shape[:1] for term in _STATISTICS)
-    if (
-        by_channel
-        and match.stored.params.keys() >= set(weights)
-        and not is_training(norm.outputs, norm.get("training_mode"))
-    ):
+    is_fixed = not is_training(norm.outputs, norm.get("training_mode"))
+    if by_channel and is_fixed and match.stored.params.keys() >= set(weights):
         fold = make_node(fold_batch_norm, (), name=norm.name, epsilon=norm.get("epsilon"))
         build.like(layer, layer.inputs[0], *build.like(fold, *weights, outputs=2))
 

@@ -57,14 +57,8 @@ def _softmax(scores: Pattern) -> Pattern:
     return Op((activations.softmax, activations.softmax_before_opset_13), scores)
 
 
-_Q, _K, _V, _BIAS, _FACTOR, _DIVISOR = (
-    Pattern(),
-    Pattern(),
-    Pattern(),
-    Pattern(),
-    Number(most_axes=1),
-    Number(most_axes=1),
-)
+_Q, _K, _V, _BIAS = Pattern(), Pattern(), Pattern(), Pattern()
+_FACTOR, _DIVISOR = Number(most_axes=1), Number(most_axes=1)
 _PRODUCTS = Op(linalg.matmul, _Q, _K)
 _SCALED = Terms(multiply, _FACTOR, _PRODUCTS) | Op(div, _PRODUCTS, _DIVISOR) | _PRODUCTS
 _SCORES = Terms(add, _SCALED, _BIAS) | _SCALED
@@ -78,17 +72,12 @@ _CAST = Op(cast, _WEIGHTS)
 @rewrite(Op(linalg.matmul, _WEIGHTS | _WITHOUT_NAN | _CAST, _V))
 def recover_attention(match: Match, build: Builder) -> None:
     factor, divisor = (float(match.tensor(n).item()) if match[n] else 1.0 for n in (_FACTOR, _DIVISOR))
-    axis, keys = match.node(_WEIGHTS).get("axis"), match.graph.producers.get(match[_K])
+    softmax, keys = match.node(_WEIGHTS), match.graph.producers.get(match[_K])
+    axis = softmax.get("axis")
     # Older exporters count the axis from the front, and the transposition of the keys shows their rank.
-    if divisor and (
-        axis == -1 or (keys and keys.is_a(transpose) and len(keys.get("perm") or ()) == axis + 1 > 1)
-    ):
-        inputs, softmax = (match[operand] for operand in (_Q, _K, _V, _BIAS)), match.node(_WEIGHTS)
-        options = {"axis": axis, "flattens": softmax.op.since < 13}
-        build(
-            dot_product_attention,
-            *inputs,
-            scale=factor / divisor,
-            zeroes_nan=bool(match[_WITHOUT_NAN]),
-            **options,
-        )
+    is_last = axis == -1 or (keys and keys.is_a(transpose) and len(keys.get("perm") or ()) == axis + 1 > 1)
+    # A stored matrix makes a dense layer, whose weights are packed ahead of time.
+    if divisor and is_last and match.stored.tensors.keys().isdisjoint((match[_K], match[_V])):
+        inputs = (match[operand] for operand in (_Q, _K, _V, _BIAS))
+        form = {"flattens": softmax.op.since < 13, "zeroes_nan": bool(match[_WITHOUT_NAN])}
+        build(dot_product_attention, *inputs, axis=axis, scale=factor / divisor, **form)

@@ -25,7 +25,7 @@ def split_packing(graph: Graph, stored: Stored) -> tuple[Graph, Graph]:
         return all(
             not name
             or (name in constants and not is_text(constants[name]))
-            or (name in weights and _is_data(node, index))
+            or (name in weights and node.op.parameter(index).role in (Role.ARRAY, Role.AS_IS))
             for index, name in enumerate(node.inputs)
         )
 
@@ -61,7 +61,3 @@ def split_packing(graph: Graph, stored: Stored) -> tuple[Graph, Graph]:
     main = rewrite(graph)
     outputs = tuple(name for name in main.captures if name not in constants)
     return prune(Graph((), tuple(hoisted), outputs)), main
-
-
-def _is_data(node: Node, index: int) -> bool:
-    return node.op.parameter(index).role in (Role.ARRAY, Role.AS_IS)

@@ -3,13 +3,15 @@
 A rule returns the operator's outputs, or None to let the operator run on plain tensors.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import LoopIndex, Measured, PaddedTensor, Permuted, Tagged, Wide
+from onnx2jax.core.values import Value
 from onnx2jax.runtime.tags import counter, layout, padding, wide
 
-_RULES: dict[Any, Any] = {
+_RULES: dict[type | tuple[type, ...], Callable[[Call], list[Value] | None]] = {
     (PaddedTensor, Measured): padding.apply,
     LoopIndex: counter.apply,
     Wide: wide.apply,

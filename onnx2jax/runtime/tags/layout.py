@@ -1,7 +1,6 @@
 """Carries a deferred transposition through operators, so that a network stays channels-last."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from onnx2jax.core.axes import normalise_all
 from onnx2jax.core.call import Call
 from onnx2jax.core.labels import Along, axes_of
 from onnx2jax.core.registry import keyed_by_function
-from onnx2jax.core.tagged import Permuted, Tagged, permuted, untagged
-from onnx2jax.core.values import Value, is_static
+from onnx2jax.core.tagged import Permutable, Permuted, Tagged, permuted, untagged
+from onnx2jax.core.values import Array, Value, is_static
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.ops.vision.resize import resize
 
@@ -39,14 +38,13 @@ def _by_traits(call: Call) -> list[Value] | None:
     if not isinstance(along, Along):
         return _like(lead, call(*args))
     stored = _stored_axes(lead, sorted(along.chosen(call)))
-    outputs = call(
-        *args, **{along.parameter: stored[0] if isinstance(call.get(along.parameter), int) else stored}
-    )
+    is_single = isinstance(call.get(along.parameter), int)
+    outputs = call(*args, **{along.parameter: stored[0] if is_single else stored})
     left = [axis for axis in lead.axes if axis not in stored or len(axes.outputs[0]) == rank]
     return [y if y is None else permuted(y, [sorted(left).index(axis) for axis in left]) for y in outputs]
 
 
-def _stored_like(x: Any, lead: Permuted) -> Any:
+def _stored_like(x: Permutable | None, lead: Permuted) -> Permutable | None:
     """`x`, broadcast to the rank of `lead` and arranged as `lead` is in memory."""
     if x is None or not x.ndim:
         return x
@@ -60,23 +58,23 @@ def _stored_axes(x: Permuted, axes: Sequence[int]) -> list[int]:
     return [x.axes[axis] for axis in normalise_all(axes, x.ndim)]
 
 
-def _like(x: Permuted, outputs: list[Any]) -> list[Any]:
+def _like(x: Permuted, outputs: list[Array | None]) -> list[Value]:
     return [y if y is None or (is_static(y) and not y.ndim) else permuted(y, x.axes) for y in outputs]
 
 
 @_rule(shape.identity)
-def _identity(call: Call, x: Permuted) -> list[Any]:
+def _identity(call: Call, x: Permuted) -> list[Value]:
     return [x]
 
 
 @_rule(shape.transpose)
-def _transpose(call: Call, x: Permuted) -> list[Any] | None:
+def _transpose(call: Call, x: Permuted) -> list[Value] | None:
     axes = normalise_all(call.get("perm") or range(x.ndim)[::-1], x.ndim)
     return [permuted(x, axes)] if len(axes) == x.ndim else None
 
 
 @_rule(shape.concat)
-def _concat(call: Call, x: Permuted) -> list[Any] | None:
+def _concat(call: Call, x: Permuted) -> list[Value] | None:
     if any(other.ndim != x.ndim for other in call.args):
         return None
     (axis,) = _stored_axes(x, [call.get("axis")])
@@ -84,7 +82,7 @@ def _concat(call: Call, x: Permuted) -> list[Any] | None:
 
 
 @_rule(slicing.slice_)
-def _slice(call: Call, x: Permuted) -> list[Any] | None:
+def _slice(call: Call, x: Permuted) -> list[Value] | None:
     starts = call.get("starts")
     if not (isinstance(starts, list) or is_static(starts)):
         return None
@@ -92,5 +90,5 @@ def _slice(call: Call, x: Permuted) -> list[Any] | None:
 
 
 @_rule(slicing.pad, resize)
-def _on_all_axes_by_default(call: Call, x: Permuted) -> list[Any]:
+def _on_all_axes_by_default(call: Call, x: Permuted) -> list[Value]:
     return _like(x, call(x.array, axes=_stored_axes(x, call.get("axes") or range(x.ndim))))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ _UNKNOWN_BITS = 31  # of an integer that JAX handed over
 OFFSET_BITS = 24  # adding a constant of fewer is ordinary index arithmetic
 
 
-def bits_of(value: Any) -> float:
+def bits_of(value: Tensor) -> float:
     if isinstance(value, Wide):
         return value.bits
     if is_static(value) and value.dtype != object:
@@ -31,9 +30,8 @@ def is_open_sum(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the result holds a sum of run-time values, whose growth the estimate leaves out."""
     adds = call.op.arithmetic == "adds" and not call.op.divides
     large = sum(bits_of(x) > OFFSET_BITS for x in operands)
-    return (adds and large >= 1 + call.op.elementwise) or any(
-        isinstance(x, Wide) and x.is_sum for x in operands
-    )
+    terms = 2 if call.op.elementwise else 1
+    return (adds and large >= terms) or any(isinstance(x, Wide) and x.is_sum for x in operands)
 
 
 def bits_of_result(call: Call, operands: Sequence[Tensor], dtype: np.dtype) -> float:
@@ -87,7 +85,5 @@ def _bits_within(call: Call, bits: list[float], fixed: list[np.ndarray | None]) 
     signs = [1 if call.op.function is arithmetic.minimum else -1] * len(bits)
     if call.op.function is arithmetic.clip:
         signs = [sign for sign, x in zip((0, -1, 1), call.args, strict=False) if x is not None]
-    triples = zip(bits, fixed, signs, strict=True)
-    return max(
-        (size for size, x, sign in triples if x is None or not np.all(x * sign > 0)), default=max(bits)
-    )
+    limits = (x is not None and np.all(x * sign > 0) for x, sign in zip(fixed, signs, strict=True))
+    return max((size for size, is_limit in zip(bits, limits, strict=True) if not is_limit), default=max(bits))

@@ -5,7 +5,6 @@ of them runs in true int64, and warns only where a result that may be large has 
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +13,8 @@ from onnx import TensorProto
 
 from onnx2jax.core.call import SMALL, Call
 from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.tagged import PaddedTensor, Wide, untagged
-from onnx2jax.core.values import (
-    NeedsValue,
-    Value,
-    is_static,
-    surely_at_most,
-    warn_narrowed,
-    x64_enabled,
-)
+from onnx2jax.core.tagged import PaddedTensor, Tensor, Wide, untagged
+from onnx2jax.core.values import NeedsValue, Value, is_static, surely_at_most, warn_narrowed, x64_enabled
 from onnx2jax.ops.math.cast import cast_like
 from onnx2jax.ops.math.generators import range_
 from onnx2jax.ops.math.reductions import arg_max, arg_min, reduce_l2
@@ -59,7 +51,7 @@ def apply(call: Call) -> list[Value] | None:
     return [Wide(y, bits, bits > OFFSET_BITS and is_open_sum(call, operands)) for y in results]
 
 
-def _joins_chain(call: Call, operands: list[Any]) -> bool:
+def _joins_chain(call: Call, operands: list[Tensor]) -> bool:
     op = call.op
     if not (op.elementwise or (op.foldable and (op.moves or op.selects or op.arithmetic))):
         return False
@@ -84,13 +76,11 @@ def _with_saturated(call: Call, args: list[Value]) -> list[Value] | None:
     try:
         return call(*args)
     except NeedsValue as need:
-        original = next(
-            (old for old, new in zip(call.args, args, strict=True) if new is need.value), need.value
-        )
-        raise NeedsValue(original, need.reason) from None
+        originals = (old for old, new in zip(call.args, args, strict=True) if new is need.value)
+        raise NeedsValue(next(originals, need.value), need.reason) from None
 
 
-def _arg_extreme(call: Call, x: Wide) -> list[Any]:
+def _arg_extreme(call: Call, x: Wide) -> list[Value]:
     """JAX cannot lower an int64 argmax here, but a comparison with the extreme keeps its place."""
     is_max = call.op.function is arg_max
     with jax.enable_x64(True):
@@ -98,7 +88,7 @@ def _arg_extreme(call: Call, x: Wide) -> list[Any]:
     return call((hit if is_max else ~hit).astype(np.int32))
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: Tensor) -> Tensor:
     if isinstance(value, Wide):
         return value.array
     value = untagged(value)

@@ -59,3 +59,12 @@ def test_a_mask_made_of_weights_has_a_gradient():
     model, x = assert_matches(proto, {"x": normal(4)}), np.float32([1, 2, 3, 4])
     for transform in (lambda f: f, jax.jit):
         assert_close(transform(jax.grad(lambda m: m(x).sum()))(model).params["w"], np.float32([1, 0, 3, 0]))
+
+
+def test_one_row_of_indices_gathers_from_the_first_selected_row_alone():
+    body = """
+        n = NonZero(mask) at = Transpose(n) g = GatherND(x, at)
+        first = GatherElements<axis=1>(g, order) v = Add(g, first) y = ScatterND(x, at, v)
+    """
+    proto = graph(body, x="float[5,3]", mask="bool[5]", order=ints(2, 0, 1)[None])
+    assert_matches(proto, {"x": normal(5, 3), "mask": np.array([1, 0, 1, 1, 0], bool)})

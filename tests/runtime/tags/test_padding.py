@@ -216,3 +216,18 @@ def test_an_integer_mean_does_not_overflow_along_a_padded_axis(sign):
     proto = graph("kept = Compress(t, keep) y = ReduceMean(kept)", t="int64[3]", keep="bool[3]")
     feeds = {"t": sign * ints(1_700_000_000, 1_700_000_011, 5), "keep": np.array([True, True, False])}
     assert_close([jax.jit(onnx2jax.compile(proto, bounds={"kept": 3}))(**feeds)], reference(proto, feeds))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose(g) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, g)",
+        "s = MatMul(g, q) d = Div(s, f2) a = Add(d, s0) p = Softmax(a) y = MatMul(p, g)",
+        "s = MatMul(g, w) p = Softmax(s) y = MatMul(p, b)",
+    ],
+)
+def test_attention_with_a_vector_follows_a_padded_axis(body):
+    extra = "q = ReduceMean<keepdims=0>(x, zero) s0 = ReduceMax<keepdims=0>(x)"
+    proto, x = graph(f"{SELECT} {extra} {body}", x="float[8,3]", **CONSTANTS), normal(8, 3)
+    y = jax.jit(onnx2jax.compile(proto, bounds={"n": 8}))(x)
+    assert_close([y.trim() if isinstance(y, onnx2jax.Padded) else y], reference(proto, {"x": x}))

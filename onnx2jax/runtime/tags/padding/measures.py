@@ -1,34 +1,23 @@
 """Shape arithmetic on true sizes, followed far enough to give a later operator its bounds."""
 
-import math
-import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.registry import keyed_by_function
-from onnx2jax.core.tagged import Measured, Size
-from onnx2jax.core.values import Value, is_static, sizes_array
+from onnx2jax.core.tagged import Measured, Size, Tensor
+from onnx2jax.core.values import Array, Value, is_static, sizes_array
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.reductions import reduce_product
 from onnx2jax.ops.tensor import shape
-from onnx2jax.runtime.tags.padding.base import (
-    Dim,
-    NoRule,
-    affine,
-    padded_size,
-    rule,
-    same,
-    sizes_of,
-    true_size,
-    varies,
-)
+from onnx2jax.runtime.tags.padding.base import NoRule, rule, sizes_of
+from onnx2jax.runtime.tags.padding.dims import Dim, padded_size, product, same, true_size, varies
 
 _RULES: dict[Callable[..., object], Callable[[Call], list[Value]]] = {}
 _measure_rule = keyed_by_function(_RULES)
@@ -42,9 +31,9 @@ def follow(call: Call) -> list[Value]:
     return [measured(sizes, _type(call)) for sizes in outputs]
 
 
-def measured(sizes: Any, dtype: Any = np.int64) -> Any:
+def measured(items: object, dtype: DTypeLike = np.int64) -> Tensor:
     """Sizes as a tensor, which is static if none of them varies."""
-    sizes = np.asarray(sizes, object)
+    sizes = np.asarray(items, object)
     if not varies(*sizes.flat):
         fixed = sizes_array(sizes)
         return fixed if fixed.dtype == object else fixed.astype(dtype)
@@ -56,24 +45,17 @@ def measured(sizes: Any, dtype: Any = np.int64) -> Any:
     return Measured(values.reshape(sizes.shape), sizes, np.dtype(dtype))
 
 
-def product(sizes: list[Dim]) -> Dim:
-    varying, factor = [s for s in sizes if varies(s)], math.prod(s for s in sizes if not varies(s))
-    if len(varying) > 1:
-        varying = [Size(math.prod(map(true_size, varying)), math.prod(map(padded_size, varying)))]
-    return affine(varying[0], factor, 0) if varying else factor
-
-
 @rule(shape.shape_of)
-def _shape(call: Call) -> list[Any]:
+def _shape(call: Call) -> list[Value]:
     return [measured(sizes_of(call.args[0])[call.get("start") : call.get("end")])]
 
 
 @rule(shape.size_of)
-def _size(call: Call) -> list[Any]:
+def _size(call: Call) -> list[Value]:
     return [measured(product(sizes_of(call.args[0])))]
 
 
-def _items(x: Any) -> np.ndarray:
+def _items(x: object) -> np.ndarray:
     if isinstance(x, Measured) and is_integer(x.dtype):
         return x.items
     if not (is_static(x) and is_integer(x.dtype)):
@@ -86,7 +68,7 @@ def _type(call: Call) -> np.dtype:
 
 
 @_measure_rule(cast)
-def _cast(call: Call) -> list[Any]:
+def _cast(call: Call) -> list[Value]:
     (example,) = call(np.array(0))
     x = call.args[0]
     if example.dtype == np.float32 and all(0 <= padded_size(size) <= 2**24 for size in _items(x).flat):
@@ -97,7 +79,7 @@ def _cast(call: Call) -> list[Any]:
 
 
 @_measure_rule(reduce_product)
-def _reduce_product(call: Call) -> list[Any]:
+def _reduce_product(call: Call) -> list[Value]:
     sizes = _items(call.args[0])
     (example,) = call(np.ones(sizes.shape, np.int64))
     if example.size != 1 or not all(map(_is_size, sizes.flat)):
@@ -110,7 +92,7 @@ def _is_size(item: Dim) -> bool:
 
 
 @_measure_rule(arithmetic.equal)
-def _equal(call: Call) -> list[Any]:
+def _equal(call: Call) -> list[Value]:
     """Exporters compare a shape with -1 before they expand to it."""
 
     def equal(a: Dim, b: Dim) -> bool:
@@ -121,24 +103,23 @@ def _equal(call: Call) -> list[Any]:
     return [np.asarray(np.frompyfunc(equal, 2, 1)(*map(_items, call.args)), bool)]
 
 
-def _arithmetic(
-    function: Callable[..., object], fixed: Callable[[Any, Any], Any], varying: Callable[[Dim, Dim], Dim]
-) -> None:
-    def apply(a: Dim, b: Dim) -> Dim:
-        if not varies(a, b):
-            return fixed(a, b)
-        if not (_is_size(a) and _is_size(b)):
+def _arithmetic(function: Callable[..., object], combine: Callable[[Dim, Dim], Dim]) -> None:
+    def on_items(a: Dim, b: Dim) -> Dim:
+        if varies(a, b) and not (_is_size(a) and _is_size(b)):
             raise NoRule
-        return varying(a, b)
+        return combine(a, b)
 
     @_measure_rule(function)
-    def on_sizes(call: Call) -> list[Any]:
+    def on_tensors(call: Call) -> list[Value]:
         if len(call.args) != 2:
             raise NoRule
-        return [measured(np.frompyfunc(apply, 2, 1)(*map(_items, call.args)), _type(call))]
+        return [measured(np.frompyfunc(on_items, 2, 1)(*map(_items, call.args)), _type(call))]
 
 
-def _bounded(function: Callable[[Any, Any], Any], a: Dim, b: Dim, bound: Any) -> Size:
+def _combined(function: Callable[..., Array], a: Dim, b: Dim, bound: int) -> Dim:
+    """`bound` is the result for the padded sizes, and so the result itself if neither varies."""
+    if not varies(a, b):
+        return bound
     if bound > np.iinfo(int64()).max:
         raise NoRule
     return Size(function(true_size(a), true_size(b)), bound)
@@ -146,37 +127,33 @@ def _bounded(function: Callable[[Any, Any], Any], a: Dim, b: Dim, bound: Any) ->
 
 def _least(a: Dim, b: Dim) -> Dim:
     varying, other = (a, b) if varies(a) else (b, a)
-    if not varies(other) and other >= varying.bound:
+    if isinstance(varying, Size) and not varies(other) and padded_size(other) >= varying.bound:
         return varying
-    return _bounded(jnp.minimum, a, b, jax.core.min_dim(padded_size(a), padded_size(b)))
+    return _combined(jnp.minimum, a, b, jax.core.min_dim(padded_size(a), padded_size(b)))
+
+
+def _greatest(a: Dim, b: Dim) -> Dim:
+    return _combined(jnp.maximum, a, b, jax.core.max_dim(padded_size(a), padded_size(b)))
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
-    if varies(b) or b <= 0 or padded_size(a) < 0:
+    if isinstance(b, Size) or b <= 0 or padded_size(a) < 0:
         raise NoRule
-    return a if b == 1 else _bounded(jnp.floor_divide, a, b, padded_size(a) // b) if varies(a) else a // b
+    return a if b == 1 else _combined(jnp.floor_divide, a, b, padded_size(a) // b)
 
 
 def _times(a: Dim, b: Dim) -> Dim:
-    return (
-        b
-        if same(a, 1)
-        else a
-        if same(b, 1)
-        else _bounded(jnp.multiply, a, b, padded_size(a) * padded_size(b))
-    )
+    bound = padded_size(a) * padded_size(b)
+    return b if same(a, 1) else a if same(b, 1) else _combined(jnp.multiply, a, b, bound)
 
 
 def _plus(a: Dim, b: Dim) -> Dim:
-    return b if same(a, 0) else a if same(b, 0) else _bounded(jnp.add, a, b, padded_size(a) + padded_size(b))
+    bound = padded_size(a) + padded_size(b)
+    return b if same(a, 0) else a if same(b, 0) else _combined(jnp.add, a, b, bound)
 
 
-_arithmetic(arithmetic.add, operator.add, _plus)
-_arithmetic(arithmetic.multiply, operator.mul, _times)
-_arithmetic(arithmetic.div, _quotient, _quotient)
-_arithmetic(arithmetic.minimum, jax.core.min_dim, _least)
-_arithmetic(
-    arithmetic.maximum,
-    jax.core.max_dim,
-    lambda a, b: _bounded(jnp.maximum, a, b, max(padded_size(a), padded_size(b))),
-)
+_arithmetic(arithmetic.add, _plus)
+_arithmetic(arithmetic.multiply, _times)
+_arithmetic(arithmetic.div, _quotient)
+_arithmetic(arithmetic.minimum, _least)
+_arithmetic(arithmetic.maximum, _greatest)

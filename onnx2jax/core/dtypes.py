@@ -1,5 +1,7 @@
 """ONNX element types as NumPy types."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ def from_onnx(code: int) -> np.dtype:
         raise InvalidModel(f"{code} is not an ONNX element type") from None
 
 
-def available(xp: Namespace, dtype: DTypeLike | int) -> np.dtype:
+def available(xp: Namespace, dtype: Any) -> np.dtype:
     """The type that stands for `dtype`, or for an ONNX type code, in `xp`: narrower with x64 off."""
     dtype = from_onnx(dtype) if isinstance(dtype, int) else np.dtype(dtype)
     if xp is np or x64_enabled():

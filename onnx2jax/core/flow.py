@@ -30,11 +30,7 @@ def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state:
         return jax.lax.while_loop(goes_on, step, state)
 
     # Where the number of trips varies, so does everything that they compute.
-    def trip(old: Tree) -> Tree:
-        axes = _axes(goes_on(old))
-        return jax.tree.map(lambda x: _varying(x, axes), step(old))
-
-    state = _settled(state, trip)
+    state = _settled(state, lambda old: _all_varying(step(old), _axes(goes_on(old))))
     return jax.lax.while_loop(goes_on, lambda old: _varying_like(step(old), old), state)
 
 
@@ -49,11 +45,7 @@ def cond(chosen: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     if not _in_shard_map():
         return jax.lax.cond(chosen, then, otherwise)
     axes = _axes(chosen).union(*_result_axes(then), *_result_axes(otherwise))
-
-    def matched(branch: Callable[[], Tree]) -> Callable[[], Tree]:
-        return lambda: jax.tree.map(lambda x: _varying(x, axes), branch())
-
-    return jax.lax.cond(chosen, matched(then), matched(otherwise))
+    return jax.lax.cond(chosen, lambda: _all_varying(then(), axes), lambda: _all_varying(otherwise(), axes))
 
 
 def _in_shard_map() -> bool:
@@ -72,6 +64,10 @@ def _result_axes(function: Callable[..., object], *args: object) -> list[frozens
 def _varying(x: Tree, axes: frozenset[object]) -> Tree:
     missing = tuple(sorted(axes - _axes(x), key=str))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _all_varying(tree: Tree, axes: frozenset[object]) -> Tree:
+    return jax.tree.map(lambda x: _varying(x, axes), tree)
 
 
 def _varying_like(tree: Tree, like: object) -> Tree:

@@ -22,7 +22,7 @@ ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
 INTERNAL = "onnx2jax"
 
-Function = TypeVar("Function", bound=Callable[..., object])
+Function = TypeVar("Function", bound=Callable[..., Any])
 Rule = TypeVar("Rule")
 _INJECTED = ("xp", "ctx")
 

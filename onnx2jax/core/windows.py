@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ class Window:
             totals = [jax.core.max_dim((-(-n // step) - 1) * step + span - n, 0) for n, step, span in by_axis]
         return replace(self, pads=tuple(split_padding(total, auto_pad) for total in totals))
 
-    def output_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
+    def output_sizes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
         self.require_axes(sizes)
         by_axis = zip(sizes, self.pads, self.extents, self.strides, strict=True)
         counts = tuple((size + sum(pad) - extent) // stride + 1 for size, pad, extent, stride in by_axis)
@@ -87,7 +88,7 @@ class Window:
         return jax.lax.slice(padded, starts, stops, steps)
 
 
-def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+def split_padding(total: Any, auto_pad: str) -> tuple[Any, Any]:
     """SAME_UPPER puts the odd item last, and the other modes first."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise InvalidModel(f"there is no auto_pad {auto_pad!r}")

@@ -27,7 +27,7 @@ def apply(call: Call) -> list[Value] | None:
     if not all(isinstance(x, LoopIndex) or is_static(x) or x is None for x in call.args):
         return None
     # Counters of two nested loops move apart, so their ends say nothing about their sum.
-    if len({x.loop for x in call.args if isinstance(x, LoopIndex)}) > 1:
+    if len(loops := {call.args[index].loop for index in moving}) > 1:
         return None
     first, *others = call(*(x.first if isinstance(x, LoopIndex) else x for x in call.args))
     last = call(*(x.last if isinstance(x, LoopIndex) else x for x in call.args))[0]
@@ -35,5 +35,4 @@ def apply(call: Call) -> list[Value] | None:
         return None
     if not all(end.dtype == object or fits_32_bits(end.astype(np.int64)) for end in (first, last)):
         return None
-    loop = next(x.loop for x in call.args if isinstance(x, LoopIndex))
-    return [LoopIndex(call(*map(untagged, call.args))[0], first, last, loop)]
+    return [LoopIndex(call(*map(untagged, call.args))[0], first, last, loops.pop())]

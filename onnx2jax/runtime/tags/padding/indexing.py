@@ -8,10 +8,10 @@ import numpy as np
 
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
-from onnx2jax.core.dtypes import int64, is_integer
+from onnx2jax.core.dtypes import int64, require_integers
 from onnx2jax.core.tagged import PaddedTensor, Size, Tensor, Wide, untagged
 from onnx2jax.core.values import Array, Value, is_static, traced
-from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.tensor import indexing, selection
 from onnx2jax.ops.vision.suppression import non_max_suppression
 from onnx2jax.runtime.tags.padding import base
@@ -25,8 +25,7 @@ def _resolved(call: Call, indices: Tensor, sizes: Sequence[Dim]) -> Array:
     `sizes` are those of the indexed axes: one for all the indices, or one for each of their last axis.
     """
     array = with_padding(indices)
-    if not is_integer(array.dtype):
-        raise InvalidModel(f"indices must be integers, not {array.dtype}")
+    require_integers("indices", array)
     if is_static(array) and not varies(*sizes):
         return array
     array = array.saturated() if isinstance(array, Wide) else traced(untagged(array)).astype(int64())

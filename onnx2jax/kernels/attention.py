@@ -37,9 +37,8 @@ class Band:
     right: int = -1
 
     def mask(self, queries: int, keys: int) -> Array:
-        ahead = (
-            jnp.arange(keys) - jnp.arange(queries)[:, None] - jnp.asarray(self.offset).reshape(-1, 1, 1, 1)
-        )
+        offset = jnp.asarray(self.offset).reshape(-1, 1, 1, 1)
+        ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - offset
         return ((ahead >= -self.left) | (self.left < 0)) & ((ahead <= self.right) | (self.right < 0))
 
 
@@ -48,13 +47,14 @@ class Scoring:
     """How products of queries and keys become weights. Tensors broadcast against `[..., queries, keys]`.
 
     Attributes:
+        scale: By default, one over the root of a head's size.
         mask: True where a query sees a key.
         lengths: For each item of the batch, how many keys are real.
         sink: For each head, one more score in the softmax's denominator.
         softmax_type: The least precision of the softmax.
     """
 
-    scale: float
+    scale: float | None
     softcap: float = 0.0
     bias: Array | None = None
     mask: Array | None = None
@@ -83,7 +83,8 @@ def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
 
 def scores_of(ctx: Context, query: Array, key: Array, scoring: Scoring) -> Scores:
     """Each stage on the way to the weights, for an operator that gives one out."""
-    scaled = grouped_product(ctx, query, key) * scoring.scale
+    scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+    scaled = grouped_product(ctx, query, key) * scale
     capped = scoring.softcap * jnp.tanh(scaled / scoring.softcap) if scoring.softcap > 0 else scaled
     biased = capped if scoring.bias is None else capped + scoring.bias.astype(capped.dtype)
     masks = [] if scoring.mask is None else [scoring.mask]
@@ -92,9 +93,8 @@ def scores_of(ctx: Context, query: Array, key: Array, scoring: Scoring) -> Score
     if scoring.lengths is not None:
         masks.append(jnp.arange(biased.shape[-1]) < scoring.lengths.reshape(-1, 1, 1, 1))
     visible = functools.reduce(jnp.logical_and, masks) if masks else None
-    biased = (
-        biased if visible is None else jnp.where(jnp.broadcast_to(visible, biased.shape), biased, -np.inf)
-    )
+    if visible is not None:
+        biased = jnp.where(jnp.broadcast_to(visible, biased.shape), biased, -np.inf)
     weights = _weights(biased.astype(jnp.promote_types(biased.dtype, scoring.softmax_type)), visible, scoring)
     return Scores(scaled, capped, biased, weights.astype(biased.dtype))
 

@@ -1,8 +1,7 @@
-"""Sums of products at the precision that the user chose."""
+"""Sums of products at the precision that the user chose, with float weights or weights of a few bits."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,11 @@ import numpy as np
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import differentiated_as
 from onnx2jax.core.dtypes import is_float, is_half
-from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.tagged import Permutable, Tensor, untagged
 from onnx2jax.core.values import Array, Namespace
 from onnx2jax.kernels.variants import Kernel
 
 _FUSES_WRONGLY = jaxlib.__version__ == "0.10.2"
-
 
 Activation = Callable[[Array], Array]
 
@@ -35,11 +33,12 @@ def factor(xp: Namespace, ctx: Context, x: Array) -> Array:
 
 
 @Kernel
-def laid_out(ctx: Context, w: Array) -> Tensor:
+def laid_out(ctx: Context, w: Array) -> Permutable:
+    """A weight matrix, stored as `dense` reads it fastest."""
     return w
 
 
-def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Tensor:
+def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Permutable:
     """The packer for the right-hand side of `dense`."""
     return laid_out(ctx, factor(xp, ctx, w))
 
@@ -63,7 +62,7 @@ def _fence(x: Array) -> Array:
 def contract(ctx: Context, function: Callable[..., Array], first: Array, *others: Array) -> Array:
     """`function(*factors, preferred_element_type=)`, summed in float32 or wider, in the type of `first`."""
     factors = [factor(jnp, ctx, x) for x in (first, *others)]
-    summed: Any = np.float32 if is_half(first.dtype) else first.dtype
+    summed = np.dtype(np.float32) if is_half(first.dtype) else first.dtype
     return unfused(partial(function, preferred_element_type=summed), *factors).astype(first.dtype)
 
 
@@ -73,7 +72,7 @@ def is_on_mesh(x: Array) -> bool:
 
 @Kernel
 def dense(
-    ctx: Context, a: Array, b: Tensor, bias: Array | None = None, activation: Activation | None = None
+    ctx: Context, a: Array, b: Permutable, bias: Array | None = None, activation: Activation | None = None
 ) -> Array:
     """`activation(a @ b + bias)`. The bias broadcasts to the product."""
     return finished(contract(ctx, jnp.matmul, a, untagged(b)), bias, activation)
@@ -91,4 +90,22 @@ def ordered_after(ctx: Context, scale: Array, activation: Tensor) -> Array:
 
 
 def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
-    return contract(ctx, lambda *factors, **options: jnp.einsum(equation, *factors, **options), *operands)
+    return contract(ctx, partial(jnp.einsum, equation), *operands)
+
+
+def split_rows(packed: Array, bits: int) -> Array:
+    """The codes in each row of bytes as rows of their own, in float32."""
+    shifts = np.arange(0, 8, bits, dtype=np.int32)[:, None]
+    codes = (jnp.asarray(packed, np.int32)[:, None] >> shifts) & (2**bits - 1)
+    return codes.astype(np.float32).reshape(-1, packed.shape[1])
+
+
+@Kernel
+def blockwise_product(ctx: Context, a: Array, packed: Array, scales: Array, zeros: Array, bits: int) -> Array:
+    """Weights have a scale and a zero point for each block of rows.
+
+    `packed` is `[blocks, bytes of a block, features]`, and `a` is float32 with whole blocks.
+    """
+    _, width, features = packed.shape
+    codes = split_rows(packed.reshape(-1, features), bits).reshape(-1, width * 8 // bits, features)
+    return dense(ctx, a, ((codes - zeros[:, None]) * scales[:, None]).reshape(-1, features))

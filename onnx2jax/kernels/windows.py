@@ -4,16 +4,16 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import jax
+import numpy as np
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.tagged import Permutable, untagged
 from onnx2jax.core.traits import SUM, Monoid
 from onnx2jax.core.values import Array, Namespace
-from onnx2jax.core.windows import Ints, Window
+from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products
 from onnx2jax.kernels.variants import Kernel
 
@@ -23,12 +23,12 @@ from onnx2jax.kernels.variants import Kernel
 class Filters:
     """Packed weights. `shape` is that before packing, and `form` names the layout of `array`."""
 
-    array: Any
+    array: Permutable
     shape: tuple[int, ...] = field(metadata={"static": True})
     form: str = field(metadata={"static": True})
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.array.dtype
 
 
@@ -47,7 +47,7 @@ def pack_mirrored(ctx: Context, xp: Namespace, w: Array, window: Window, group: 
 def convolve(
     ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
 ) -> Permutable:
-    return _convolved(ctx, x, w, bias, window, group)
+    return _convolved(ctx, untagged(x), w, bias, xla_convolution(window, group))
 
 
 @Kernel
@@ -56,26 +56,25 @@ def convolve_transposed(
 ) -> Permutable:
     """`window.pads` is what to crop from the full result."""
     pads = tuple((n - 1 - a, n - 1 - b) for n, (a, b) in zip(window.extents, window.pads, strict=True))
-    ordinary = replace(window, strides=(1,) * len(pads), pads=pads)
-    return _convolved(ctx, x, w, bias, ordinary, group, window.strides)
+    ordinary = xla_convolution(replace(window, strides=(1,) * len(pads), pads=pads), group)
+    return _convolved(ctx, untagged(x), w, bias, partial(ordinary, lhs_dilation=window.strides))
 
 
 def _convolved(
-    ctx: Context,
-    x: Permutable,
-    w: Filters,
-    bias: Array | None,
-    window: Window,
-    group: int,
-    spacing: Ints = None,
+    ctx: Context, x: Array, w: Filters, bias: Array | None, convolution: Callable[..., Array]
 ) -> Array:
-    y = products.contract(ctx, xla_convolution(window, group, lhs_dilation=spacing), untagged(x), w.array)
+    y = products.contract(ctx, convolution, x, untagged(w.array))
     return y if bias is None else y + spread(bias, 1, y.ndim)
 
 
-def xla_convolution(window: Window, group: int, **options: Any) -> Callable[..., Array]:
-    options |= {"window_strides": window.strides, "padding": window.pads, "rhs_dilation": window.dilations}
-    return partial(jax.lax.conv_general_dilated, feature_group_count=group, **options)
+def xla_convolution(window: Window, group: int) -> Callable[..., Array]:
+    return partial(
+        jax.lax.conv_general_dilated,
+        window_strides=window.strides,
+        padding=window.pads,
+        rhs_dilation=window.dilations,
+        feature_group_count=group,
+    )
 
 
 @Kernel
@@ -84,15 +83,12 @@ def pool(ctx: Context, x: Array, axes: Sequence[int], window: Window, monoid: Mo
     fill = monoid.neutral(x.dtype)
     if max(window.dilations) > 1:  # reduce_window has no gradient with dilations
         return pool_by_taps(ctx, x, axes, window, monoid)
-    window.output_sizes([x.shape[axis] for axis in axes])
-
-    def per_axis(values: Sequence[int]) -> list[int]:
-        return [dict(zip(axes, values, strict=True)).get(axis, 1) for axis in range(x.ndim)]
-
-    combine, padded = jax.lax.add if monoid is SUM else jax.lax.max, window.padded(x, axes, fill)
-    return jax.lax.reduce_window(
-        padded, fill, combine, per_axis(window.kernel), per_axis(window.strides), "VALID"
-    )
+    window.output_sizes([x.shape[axis] for axis in axes])  # refuses an input smaller than the window
+    sizes, strides = [1] * x.ndim, [1] * x.ndim
+    for axis, size, stride in zip(axes, window.kernel, window.strides, strict=True):
+        sizes[axis], strides[axis] = size, stride
+    combine = jax.lax.add if monoid is SUM else jax.lax.max
+    return jax.lax.reduce_window(window.padded(x, axes, fill), fill, combine, sizes, strides, "VALID")
 
 
 def pool_by_taps(ctx: Context, x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> Array:

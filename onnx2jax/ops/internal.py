@@ -1,6 +1,6 @@
 """The operators that passes add."""
 
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,7 @@ from onnx2jax.core.values import Array, AsIs, Namespace, rank_of
 from onnx2jax.errors import Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend
-from onnx2jax.ops.math import activations
-from onnx2jax.ops.math.activations import softmax_before_opset_13
+from onnx2jax.ops.math.activations import softmax, softmax_before_opset_13
 from onnx2jax.ops.quantised.codes import as_float, stepped
 
 
@@ -38,7 +37,7 @@ def refuse_gradient(xp: Namespace, codes: Array, carrier: Array, *, reader: str)
     unchanged = jax.custom_jvp(lambda codes, carrier: codes)
 
     @unchanged.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
+    def refuse(primals: object, tangents: object) -> NoReturn:
         raise Unsupported(
             f"{reader} passes on quantised integers, and no gradient can follow them. Dequantise "
             "before that node, or cut the model after it with compile(..., inputs=)."
@@ -102,13 +101,11 @@ def dot_product_attention(
 ) -> Array:
     """`Softmax(q @ k * scale + bias) @ v`. A padded tensor has some keys that are not real."""
     require_same_type(q, k, q if bias is None else bias)
-    jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))  # no heads are grouped
-    if min(q.ndim, k.ndim) < 2 or axis not in (
-        -1,
-        max(q.ndim, k.ndim, rank_of(bias)) - 1,
-    ):  # no attention after all
+    jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))  # refuses heads that `attend` would group
+    last_axis = max(q.ndim, k.ndim, rank_of(bias)) - 1
+    if min(q.ndim, k.ndim) < 2 or axis not in (-1, last_axis):  # the pattern was no attention after all
         scores = products.dense(ctx, q, k) * scale + (0 if bias is None else bias)
-        weights = (softmax_before_opset_13 if flattens else activations.softmax)(scores, axis=axis)
+        weights = (softmax_before_opset_13 if flattens else softmax)(scores, axis=axis)
         return products.dense(ctx, (jnp.nan_to_num(weights) if zeroes_nan else weights).astype(v.dtype), v)
     zero_rows = ZeroRows.UNDEFINED if zeroes_nan else ZeroRows.NONE
     return attend(ctx, q, k, v, Scoring(scale, bias=bias, mask=real_keys, zero_rows=zero_rows))

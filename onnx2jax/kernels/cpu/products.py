@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,10 @@ import numpy as np
 
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context
-from onnx2jax.core.tagged import Permuted, Tagged, Tensor
+from onnx2jax.core.tagged import Permutable, Permuted, Tagged, Tensor
 from onnx2jax.core.values import Array, is_static, surely_at_most
 from onnx2jax.kernels import products
-from onnx2jax.kernels.blockwise import blockwise_product
-from onnx2jax.kernels.products import Activation
+from onnx2jax.kernels.products import Activation, blockwise_product
 
 _LARGE_MATRIX = 2**17  # items; a smaller one stays in the cache, where its layout hardly matters
 _FEW_ROWS = 64
@@ -42,20 +40,20 @@ def _no_float16(ctx: Context, dtype: np.dtype) -> np.dtype:
 
 
 @products.laid_out.variant("cpu")
-def _by_columns(ctx: Context, w: Array) -> Tensor:
+def _by_columns(ctx: Context, w: Array) -> Permutable:
     """Only what is packed ahead of time is worth transposing."""
     is_large = is_static(w) and w.ndim == 2 and w.size >= _LARGE_MATRIX and w.dtype == np.float32
     return ByColumns(w.T) if is_large else w
 
 
-def _has_rows(a: Array, b: Tensor, *_: object, **__: object) -> bool:
+def _has_rows(a: Array, b: Permutable, *_: object, **__: object) -> bool:
     """On a mesh, merging axes would gather a split one."""
     return a.ndim >= 2 and b.ndim == 2 and not products.is_on_mesh(a)
 
 
 @products.dense.variant("cpu", when=_has_rows)
 def _at_rank_2(
-    ctx: Context, a: Array, b: Tensor, bias: Array | None = None, activation: Activation | None = None
+    ctx: Context, a: Array, b: Permutable, bias: Array | None = None, activation: Activation | None = None
 ) -> Array:
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, ByColumns) and surely_at_most(rows.shape[0], _FEW_ROWS):
@@ -101,5 +99,5 @@ def _zero_after(x: Array) -> Array:
 
 
 @_zero_after.def_vmap
-def _one_zero_for_the_batch(size: Any, batched: Any, x: Array) -> tuple[Array, bool]:
+def _one_zero_for_the_batch(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
     return _zero_after(x) if x.size else jnp.float32(0), False

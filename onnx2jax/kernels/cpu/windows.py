@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ _LARGE_MAP = 1024
 _WIDE = 64  # channels
 _DEEP = 256
 
+_Pair = tuple[Array, Array]
 
 windows.pool.variant("cpu", when=lambda x, axes, window, monoid: math.prod(window.kernel) <= _MOST_TAPS)(
     windows.pool_by_taps
@@ -58,12 +58,13 @@ def _convolve(
 
 def _channels_last(ctx: Context, x: Array, w: Filters, window: Window, group: int) -> Array:
     if w.form == "depthwise":
-        return _depthwise(x, w.array, window, group)
+        return _depthwise(x, untagged(w.array), window, group)
     if group > 1:
         return _direct(ctx, x, w.array, window, group)
     taps, rows = math.prod(window.kernel), x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
     large = not is_symbolic(rows) and rows >= _LARGE_MAP
-    if large and winograd.fits(window) and x.dtype == w.dtype == np.float32 and min(w.shape[:2]) >= _WIDE:
+    wide = min(x.shape[-1], w.array.shape[1]) >= _WIDE
+    if large and wide and winograd.fits(window) and x.dtype == w.dtype == np.float32:
         return winograd.convolve(ctx, x, w.array, window)
     # Patches are worth copying while they are few, or no larger than the input.
     small = surely_at_most(rows, _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP) and taps <= _MOST_TAPS
@@ -72,7 +73,7 @@ def _channels_last(ctx: Context, x: Array, w: Filters, window: Window, group: in
     return _direct(ctx, x, w.array, window, group)
 
 
-def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
+def _unfolded(ctx: Context, x: Array, w: Permutable, window: Window) -> Array:
     """One matrix product over copied patches."""
     counts, taps = window.output_sizes(x.shape[1:-1]), math.prod(window.kernel)
     if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
@@ -83,10 +84,10 @@ def _unfolded(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     return products.dense(ctx, patches, w)
 
 
-def _direct(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
+def _direct(ctx: Context, x: Array, w: Permutable, window: Window, group: int) -> Array:
     data, filters = (0, x.ndim - 1, *range(1, x.ndim - 1)), (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
     numbers = jax.lax.ConvDimensionNumbers(data, filters, data)
-    convolve = windows.xla_convolution(window, group, dimension_numbers=numbers)
+    convolve = partial(windows.xla_convolution(window, group), dimension_numbers=numbers)
     return products.contract(ctx, convolve, x, untagged(w).reshape(*window.kernel, -1, w.shape[1]))
 
 
@@ -104,7 +105,7 @@ def _per_output(x: Array, w: Array, group: int) -> Array:
 
 
 @jvp_of(_depthwise, symbolic_zeros=True)
-def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _depthwise_jvp(window: Window, group: int, primals: _Pair, tangents: _Pair) -> _Pair:
     """Reversed tap by tap, the sum would give XLA a reduction for each, and minutes of compiling."""
     (x, w), (dx, dw) = primals, tangents
     y, slopes = _depthwise(x, w, window, group), []
@@ -120,31 +121,26 @@ def _depthwise_jvp(window: Window, group: int, primals: Any, tangents: Any) -> t
 
 def _phase_window(window: Window) -> Window:
     """The stride-1 convolution that gives all phases of a transposed one, over its full length."""
-    plain = [stride == 1 for stride in window.strides]
-    kernel = [
-        k if p else -(-e // s)
-        for k, e, s, p in zip(window.kernel, window.extents, window.strides, plain, strict=True)
-    ]
-    dilations = [gap if p else 1 for gap, p in zip(window.dilations, plain, strict=True)]
-    reach = [(size - 1) * gap for size, gap in zip(kernel, dilations, strict=True)]
+    axes = zip(window.kernel, window.dilations, window.extents, window.strides, strict=True)
+    shapes = [(size, gap) if stride == 1 else (-(-extent // stride), 1) for size, gap, extent, stride in axes]
+    kernel, dilations = zip(*shapes, strict=True)
+    reach = [(size - 1) * gap for size, gap in shapes]
     return Window.of(kernel, None, dilations, reach * 2)
+
+
+def _zeros_before(xp: Namespace, w: Array, count: int) -> Array:
+    return xp.pad(w, [(0, 0)] * (w.ndim - 1) + [(count, 0)])
 
 
 @windows.pack_mirrored.variant("cpu")
 def _pack_phases(ctx: Context, xp: Namespace, w: Array, window: Window, group: int) -> Filters:
     """A transposed convolution is an ordinary one with an output channel for each phase of the stride."""
     phases, rank, inputs = _phase_window(window), len(window.kernel), w.shape[1]
-    for axis, (stride, gap, taps) in enumerate(
-        zip(window.strides, window.dilations, phases.kernel, strict=True), 2
-    ):
-        if stride > 1:
-            w = xp.moveaxis(w, axis, -1)
-            spaced = xp.pad(w[..., None], [(0, 0)] * w.ndim + [(gap - 1, 0)]).reshape(*w.shape[:-1], -1)[
-                ..., gap - 1 :
-            ]
-            w = xp.moveaxis(
-                xp.pad(spaced, [(0, 0)] * (w.ndim - 1) + [(taps * stride - spaced.shape[-1], 0)]), -1, axis
-            )
+    for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True)):
+        if stride > 1:  # zeros go between dilated taps, and in front up to a whole number of strides
+            w = xp.moveaxis(w, 2 + axis, -1)
+            w = _zeros_before(xp, w[..., None], gap - 1).reshape(*w.shape[:-1], -1)[..., gap - 1 :]
+            w = xp.moveaxis(_zeros_before(xp, w, -w.shape[-1] % stride), -1, 2 + axis)
     split = [size for pair in zip(phases.kernel, window.strides, strict=True) for size in pair]
     w = w.reshape(group, w.shape[0] // group, w.shape[1], *split)
     phase_axes, tap_axes = range(4, 3 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
@@ -165,8 +161,6 @@ def _by_phases(
     lengths = [count * stride for count, stride in zip(steps, window.strides, strict=True)]
     y = y.transpose(0, *interleaved, 1 + rank, y.ndim - 1).reshape(batch, *lengths, channels)
     full = [(n - 1) * s + e for n, s, e in zip(x.shape[2:], window.strides, window.extents, strict=True)]
-    margins = [
-        (-a, size - b - length, 0) for (a, b), size, length in zip(window.pads, full, lengths, strict=True)
-    ]
+    margins = [(-a, size - b - n, 0) for (a, b), size, n in zip(window.pads, full, lengths, strict=True)]
     y = jax.lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
     return channels_first(y if bias is None else y + bias)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.tagged import Permutable, untagged
 from onnx2jax.core.values import Array
 from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products
@@ -22,7 +23,7 @@ def fits(window: Window) -> bool:
     return window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
 
 
-def convolve(ctx: Context, x: Array, w: Array, window: Window) -> Array:
+def convolve(ctx: Context, x: Array, w: Permutable, window: Window) -> Array:
     """`x[batch, height, width, inputs]` with `w[9 * inputs, outputs]`."""
     height, width = window.output_sizes(x.shape[1:3])
     (top, bottom), (left, right) = window.pads
@@ -30,9 +31,11 @@ def convolve(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     # Without the barrier, XLA pads again for each of the 16 reads.
     x = jax.lax.optimization_barrier(whole_tiles.padded(x, (1, 2)))
     tiles = _both_ways(_spread_input, list(Window.of((4, 4), (2, 2)).taps(x, (1, 2))), 4)
-    by_columns = isinstance(w, ByColumns)
-    kernels = _both_ways(_spread_kernel, jnp.split(w.array, 9, 1) if by_columns else jnp.split(w, 9), 3)
-    equation = "atc,aoc->ato" if by_columns else "atc,aco->ato"
+    if isinstance(w, ByColumns):
+        taps, equation = jnp.split(w.array, 9, 1), "atc,aoc->ato"
+    else:
+        taps, equation = jnp.split(untagged(w), 9), "atc,aco->ato"
+    kernels = _both_ways(_spread_kernel, taps, 3)
     sums = products.einsum(ctx, equation, jnp.stack(tiles).reshape(16, -1, x.shape[-1]), jnp.stack(kernels))
     corners = _both_ways(_collect, list(sums.reshape(16, *tiles[0].shape[:3], -1)), 4)
     y = jnp.stack([jnp.stack(corners[:2], 3), jnp.stack(corners[2:], 3)], 2)

@@ -1,5 +1,6 @@
 """Activation functions, with the specification's defaults rather than `jax.nn`'s."""
 
+import inspect
 import math
 from collections.abc import Callable
 
@@ -13,6 +14,20 @@ from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels import exponentials
+
+
+def _from_jax(name: str, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    @op(name, elementwise=True, upcast=True)
+    def activation(x: Array) -> Array:
+        return function(x)
+
+    return activation
+
+
+sigmoid = _from_jax("Sigmoid", jax.nn.sigmoid)
+softplus = _from_jax("Softplus", jax.nn.softplus)
+softsign = _from_jax("Softsign", jax.nn.soft_sign)
+mish = _from_jax("Mish", jax.nn.mish)
 
 
 @op("Relu", elementwise=True, selects=("x",))
@@ -55,11 +70,6 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
-@op("Sigmoid", elementwise=True, upcast=True)
-def sigmoid(x: Array) -> Array:
-    return jax.nn.sigmoid(x)
-
-
 @op("HardSigmoid", elementwise=True, upcast=True)
 def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return jnp.clip(alpha * x + beta, 0, 1)
@@ -75,19 +85,19 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
     return x * jax.nn.sigmoid(alpha * x)
 
 
-@op("Softplus", elementwise=True, upcast=True)
-def softplus(x: Array) -> Array:
-    return jax.nn.softplus(x)
+@op("Affine", elementwise=True)
+def affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return alpha * x + beta
 
 
-@op("Softsign", elementwise=True, upcast=True)
-def softsign(x: Array) -> Array:
-    return jax.nn.soft_sign(x)
+@op("ScaledTanh", elementwise=True, upcast=True)
+def scaled_tanh(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * jnp.tanh(beta * x)
 
 
-@op("Mish", elementwise=True, upcast=True)
-def mish(x: Array) -> Array:
-    return jax.nn.mish(x)
+@op("ParametricSoftplus", elementwise=True, upcast=True)
+def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * jax.nn.softplus(beta * x)
 
 
 @op("Gelu", elementwise=True, upcast=True)
@@ -108,6 +118,28 @@ def swiglu(a: Array, b: Array, *, alpha: float = 1.0) -> Array:
 @op("GeGLU", elementwise=True, upcast=True)
 def geglu(a: Array, b: Array, *, approximate: str = "none") -> Array:
     return gelu(a, approximate=approximate) * b
+
+
+# Those that a recurrent layer or a fused operator may name.
+BY_NAME: dict[str, Callable[..., Array]] = {
+    "Affine": affine,
+    "Elu": elu,
+    "HardSigmoid": hard_sigmoid,
+    "LeakyRelu": leaky_relu,
+    "Relu": relu,
+    "ScaledTanh": scaled_tanh,
+    "Sigmoid": sigmoid,
+    "Softplus": softplus,
+    "Softsign": softsign,
+    "Tanh": lambda x: jnp.tanh(x),
+    "ThresholdedRelu": thresholded_relu,
+}
+
+
+def parameters_of(activation: Callable[..., Array]) -> dict[str, float | None]:
+    """In order, each with its default if it has one."""
+    _, *names = inspect.signature(activation).parameters
+    return dict.fromkeys(names) | (activation.__kwdefaults__ or {})
 
 
 @op("Softmax", since=13, upcast=True, axes=Along(), ignores=lowest)

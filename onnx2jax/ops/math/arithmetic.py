@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -130,21 +129,21 @@ def sqrt(xp: Namespace, x: Array) -> Array:
 
 
 def _extreme(
-    xp: Namespace, tensors: tuple[Array, ...], function: Any, of_dimensions: Callable[..., Any]
+    tensors: tuple[Array, ...], function: Callable[[Array, Array], Array], of_sizes: Callable[[int, int], int]
 ) -> Array:
     require_same_type(*tensors)
     symbolic = any(x.dtype == object for x in tensors)
-    return functools.reduce(np.frompyfunc(of_dimensions, 2, 1) if symbolic else function, tensors)
+    return functools.reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else function, tensors)
 
 
 @op("Max", elementwise=True, selects=("first", "others"))
 def maximum(xp: Namespace, first: Array, *others: Array) -> Array:
-    return _extreme(xp, (first, *others), xp.maximum, jax.core.max_dim)
+    return _extreme((first, *others), xp.maximum, jax.core.max_dim)
 
 
 @op("Min", elementwise=True, selects=("first", "others"))
 def minimum(xp: Namespace, first: Array, *others: Array) -> Array:
-    return _extreme(xp, (first, *others), xp.minimum, jax.core.min_dim)
+    return _extreme((first, *others), xp.minimum, jax.core.min_dim)
 
 
 @op("Sum", elementwise=True, arithmetic="adds")
@@ -167,10 +166,10 @@ def clip(xp: Namespace, x: Array, min: Single | None = None, max: Single | None 
         largest = xp.asarray(jnp.finfo(x.dtype).max)
         min, max = -largest if min is None else min, largest if max is None else max
     # Selecting keeps NaN, and gives a value on the bound its whole gradient.
-    if min is not None:
-        x = xp.where(x < min.reshape(()).astype(x.dtype), min.reshape(()).astype(x.dtype), x)
-    if max is not None:
-        x = xp.where(x > max.reshape(()).astype(x.dtype), max.reshape(()).astype(x.dtype), x)
+    for bound, is_beyond in ((min, xp.less), (max, xp.greater)):
+        if bound is not None:
+            bound = bound.reshape(()).astype(x.dtype)
+            x = xp.where(is_beyond(x, bound), bound, x)
     return x
 
 

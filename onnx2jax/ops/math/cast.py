@@ -1,24 +1,13 @@
 """Conversions between element types."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import values
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available, from_onnx, is_float, is_integer
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import (
-    TEXT,
-    Array,
-    Namespace,
-    NeedsHost,
-    NeedsValue,
-    Shaped,
-    concrete,
-    is_text,
-    traced,
-)
+from onnx2jax.core.values import TEXT, Array, Namespace, Shaped, concrete, is_text, traced
 from onnx2jax.errors import InvalidModel, Unsupported
 
 
@@ -36,7 +25,7 @@ def cast_like(
     return _cast(xp, ctx, x, np.dtype(np.int64) if like.dtype == object else like.dtype, saturate, round_mode)
 
 
-@op("BitCast", elementwise=True)
+@op("BitCast", elementwise=True, steps=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     dtype = available(jnp, to)
     if dtype != from_onnx(to):
@@ -51,16 +40,18 @@ def _cast(xp: Namespace, ctx: Context, x: Array, dtype: np.dtype, saturate: int,
         return x if dtype == TEXT else convert(np, _parsed(x, dtype), dtype, saturate, round_mode)
     if dtype == TEXT:
         if not ctx.on_host:
-            raise NeedsHost("it makes text, which XLA cannot hold")
+            raise values.NeedsHost("it makes text, which XLA cannot hold")
         if (content := concrete(x)) is None:
-            raise NeedsValue(x, "it makes text, which XLA cannot hold")
+            raise values.NeedsValue(x, "it makes text, which XLA cannot hold")
         return np.array([_spelled(item) for item in content.ravel().tolist()], TEXT).reshape(x.shape)
     if x.dtype == object:
         return x if dtype in (np.int32, np.int64) else convert(jnp, traced(x), dtype)
     return convert(xp, x, dtype, saturate, round_mode)
 
 
-def convert(xp: Namespace, x: Array, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Array:
+def convert(
+    xp: Namespace, x: Array, dtype: np.dtype | type, saturate: int = 1, round_mode: str = "up"
+) -> Array:
     """`x` as another numeric type, by ONNX's rules for the small floats."""
     dtype = available(xp, dtype)
     if x.dtype == dtype:
@@ -93,7 +84,7 @@ def _power_of_two(xp: Namespace, x: Array, saturate: int, round_mode: str) -> Ar
     return xp.where(xp.isnan(x), 255, rounded).astype(np.uint8).view(jnp.float8_e8m0fnu)
 
 
-def _parsed(text: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _parsed(text: Array, dtype: np.dtype) -> np.ndarray:
     items = text.ravel().tolist()
     if is_integer(dtype):
         whole = [int(item) if item.strip().lstrip("+-").isdigit() else int(float(item)) for item in items]

@@ -33,6 +33,5 @@ def _radix_2(x: np.ndarray) -> np.ndarray:
     if size == 1:
         return x
     even, odd = (np.tile(_radix_2(x[..., start::2]), 2) for start in (0, 1))
-    return even + odd * _turned(
-        np.arange(size, dtype=np.float32) * (np.float32(-2 * np.pi) / np.float32(size))
-    )
+    angles = np.arange(size, dtype=np.float32) * (np.float32(-2 * np.pi) / np.float32(size))
+    return even + odd * _turned(angles)

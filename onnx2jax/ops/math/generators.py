@@ -1,44 +1,33 @@
 """Operators that make a tensor from a few numbers."""
 
 import math
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import flow
+from onnx2jax.core import flow, values
 from onnx2jax.core.axes import normalise, spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available, int64, is_half, is_integer, require_same_type
 from onnx2jax.core.labels import FROM_SIZES, across, new_axes
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.tagged import Pinned, untagged
+from onnx2jax.core.tagged import PaddedTensor, Pinned, untagged
 from onnx2jax.core.traits import at_least, zero
-from onnx2jax.core.values import (
-    Array,
-    Namespace,
-    PreferStatic,
-    Shaped,
-    Static,
-    is_static,
-    is_symbolic,
-    static,
-    to_namespace,
-    traced,
-)
+from onnx2jax.core.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
 @op("ConstantOfShape", grows=lambda shape, **_: shape, axes=FROM_SIZES, sized_by="shape")
 def constant_of_shape(xp: Namespace, shape: Static[list[int]], *, value: np.ndarray | None = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return xp.broadcast_to(to_namespace(xp, fill), shape)
+    return xp.broadcast_to(values.to_namespace(xp, fill), shape)
 
 
-def _content(x: Any) -> Any:
+def _content(x: Array | Pinned) -> Array:
     return x.content if isinstance(x, Pinned) else x
 
 
@@ -46,8 +35,8 @@ def _narrow(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.int64 if dtype.kind == "O" else dtype)
 
 
-def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
-    start, limit, delta = map(_content, (start, limit, delta))
+def _range_length(*inputs: Array | Pinned, **_: object) -> list[int]:
+    start, limit, delta = map(_content, inputs)
     # With x64 off, an int64 that has been through a stage is an int32, even once it is known.
     require_same_type(*(np.empty(0, _narrow(x.dtype)) for x in (start, limit, delta)))
     if any(x.size != 1 for x in (start, limit, delta)):
@@ -65,14 +54,7 @@ def _range_length(start: Any, limit: Any, delta: Any, **_: Any) -> list[Any]:
     return [math.ceil(max(count, 0))]
 
 
-@op(
-    "Range",
-    grows=_range_length,
-    bounded=True,
-    axes=FROM_SIZES,
-    steps=True,
-    sized_by="limit",
-)
+@op("Range", grows=_range_length, bounded=True, axes=FROM_SIZES, steps=True, sized_by="limit")
 def range_(
     xp: Namespace,
     ctx: Context,
@@ -81,27 +63,27 @@ def range_(
     delta: PreferStatic[Array | Pinned],
     *,
     stash_type: int = 1,
-) -> Array:
+) -> Array | PaddedTensor:
     known = [_content(x) for x in (start, limit, delta)]
     summed = available(np, stash_type) if is_half(start.dtype) else start.dtype
     if ctx.bound is not None and not all(map(is_static, known)):
         first, last, step = (traced(untagged(x)).reshape(()) for x in (start, limit, delta))
-        return ctx.padded(
-            _traced_range(first, step, ctx.bound, summed), _traced_length(ctx, first, last, step)
-        )
-    (count,) = _range_length(*map(static, known))
+        items = _traced_range(first, step, ctx.bound, summed)
+        return ctx.padded(items, _traced_length(ctx, first, last, step))
+    (count,) = _range_length(*map(values.static, known))
     if is_symbolic(count) or not all(is_static(x) and x.dtype != object for x in (start, delta)):
         first, step = (traced(untagged(x)).reshape(()) for x in (start, delta))
         return _traced_range(first, step, count, summed)
+    origin, stride = known[0].item(), known[2].item()
     if is_integer(start.dtype):
         # Converting the last item too warns if it needs 64 bits.
-        ends = [start.item(), delta.item() * (count > 1), start.item() + max(count - 1, 0) * delta.item()]
-        first, step, _ = to_namespace(xp, np.array(ends, start.dtype))
+        ends = [origin, stride * (count > 1), origin + max(count - 1, 0) * stride]
+        first, step, _ = values.to_namespace(xp, np.array(ends, start.dtype))
         return first + xp.arange(count).astype(first.dtype) * step
     limits.enforce(count, limits.FOLDED_ELEMENTS, "the items of a constant folded on the host")
-    steps = np.full(count, delta.item(), summed)
-    steps[:1] = start.item()
-    return to_namespace(xp, np.add.accumulate(steps).astype(start.dtype))
+    steps = np.full(count, stride, summed)
+    steps[:1] = origin
+    return values.to_namespace(xp, np.add.accumulate(steps).astype(start.dtype))
 
 
 def _traced_range(start: Array, delta: Array, count: int, summed: np.dtype) -> Array:
@@ -117,15 +99,16 @@ def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Ar
     with jax.enable_x64(True):
         wide = np.int64 if is_integer(start.dtype) else np.float64
         first, last, step = (jax.lax.stop_gradient(x).astype(wide) for x in (start, limit, delta))
-        count = (
-            -((first - last) // step) if wide is np.int64 else jnp.ceil(divide_exactly(last - first, step))
-        )
+        if wide is np.int64:
+            count = -jnp.floor_divide(first - last, step)
+        else:
+            count = jnp.ceil(divide_exactly(last - first, step))
         ok, count = (step != 0) & ~jnp.isnan(count), jnp.clip(count, 0, 2**31 - 1).astype(index_type)
     return ctx.guarded(count, ok, "delta is zero, or an input is NaN")
 
 
 @op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape, axes=FROM_SIZES)
-def eye_like(xp: Namespace, x: Shaped[Array], *, dtype: int | None = None, k: int = 0) -> Array:
+def eye_like(xp: Namespace, x: values.Shaped[Array], *, dtype: int | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return xp.eye(rows, columns, k, dtype=available(xp, dtype or x.dtype))
 
@@ -137,9 +120,9 @@ def trilu(xp: Namespace, x: Array, k: Array | None = None, *, upper: int = 1) ->
     return xp.where(offset >= diagonal if upper else offset <= diagonal, x, xp.zeros((), x.dtype))
 
 
-def _classes(depth: Any) -> int:
+def _classes(depth: float) -> int:
     """OneHot's depth may have any numeric type."""
-    return depth if is_symbolic(depth) else int(np.nan_to_num(depth))
+    return cast(int, depth) if is_symbolic(depth) else int(np.nan_to_num(depth))
 
 
 @op(

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matrix products, that of a mixture of experts among them, and determinants."""
 
 from collections.abc import Hashable
 from typing import Annotated, Any
@@ -11,21 +11,18 @@ from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, leading, product_axes
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import Tensor
+from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, Namespace, PackedBy, rank_of
+from onnx2jax.core.values import Array, AsIs, Namespace, PackedBy, rank_of, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
+from onnx2jax.ops.tensor.indexing import checked
+
+PackedFactor = Annotated[Array, PackedBy(products.pack_matrix)]
 
 
-@op(
-    "MatMul",
-    axes=product_axes(),
-    ignores=zero,
-    arithmetic="multiplies",
-    learns=("a", "b"),
-)
-def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.pack_matrix)]) -> Array:
+@op("MatMul", axes=product_axes(), ignores=zero, arithmetic="multiplies", learns=("a", "b"))
+def matmul(ctx: Context, a: Array, b: PackedFactor) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
     return products.dense(ctx, a, b)
 
@@ -33,7 +30,7 @@ def matmul(ctx: Context, a: Array, b: Annotated[Array, PackedBy(products.pack_ma
 def activated_gemm(
     ctx: Context,
     a: Array,
-    b: Tensor,
+    b: Permutable,
     c: Array | None,
     activation: products.Activation | None,
     *,
@@ -44,34 +41,23 @@ def activated_gemm(
     if not a.ndim or b.ndim != 2:
         raise InvalidInput("A must have at least one axis, and B must be a matrix")
     require_same_type(products.factor(jnp, ctx, a), b)
-    a, bias = (
-        a.mT if transA and a.ndim > 1 else a,
-        None if c is None or beta == 0 else c if beta == 1 else beta * c,
-    )
+    a = a.mT if transA and a.ndim > 1 else a
+    bias = None if c is None or beta == 0 else c if beta == 1 else beta * c
     if alpha == 1:
         return products.dense(ctx, a, b, bias, activation).astype(a.dtype)
     return products.finished(alpha * products.dense(ctx, a, b), bias, activation).astype(a.dtype)
 
 
-def gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Array:
+def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Permutable:
     return products.pack_matrix(xp, ctx, b.T if transB else b)
 
 
-@op(
-    "Gemm",
-    axes=product_axes("c"),
-    ignores=zero,
-    arithmetic="multiplies",
-    learns=("a", "b", "c"),
-)
+GemmFactor = Annotated[Array, PackedBy(_pack_gemm_matrix)]
+
+
+@op("Gemm", axes=product_axes("c"), ignores=zero, arithmetic="multiplies", learns=("a", "b", "c"))
 @forwards(to=activated_gemm)
-def gemm(
-    ctx: Context,
-    a: Array,
-    b: Annotated[Tensor, PackedBy(gemm_matrix)],
-    c: Array | None = None,
-    **scaling: Any,
-) -> Array:
+def gemm(ctx: Context, a: Array, b: GemmFactor, c: Array | None = None, **scaling: Any) -> Array:
     return activated_gemm(ctx, a, b, c, None, **scaling)
 
 
@@ -102,3 +88,32 @@ def einsum(ctx: Context, first: Array, *others: Array, equation: str) -> Array:
 @op("Det", upcast=True, axes=lambda call: leading(call.rank("x") - 2)(call))
 def det(x: Array) -> Array:
     return jnp.linalg.det(x)
+
+
+@op(
+    "GroupedMatMul",
+    since=29,
+    upcast=True,
+    axes=leading(1, "group_indices"),
+    positions=("group_indices",),
+    learns=("weights", "bias"),
+)
+def grouped_matmul(
+    ctx: Context,
+    x: Array,
+    weights: Array,
+    group_indices: AsIs[Array],
+    bias: Array | None = None,
+    *,
+    transB: int = 0,
+) -> Array:
+    if (x.ndim, weights.ndim, group_indices.ndim) != (2, 3, 2) or x.shape[0] != group_indices.shape[0]:
+        raise InvalidInput("it needs [tokens, inner], [groups, rows, columns] and [tokens, choices]")
+    groups, matrix = weights.shape[0], "nk" if transB else "kn"
+    chosen = checked(jnp, ctx, group_indices, groups)
+    if surely_at_most(chosen.size, groups):  # a few tokens read only their own experts
+        y = products.einsum(ctx, f"mk,ms{matrix}->msn", x, jnp.take(weights, chosen, 0, mode="fill"))
+    else:
+        every = products.einsum(ctx, f"mk,g{matrix}->mgn", x, weights)
+        y = jnp.take_along_axis(every, chosen[..., None], 1, mode="fill")
+    return y if bias is None else y + jnp.take(bias, chosen, 0, mode="fill")

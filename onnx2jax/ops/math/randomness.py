@@ -1,8 +1,7 @@
 """Random operators. They follow the standard's distributions, but not ONNX Runtime's stream of draws."""
 
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +10,25 @@ import numpy as np
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import available, is_float
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import DRAWS, Axes, across, working_across
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, PreferStatic, Shaped, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
+_Function = Callable[..., Array]
+_Seed = float | None
+_Type = np.dtype | int
 
-def _key(ctx: Context, seed: float | None) -> Array:
+
+def _key(ctx: Context, seed: _Seed) -> Array:
     """A `seed` takes the place of the node's name, so nodes with one seed draw alike."""
     if seed is None:
         return ctx.key()
     return jax.random.fold_in(ctx.rng, np.uint32(zlib.crc32(np.float64(seed).tobytes())))
 
 
-def _float_types(dtype: Any) -> tuple[np.dtype, np.dtype]:
+def _float_types(dtype: _Type) -> tuple[np.dtype, np.dtype]:
     """The type to give, and the one to draw in: half types have too few values between 0 and 1."""
     given = available(jnp, dtype)
     if not is_float(given):
@@ -32,62 +36,41 @@ def _float_types(dtype: Any) -> tuple[np.dtype, np.dtype]:
     return given, jnp.promote_types(given, np.float32)
 
 
-@op("RandomNormal", random=True, grows=lambda shape, **_: shape, axes=DRAWS)
-def random_normal(
-    ctx: Context,
-    *,
-    shape: Sequence[int],
-    dtype: Any = 1,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Array:
-    given, drawn = _float_types(dtype)
-    return (mean + scale * jax.random.normal(_key(ctx, seed), tuple(shape), drawn)).astype(given)
+def _distribution(name: str, standard: _Function, scaled: _Function) -> _Function:
+    """Registers the operator that has a `shape`, and returns the one that takes it from a tensor."""
+
+    @op(name, random=True, grows=lambda shape, **_: shape, axes=DRAWS)
+    @forwards(to=scaled)
+    def draw(
+        ctx: Context, *, shape: Sequence[int], dtype: _Type = 1, seed: _Seed = None, **law: float
+    ) -> Array:
+        given, drawn = _float_types(dtype)
+        return scaled(standard(_key(ctx, seed), tuple(shape), drawn), **law).astype(given)
+
+    @op(f"{name}Like", random=True, axes=DRAWS)
+    @forwards(to=scaled)
+    def draw_like(
+        ctx: Context, like: Shaped[Array], *, dtype: int | None = None, seed: _Seed = None, **law: float
+    ) -> Array:
+        return draw(ctx, shape=like.shape, dtype=dtype or like.dtype, seed=seed, **law)
+
+    return draw_like
 
 
-@op("RandomUniform", random=True, grows=lambda shape, **_: shape, axes=DRAWS)
-def random_uniform(
-    ctx: Context,
-    *,
-    shape: Sequence[int],
-    dtype: Any = 1,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-) -> Array:
-    given, drawn = _float_types(dtype)
-    return (low + (high - low) * jax.random.uniform(_key(ctx, seed), tuple(shape), drawn)).astype(given)
+def _normal(draws: Array, *, mean: float = 0.0, scale: float = 1.0) -> Array:
+    return mean + scale * draws
 
 
-@op("RandomNormalLike", random=True, axes=DRAWS)
-def random_normal_like(
-    ctx: Context,
-    like: Shaped[Array],
-    *,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Array:
-    return random_normal(ctx, shape=like.shape, dtype=dtype or like.dtype, mean=mean, scale=scale, seed=seed)
+def _uniform(draws: Array, *, high: float = 1.0, low: float = 0.0) -> Array:
+    return low + (high - low) * draws
 
 
-@op("RandomUniformLike", random=True, axes=DRAWS)
-def random_uniform_like(
-    ctx: Context,
-    like: Shaped[Array],
-    *,
-    dtype: int | None = None,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-) -> Array:
-    return random_uniform(ctx, shape=like.shape, dtype=dtype or like.dtype, high=high, low=low, seed=seed)
+random_normal_like = _distribution("RandomNormal", jax.random.normal, _normal)
+random_uniform_like = _distribution("RandomUniform", jax.random.uniform, _uniform)
 
 
 @op("Bernoulli", since=15, random=True, axes=DRAWS)
-def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: float | None = None) -> Array:
+def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: _Seed = None) -> Array:
     drawn = jax.random.bernoulli(_key(ctx, seed), p.astype(_float_types(p.dtype)[1]))
     return drawn.astype(available(jnp, dtype or p.dtype))
 
@@ -99,7 +82,7 @@ def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: float |
     axes=DRAWS,
 )
 def multinomial(
-    ctx: Context, logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+    ctx: Context, logits: Array, *, dtype: int = 6, sample_size: int = 1, seed: _Seed = None
 ) -> Array:
     if logits.ndim != 2:
         raise InvalidInput("the input must have the shape [batch, classes]")
@@ -108,11 +91,12 @@ def multinomial(
     return drawn.astype(available(jnp, dtype))
 
 
+def _may_train(training_mode: Array | None) -> bool:
+    return training_mode is not None and (not is_static(training_mode) or bool(training_mode.any()))
+
+
 def _dropout_axes(call: Call) -> Axes | None:
-    training = call.get("training_mode")
-    return (
-        working_across(call, []) if training is None or (is_static(training) and not training.any()) else None
-    )
+    return None if _may_train(call.get("training_mode")) else working_across(call, [])
 
 
 @op("Dropout", since=12, random=True, axes=_dropout_axes)
@@ -124,7 +108,7 @@ def dropout(
     *,
     seed: int | None = None,
 ) -> list[Array]:
-    if training_mode is None or (is_static(training_mode) and not training_mode.any()):
+    if training_mode is None or not _may_train(training_mode):
         return dropout_at_inference(jnp, x)
     drawn = _float_types(x.dtype)[1]
     rate = jnp.where(traced(training_mode), 0.5 if ratio is None else ratio, 0).reshape(()).astype(drawn)

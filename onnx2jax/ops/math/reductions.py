@@ -145,7 +145,7 @@ cum_sum, cum_prod = _running("CumSum", SUM, "adds"), _running("CumProd", PRODUCT
 
 @op("LogCumSumExp", upcast=True, axes=Along())
 def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
-    return jax.lax.cumlogsumexp(x, normalise(axis, x.ndim))
+    return jax.lax.cumlogsumexp(jnp.asarray(x), normalise(axis, x.ndim))
 
 
 @op("TopK", axes=Along(), selects=("x",), steps=True, sized_by="k")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +31,13 @@ def _parts(z: Array) -> Array:
     return jnp.stack([z.real, z.imag], -1)
 
 
-def _require_positive(**sizes: Any) -> None:
+def _require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not is_symbolic(size) and size < 1:
             raise InvalidInput(f"{name} must be positive, not {size}")
 
 
-def _spectrum(signal: Array, length: Any, axis: int, onesided: int) -> Array:
+def _spectrum(signal: Array, length: int, axis: int, onesided: int) -> Array:
     if jnp.iscomplexobj(signal):
         whole = jnp.fft.fft(signal, length, axis)
         return _parts(whole[along(axis, slice(length // 2 + 1))] if onesided else whole)
@@ -83,7 +82,7 @@ def dft_before_opset_20(
     return dft(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
-def _frames(signal: Array, length: Any, step: int) -> Array:
+def _frames(signal: Array, length: int, step: int) -> Array:
     """`[batch, samples]` as `[batch, frames, length]`."""
     count = (signal.shape[1] - length) // step + 1
     if not is_symbolic(count) and count < 1:
@@ -129,16 +128,15 @@ def _cosine_sum(xp: Namespace, size: int, terms: Sequence[float], periodic: int,
     return to_namespace(xp, window.astype(from_onnx(datatype)))
 
 
-@op("HannWindow", axes=FROM_SIZES)
-def hann_window(xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1) -> Array:
-    return _cosine_sum(xp, size, [0.5, -0.5], periodic, output_datatype)
+def _window(name: str, *terms: float) -> None:
+    @op(name, axes=FROM_SIZES)
+    def window(xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1) -> Array:
+        return _cosine_sum(xp, size, terms, periodic, output_datatype)
 
 
-@op("BlackmanWindow", axes=FROM_SIZES)
-def blackman_window(
-    xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1
-) -> Array:
-    return _cosine_sum(xp, size, [0.42, -0.5, 0.08], periodic, output_datatype)
+_window("HannWindow", 0.5, -0.5)
+_window("BlackmanWindow", 0.42, -0.5, 0.08)
+_window("HammingWindow", 25 / 46, -21 / 46)
 
 
 @op("HammingWindow", since=29, axes=FROM_SIZES)
@@ -152,13 +150,6 @@ def hamming_window(
     periodic: int = 1,
 ) -> Array:
     return _cosine_sum(xp, size, [alpha, -beta], periodic, output_datatype)
-
-
-@op("HammingWindow", axes=FROM_SIZES)
-def hamming_window_before_opset_29(
-    xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1
-) -> Array:
-    return _cosine_sum(xp, size, [25 / 46, -21 / 46], periodic, output_datatype)
 
 
 @op("MelWeightMatrix", axes=FROM_SIZES)

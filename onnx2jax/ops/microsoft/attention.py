@@ -1,7 +1,7 @@
 """Attention with its projection built in, MultiHeadAttention, and RotaryEmbedding."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, Codes, PackedBy
+from onnx2jax.core.values import Array, Codes
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
-from onnx2jax.kernels.attention import Band
+from onnx2jax.kernels.attention import Band, Scoring
+from onnx2jax.ops.math.linalg import PackedFactor
 from onnx2jax.ops.nn.attention import Heads, merge_heads, rotary_axes, rotate, split_heads
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
@@ -22,15 +23,14 @@ from onnx2jax.ops.tensor.indexing import gather
 PACKS_SEQUENCES = "its masks, lengths and caches tie the sequences of a batch to their places"
 
 
-def _visible(mask: Array, batch: Any, queries: Any, keys: Any, offset: Any) -> Array:
+def _visible(mask: Array, batch: int, queries: int, keys: int, offset: Array | int) -> Array:
     """Any of ONNX Runtime's padding masks, as booleans that broadcast against the scores."""
     if mask.ndim == 1:  # ends; or ends, then starts; or ends, then offsets that a packed batch would need
         if mask.shape[0] not in (batch, 2 * batch, 3 * batch + 2):
             raise InvalidInput(f"a mask of {mask.shape[0]} items does not fit a batch of {batch}")
         bounds, position = mask.reshape(-1, 1, 1, 1), jnp.arange(keys)
-        return (position < bounds[:batch]) & (
-            position >= (bounds[batch:] if mask.shape[0] == 2 * batch else 0)
-        )
+        starts = bounds[batch:] if mask.shape[0] == 2 * batch else 0
+        return (position < bounds[:batch]) & (position >= starts)
     if mask.ndim == 4:  # square, for the longest sequence
         return jax.lax.dynamic_slice_in_dim(mask, offset, queries, 2)[..., :keys] > 0
     return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
@@ -47,11 +47,11 @@ def _appended(past: Array | None, new: Array, length: Array | None) -> Array:
     return jax.lax.dynamic_update_slice_in_dim(past, jnp.where(fits, new, np.nan), length.reshape(()), 2)
 
 
-def _past_length(past: Array | None, length: Array | None) -> Any:
+def _past_length(past: Array | None, length: Array | None) -> Array | int:
     return 0 if past is None else past.shape[2] if length is None else length.reshape(())
 
 
-def _padded_keys(x: Array, keys: Any) -> Array:
+def _padded_keys(x: Array, keys: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, keys - x.shape[-1])])
 
 
@@ -60,39 +60,38 @@ def _masked_attention(
     heads: Sequence[Array],
     mask: Array | None,
     bias: Array | None,
-    offset: Any,
-    used: Any,
+    offset: Array | int,
+    used: Array | int | None,
     *,
-    mask_filter_value: float,
-    scale: float,
-    unidirectional: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
 ) -> Heads:
     """`offset` is the first query's position. `used` counts the real keys of a cache of fixed size."""
-    (batch, _, queries, _), keys = heads[0].shape, heads[1].shape[2]
+    query, key, value = heads
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
     hard = None
     if unidirectional:  # ONNX Runtime never masks the last query, even where keys outnumber queries
         hard = Band(offset, right=0).mask(queries, keys) | (jnp.arange(queries) == queries - 1)[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
-        heads = [
-            heads[0],
-            *(jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in heads[1:]),
-        ]  # may be NaN
+        key, value = (jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in (key, value))  # may be NaN
         mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
         bias = None if bias is None else _padded_keys(bias, keys)
     if mask is not None:  # a finite penalty, so that a row of nothing but padding still has an answer
         penalty = jnp.where(_visible(mask, batch, queries, keys, offset), 0, np.float32(mask_filter_value))
         bias = penalty if bias is None else bias + penalty
-    return Heads(ctx, heads[0], heads[1], heads[2], scale or None, bias=bias, mask=hard)
+    return Heads(ctx, query, key, value, Scoring(scale or None, bias=bias, mask=hard))
 
 
-def _rotated_by_position(x: Array, offset: Any, width: int) -> Array:
+def _rotated_by_position(x: Array, offset: Array | int, width: int) -> Array:
     """GPT-NeoX's rotation, which needs no tables."""
     rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
     angles = (offset + jnp.arange(x.shape[2]))[:, None] * rates
     return rotate(x, jnp.cos(angles), jnp.sin(angles))
 
 
+@forwards(to=_masked_attention)
 def _self_attention(
     ctx: Context,
     projected: Array,
@@ -103,12 +102,10 @@ def _self_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **options: Any,
 ) -> list[Array]:
     sizes = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
     if len(sizes) != 3 or sum(sizes) != projected.shape[-1]:
@@ -122,37 +119,29 @@ def _self_attention(
     length = past_length if past_present_share_buffer and past is not None else None
     offset = _past_length(past_key, length)
     if do_rotary:
-        query, key = (
-            _rotated_by_position(x, offset, rotary_embedding_dim or x.shape[3]) for x in (query, key)
-        )
+        width = rotary_embedding_dim or query.shape[3]
+        query, key = (_rotated_by_position(x, offset, width) for x in (query, key))
     heads = query, _appended(past_key, key, length), _appended(past_value, value, length)
     used = None if length is None else offset + key.shape[2]
-    options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
     y = _masked_attention(ctx, heads, mask, bias, offset, used, **options).output()
-    return [merge_heads(y), jnp.stack(heads[1:]) if ctx.wants(1) else None]
+    return [merge_heads(y), jnp.stack(heads[1:])] if ctx.wants(1) else [merge_heads(y)]
 
 
-@op(
-    "Attention",
-    domain=MICROSOFT,
-    axes=PACKS_SEQUENCES,
-    learns=("weights", "bias"),
-)
+@op("Attention", domain=MICROSOFT, axes=PACKS_SEQUENCES, learns=("weights", "bias"))
 @forwards(to=_self_attention)
 def attention(
     ctx: Context,
     x: Array,
-    weights: Annotated[Array, PackedBy(products.pack_matrix)],
+    weights: PackedFactor,
     bias: Array | None = None,
     mask_index: Array | None = None,
     past: Array | None = None,
     attention_bias: Array | None = None,
     past_sequence_length: Array | None = None,
-    **attributes: Any,
+    **options: Any,
 ) -> list[Array]:
     projected = products.dense(ctx, x, weights, bias)
-    state = mask_index, past, attention_bias, past_sequence_length
-    return _self_attention(ctx, projected, *state, **attributes)
+    return _self_attention(ctx, projected, mask_index, past, attention_bias, past_sequence_length, **options)
 
 
 @op("QAttention", domain=MICROSOFT, axes=PACKS_SEQUENCES, learns=("bias",))
@@ -168,11 +157,10 @@ def quantised_attention(
     x_zero: Array | None = None,
     weight_zero: Array | None = None,
     past: Array | None = None,
-    **attributes: Any,
+    **options: Any,
 ) -> list[Array]:
     projected = product(ctx, x, x_zero, weights, weight_zero, joint_scale(x_scale, weight_scale)) + bias
-    projected = projected.astype(bias.dtype)
-    return _self_attention(ctx, projected, mask_index, past, **attributes)
+    return _self_attention(ctx, projected.astype(bias.dtype), mask_index, past, **options)
 
 
 def _unpacked(packed: Array, count: int) -> list[Array]:
@@ -181,7 +169,9 @@ def _unpacked(packed: Array, count: int) -> list[Array]:
     return [x.reshape(*x.shape[:2], -1) for x in jnp.unstack(packed, axis=3)]
 
 
-def _projections(query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int) -> Any:
+def _projections(
+    query: Array, key: Array | None, value: Array | None, bias: Array | None, count: int
+) -> list[Array]:
     """The heads of the query, key and value, however they are packed, with their biases."""
     if query.ndim not in (3, 4, 5):
         raise InvalidInput(f"the query must have rank 3, 4 or 5, not {query.ndim}")
@@ -202,7 +192,7 @@ def _projections(query: Array, key: Array | None, value: Array | None, bias: Arr
     return heads
 
 
-def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
+def _from_beams(cache: Array, indirection: Array, length: Array | int) -> Array:
     """Each of the first `length` rows of a beam's cache, taken from the beam that wrote it."""
     batch, beams, rows = indirection.shape
     source = jnp.where(jnp.arange(rows) < length, indirection, jnp.arange(beams)[:, None])
@@ -217,6 +207,7 @@ def _from_beams(cache: Array, indirection: Array, length: Any) -> Array:
     axes=PACKS_SEQUENCES,
     learns=("bias",),
 )
+@forwards(to=_masked_attention)
 def multi_head_attention(
     ctx: Context,
     query: Array,
@@ -231,9 +222,7 @@ def multi_head_attention(
     cache_indirection: Array | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **options: Any,
 ) -> list[Array]:
     if (past_key is None) != (past_value is None):
         raise InvalidModel("past_key and past_value go together")
@@ -248,7 +237,6 @@ def multi_head_attention(
         raise InvalidModel("cache_indirection needs the input past_sequence_length")
     if used is not None and ctx.wants(3):
         raise Unsupported("the output qk is not supported with a cache of fixed size")
-    options: Any = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
     result = _masked_attention(ctx, [q, *seen], key_padding_mask, attention_bias, offset, used, **options)
     outputs = [merge_heads(result.output()), *present]
     if ctx.wants(3):
@@ -288,9 +276,9 @@ def decoder_masked_multi_head_attention(
         query, key, value = jnp.split(query, 3, -1)
     if key is not None and key.ndim == 3 and past_key is not None and not past_present_share_buffer:
         raise Unsupported("a past needs past_present_share_buffer")
-    state = past_key, past_value, past_sequence_length, cache_indirection
-    options: Any = {"num_heads": num_heads, "mask_filter_value": mask_filter_value, "scale": scale}
-    return multi_head_attention(ctx, query, key, value, bias, mask_index, attention_bias, *state, **options)
+    inputs = query, key, value, bias, mask_index, attention_bias, past_key, past_value, past_sequence_length
+    options: dict[str, Any] = {"mask_filter_value": mask_filter_value, "scale": scale}
+    return multi_head_attention(ctx, *inputs, cache_indirection, num_heads=num_heads, **options)
 
 
 def rotated_at(
@@ -327,9 +315,7 @@ def rotary_embedding(
         raise InvalidModel("it rotates nothing: cos_cache is empty, or rotary_embedding_dim is negative")
     heads = split_heads(x, num_heads or (0 if rotary_embedding_dim else x.shape[-1] // (2 * pairs)))
     if not rotary_embedding_dim and heads.shape[3] // 2 != pairs:
-        raise InvalidModel(
-            f"heads of size {heads.shape[3]} need rotary_embedding_dim to rotate {pairs} pairs"
-        )
+        raise InvalidModel(f"heads of size {heads.shape[3]} need rotary_embedding_dim for {pairs} pairs")
     if position_ids.ndim < 2:  # the position of the first item
         position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2])
     # ONNX Runtime reads a wider table as if its rows had this width.

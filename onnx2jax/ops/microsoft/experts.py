@@ -91,11 +91,8 @@ def _mixture(
     # A step of decoding needs only a few experts. The filling, -1, is nobody's choice.
     few = surely_at_most(chosen.size, count - 1)
     experts = jnp.unique(chosen, size=chosen.size, fill_value=-1) if few else jnp.arange(count)
-    return (
-        flow.scan(add_expert, jnp.zeros(tokens.shape, np.float32), experts)[0]
-        .reshape(x.shape)
-        .astype(x.dtype)
-    )
+    y, _ = flow.scan(add_expert, jnp.zeros(tokens.shape, np.float32), experts)
+    return y.reshape(x.shape).astype(x.dtype)
 
 
 @op("MoE", domain=MICROSOFT, ranks={"x": at_least(1)}, axes=_ROUTED, learns=("w1", "b1", "w2", "b2"))

@@ -1,13 +1,11 @@
 """Standard operators with a bias, a scale or an activation fused in."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, across, leading, product_axes
@@ -15,43 +13,30 @@ from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace, PackedBy
-from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 from onnx2jax.kernels import products
-from onnx2jax.kernels.windows import Filters
 from onnx2jax.ops.math import activations, linalg
 from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.nn import conv
 
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
+_ACTIVATIONS: dict[str, Callable[..., Array]] = activations.BY_NAME | {
     "": lambda x: x,
     "Clip": lambda x, *, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
-    "Elu": activations.elu,
-    "HardSigmoid": activations.hard_sigmoid,
     "HardSwish": activations.hard_swish,
-    "LeakyRelu": activations.leaky_relu,
-    "ParametricSoftplus": lambda x, *, alpha, beta: alpha * activations.softplus(beta * x),
-    "Relu": activations.relu,
-    "ScaledTanh": lambda x, *, alpha, beta: alpha * jnp.tanh(beta * x),
+    "ParametricSoftplus": activations.parametric_softplus,
     "Selu": activations.selu,
-    "Sigmoid": activations.sigmoid,
-    "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-    "Tanh": lambda x: jnp.tanh(x),
-    "ThresholdedRelu": activations.thresholded_relu,
 }
 
 
-def _activation(name: str, *in_order: float, **by_name: float | None) -> Callable[[Array], Array]:
+def _activation(name: str, *in_order: float, **by_name: float | None) -> products.Activation:
     if name not in _ACTIVATIONS:
         raise Unsupported(f"the fused activation {name!r} is not supported")
-    function = _ACTIVATIONS[name]
-    names = list(inspect.signature(function).parameters)[1:]
-    given = dict(zip(names, in_order, strict=False))
-    given |= {key: value for key, value in by_name.items() if key in names and value is not None}
-    if missing := [key for key in names if key not in given | (function.__kwdefaults__ or {})]:
+    parameters = activations.parameters_of(_ACTIVATIONS[name])
+    parameters |= dict(zip(parameters, in_order, strict=False))
+    parameters |= {key: value for key, value in by_name.items() if key in parameters and value is not None}
+    if missing := [key for key, value in parameters.items() if value is None]:
         raise InvalidModel(f"the fused activation {name!r} lacks its {listed(missing)}")
-    return partial(function, **given)
+    return partial(_ACTIVATIONS[name], **parameters)
 
 
 @op("BiasGelu", domain=MICROSOFT, elementwise=True, upcast=True, learns=("bias",))
@@ -98,21 +83,15 @@ def _arranged(xp: Namespace, x: Array, transposed: int, batch_second: int) -> Ar
     return x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
 
 
-def _right_factor(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatchB: int = 0) -> Array:
+def _pack_b(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatchB: int = 0) -> Permutable:
     return products.pack_matrix(xp, ctx, _arranged(xp, b, transB, transBatchB))
 
 
-@op(
-    "FusedMatMul",
-    domain=MICROSOFT,
-    axes=product_axes(),
-    ignores=zero,
-    learns=("a", "b"),
-)
+@op("FusedMatMul", domain=MICROSOFT, axes=product_axes(), ignores=zero, learns=("a", "b"))
 def fused_matmul(
     ctx: Context,
     a: Array,
-    b: Annotated[Array, PackedBy(_right_factor)],
+    b: Annotated[Array, PackedBy(_pack_b)],
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -124,18 +103,12 @@ def fused_matmul(
 alias("TransposeMatMul", fused_matmul, MICROSOFT)
 
 
-@op(
-    "FusedGemm",
-    domain=MICROSOFT,
-    axes=product_axes("c"),
-    ignores=zero,
-    learns=("a", "b", "c"),
-)
+@op("FusedGemm", domain=MICROSOFT, axes=product_axes("c"), ignores=zero, learns=("a", "b", "c"))
 @forwards(to=linalg.activated_gemm)
 def fused_gemm(
     ctx: Context,
     a: Array,
-    b: Annotated[Array, PackedBy(linalg.gemm_matrix)],
+    b: linalg.GemmFactor,
     c: Array | None = None,
     *,
     activation: str = "",
@@ -149,34 +122,25 @@ def fused_gemm(
 
 
 @op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), learns=("w", "b"))
+@forwards(to=conv.Geometry)
 def fused_conv(
     ctx: Context,
     x: Permutable,
-    w: Annotated[Filters, PackedBy(conv.pack_kernel)],
+    w: conv.PackedFilters,
     b: Array | None = None,
     z: Permutable | None = None,
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **geometry: Any,
 ) -> Permutable:
-    geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    y, axes = as_stored(conv.conv(ctx, x, w, b, auto_pad=auto_pad, group=group, **geometry))
+    y, axes = as_stored(conv.conv(ctx, x, w, b, **geometry))
     if z is not None:
         y = y + untagged(permuted(z, [axes.index(axis) for axis in range(y.ndim)]))
     return permuted(_activation(activation, *activation_params)(y), axes)
 
 
-def _pair_axes(call: Call) -> Axes:
-    return Axes([["row"], ["column"]], [["row", "column"]])
-
-
-@op("CDist", domain=MICROSOFT, axes=_pair_axes)
+@op("CDist", domain=MICROSOFT, axes=lambda call: Axes([["row"], ["column"]], [["row", "column"]]))
 def distances(ctx: Context, a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     if metric not in ("sqeuclidean", "euclidean"):
         raise Unsupported(f"the metric {metric!r} is not supported")

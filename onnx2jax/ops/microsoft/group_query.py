@@ -1,6 +1,6 @@
 """GroupQueryAttention: a decoder's attention, over a cache in which each sequence has its own length."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,13 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
-from onnx2jax.kernels.attention import Band
+from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at
 from onnx2jax.ops.nn.attention import Heads, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
-def _heads(query: Array, key: Array | None, value: Array | None, count: int, shared: int) -> list[Array]:
+def _heads(query: Array, key: Array | None, value: Array | None, count: int, shared: int) -> Sequence[Array]:
     if key is None and value is None:
         return jnp.split(split_heads(query, count + 2 * shared), [count, count + shared], 1)
     if key is None or value is None:
@@ -30,14 +30,14 @@ def _rows(x: Array, indices: Array, valid: Array) -> Array:
     return jnp.where(valid[:, None, :, None], chosen, jnp.zeros((), x.dtype))
 
 
-def _extended(past: Array | None, new: Array, kept: Array, capacity: Any) -> Array:
+def _extended(past: Array | None, new: Array, kept: Array, capacity: int) -> Array:
     """For each sequence, the first `kept` rows of the past, then the new rows, then zeros."""
     row, before = jnp.arange(capacity), 0 if past is None else past.shape[2]
     joined = new if past is None else jnp.concatenate([past, new], 2)
     return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + new.shape[2])
 
 
-def _evicted(total: Array, capacity: Any, window: int) -> Array:
+def _evicted(total: Array, capacity: int, window: int) -> Array:
     """How many positions a sliding cache has dropped: it frees all of its slack at a time."""
     step = capacity - window + 1
     return step * -(-jnp.maximum(total - capacity, 0) // step)
@@ -46,9 +46,8 @@ def _evicted(total: Array, capacity: Any, window: int) -> Array:
 def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
     if weight is None:
         return x
-    return rms_normalization(x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)[0].astype(
-        x.dtype
-    )
+    y, _ = rms_normalization(x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)
+    return y.astype(x.dtype)
 
 
 @op(
@@ -97,14 +96,12 @@ def group_query_attention(
 ) -> list[Array]:
     has_scales = k_scale is not None or v_scale is not None
     if {k_quant_type, v_quant_type} != {"NONE"} or kv_cache_bit_width or has_scales:
-        raise Unsupported(
-            "a quantised key and value cache is not supported; export the model with a float one"
-        )
+        raise Unsupported("a quantised key and value cache is not supported; export it with a float one")
     if (past_key is None) != (past_value is None):
         raise InvalidModel("past_key and past_value go together")
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
-    queries, room = q.shape[2], 0 if past_key is None else past_key.shape[2]
-    if sliding_window_cache and not 0 < local_window_size <= room:
+    queries, slots = q.shape[2], 0 if past_key is None else past_key.shape[2]
+    if sliding_window_cache and not 0 < local_window_size <= slots:
         raise InvalidInput("a sliding cache must have room for local_window_size positions")
 
     # For each sequence, as [batch, 1]: its length after this step, and the position of its first query.
@@ -120,13 +117,11 @@ def group_query_attention(
         positions = first + jnp.arange(queries) if position_ids is None else position_ids
         if position_ids is not None and query_seqlens is None and queries == total_sequence_length:
             positions = position_ids.ravel()[:1, None] + jnp.arange(queries)  # a prompt reads only the first
-        q, k = (
-            rotated_at(ctx, x, positions[:, : x.shape[2]], cos_cache, sin_cache, rotary_interleaved)
-            for x in (q, k)
-        )
+        tables = cos_cache, sin_cache
+        q, k = (rotated_at(ctx, x, positions[:, : x.shape[2]], *tables, rotary_interleaved) for x in (q, k))
 
-    start = _evicted(cached, room, local_window_size) if sliding_window_cache else jnp.zeros_like(total)
-    capacity = room + k.shape[2] if sliding_window_cache else jax.core.max_dim(room, total_sequence_length)
+    start = _evicted(cached, slots, local_window_size) if sliding_window_cache else jnp.zeros_like(total)
+    capacity = slots + k.shape[2] if sliding_window_cache else jax.core.max_dim(slots, total_sequence_length)
     k, v = (_extended(past, new, cached - start, capacity) for past, new in ((past_key, k), (past_value, v)))
     position = start + jnp.arange(capacity)
     if not causal and local_window_size >= 0:
@@ -136,25 +131,15 @@ def group_query_attention(
     if attention_bias is not None:
         attention_bias = jnp.take_along_axis(attention_bias, position[:, None, None], 3, mode="clip")
     sink = jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
-    heads = Heads(
-        ctx,
-        q,
-        k,
-        v,
-        scale or None,
-        softcap=softcap,
-        bias=attention_bias,
-        band=band,
-        lengths=lengths,
-        sink=sink,
-    )
+    scoring = Scoring(scale or None, softcap, attention_bias, band=band, lengths=lengths, sink=sink)
+    heads = Heads(ctx, q, k, v, scoring)
     # Lengths that the cache cannot hold must not look like an answer.
-    fits = (cached - start <= room) & (total - start <= capacity) & (total > 0)
+    fits = (cached - start <= slots) & (total - start <= capacity) & (total > 0)
     message = "seqlens_k does not fit the cache and total_sequence_length"
     y = ctx.guarded(heads.output(), fits, message) if ctx.settings.check else heads.output()
     y = jnp.where(fits[..., None], merge_heads(y), np.nan)
     if sliding_window_cache:
-        rows = _evicted(total, room, local_window_size) - start + jnp.arange(room)
+        rows = _evicted(total, slots, local_window_size) - start + jnp.arange(slots)
         k, v = (_rows(x, rows, rows + start < total) for x in (k, v))
     if not ctx.wants(3):
         return [y, k, v]

@@ -1,19 +1,22 @@
 """Products of 8-bit matrices with their scaling, or their input's quantisation, built in."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, product_axes
 from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.kernels import products
 from onnx2jax.kernels.integer import Matrix, pack_codes
+from onnx2jax.ops.nn.recurrent import Projection, lstm, require_directions
 from onnx2jax.ops.quantised.codes import as_float, divide, dynamic_codes, encode, single
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 
@@ -55,8 +58,8 @@ def dynamic_quantize_matmul(
     b_zero: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
-    codes, scale, zero = dynamic_codes(jnp, as_float(jnp, a))
-    return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero, b_zero, bias).astype(a.dtype)
+    codes, scale, zero_point = dynamic_codes(jnp, as_float(jnp, a))
+    return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero_point, b_zero, bias).astype(a.dtype)
 
 
 def _pack_gemm_matrix(xp: Namespace, b: Array, *, transB: int = 0) -> Matrix:
@@ -97,6 +100,51 @@ def quantised_gemm(
 
 
 @op("MatMulInteger16", domain=MICROSOFT, axes=product_axes(), ignores=zero)
-def matmul_integer_16(a: Array, b: Array) -> Array:
+def matmul_integer_16(ctx: Context, a: Array, b: Array) -> Array:
     dtype = np.uint32 if a.dtype == b.dtype == np.uint16 else np.int32
-    return jnp.matmul(a.astype(dtype), b.astype(dtype))
+    return products.dense(ctx, a.astype(dtype), b.astype(dtype))
+
+
+def _projection(ctx: Context, w: Matrix, scale: Array, zero_point: Array) -> Projection:
+    return Projection(w.shape, lambda x: dynamic_quantize_matmul(ctx, x, w, scale, zero_point))
+
+
+def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
+    require_directions(w)
+    return tuple(pack_codes(xp, matrix) for matrix in w)
+
+
+Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]
+
+
+@op(
+    "DynamicQuantizeLSTM",
+    domain=MICROSOFT,
+    axes="one scale spans the whole batch and sequence",
+    learns=("b", "peepholes"),
+)
+@forwards(to=lstm)
+def dynamic_quantize_lstm(
+    ctx: Context,
+    x: Array,
+    w: Directions,
+    r: Directions,
+    b: Array | None,
+    sequence_lens: Array | None,
+    initial_h: Array | None,
+    initial_c: Array | None,
+    peepholes: Array | None,
+    w_scale: Array,
+    w_zero: Array,
+    r_scale: Array,
+    r_zero: Array,
+    **attributes: Any,
+) -> list[Array]:
+    """An LSTM whose two products quantise their input as they go."""
+    if any(x.shape[:1] != (len(w),) for x in (w_scale, w_zero, r_scale, r_zero)) or len(r) != len(w):
+        raise InvalidModel("each direction needs its weights, scales and zero points")
+    inputs, states = (
+        [_projection(ctx, *parts) for parts in zip(*weights, strict=True)]
+        for weights in ((w, w_scale, w_zero), (r, r_scale, r_zero))
+    )
+    return lstm(ctx, x, inputs, states, b, sequence_lens, initial_h, initial_c, peepholes, **attributes)

@@ -15,7 +15,7 @@ from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
-from onnx2jax.kernels.blockwise import blockwise_product, split_rows
+from onnx2jax.kernels.products import blockwise_product, split_rows
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 from onnx2jax.ops.quantised.quantisers import repeat_blocks
@@ -67,22 +67,20 @@ def matmul_n_bits(
     """`accuracy_level` is the least accuracy allowed for `a`, which we never lower."""
     _require_bits(bits)
     if weight_prepacked:
-        raise Unsupported(
-            "weights in a CUDA kernel's layout are not supported; export with weight_prepacked=0"
-        )
+        raise Unsupported("weights in a kernel's layout are not supported; export with weight_prepacked=0")
     if a.shape[-1:] != (K,):
         raise InvalidInput(f"the input's last axis must have K={K} items")
     if b is None or (b.size and scales is None):
         raise InvalidModel("it needs its weights and their scales")
     if not b.size:  # an omitted projection
-        y = jnp.zeros((*a.shape[:-1], N), a.dtype)
+        y: Array = jnp.zeros((*a.shape[:-1], N), a.dtype)
         return y if bias is None else y + bias
     blocks = -(-K // max(block_size, 1))
     if b.shape[0] * 8 != blocks * block_size * bits or scales.shape[0] != blocks:
         raise InvalidModel(f"the weights or scales are not {blocks} blocks of {block_size} for each feature")
     scales = products.ordered_after(ctx, as_float(jnp, scales), a)
     if zero_points is None:
-        zeros = jnp.full((blocks, 1), 2 ** (bits - 1), np.float32)
+        zeros: Array = jnp.full((blocks, 1), 2 ** (bits - 1), np.float32)
     else:
         zeros = as_float(jnp, zero_points) if is_float(zero_points.dtype) else split_rows(zero_points, bits)
     if g_idx is None:

@@ -13,24 +13,19 @@ import numpy as np
 from onnx2jax.core.axes import normalise, normalise_all
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Along, Axes, from_axis_on, leading, working_across
 from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.tagged import (
-    Permutable,
-    PermutableCodes,
-    as_stored,
-    channels_first,
-    permuted,
-    untagged,
-)
+from onnx2jax.core.tagged import Permutable, PermutableCodes, as_stored, channels_first, permuted, untagged
 from onnx2jax.core.values import Array, Codes, Single
-from onnx2jax.core.windows import Ints
-from onnx2jax.errors import InvalidModel
+from onnx2jax.errors import InvalidModel, Unsupported
 from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.nn import pooling
 from onnx2jax.ops.quantised.codes import as_float, dequantised, divide, encode, in_steps, single
 from onnx2jax.ops.tensor.shape import joining
+
+Zero = Single | None
 
 
 def _zero(zero_point: Array | None) -> Array:
@@ -39,7 +34,10 @@ def _zero(zero_point: Array | None) -> Array:
 
 def _code_type(*likes: Array | None) -> np.dtype:
     """All codes and zero points of one of these operators have the same type."""
-    return next(x.dtype for x in likes if x is not None and not is_carried(x))
+    types = [x.dtype for x in likes if x is not None and not is_carried(x)]
+    if not types:
+        raise Unsupported("after a quantiser, only a zero point tells int8 from uint8; give it one")
+    return types[0]
 
 
 def _quantised(y: Array, scale: Array, zero: Array | None, dtype: np.dtype, carried: int) -> Array:
@@ -51,12 +49,12 @@ def qlinear_add(
     ctx: Context,
     a: Codes,
     a_scale: Single,
-    a_zero: Single | None,
+    a_zero: Zero,
     b: Codes,
     b_scale: Single,
-    b_zero: Single | None,
+    b_zero: Zero,
     y_scale: Single,
-    y_zero: Single | None = None,
+    y_zero: Zero = None,
 ) -> Array:
     a_ratio, b_ratio = (divide(jnp, single(scale), single(y_scale)) for scale in (a_scale, b_scale))
     fixed = _zero(y_zero) - (a_ratio * _zero(a_zero) + b_ratio * _zero(b_zero))
@@ -69,12 +67,12 @@ def qlinear_mul(
     ctx: Context,
     a: Codes,
     a_scale: Single,
-    a_zero: Single | None,
+    a_zero: Zero,
     b: Codes,
     b_scale: Single,
-    b_zero: Single | None,
+    b_zero: Zero,
     y_scale: Single,
-    y_zero: Single | None = None,
+    y_zero: Zero = None,
 ) -> Array:
     steps = in_steps(jnp, dequantised(a, a_scale, a_zero) * dequantised(b, b_scale, b_zero), single(y_scale))
     return encode(jnp, steps + _zero(y_zero), None, _code_type(y_zero, a_zero, b_zero, a, b), ctx.carried)
@@ -82,12 +80,7 @@ def qlinear_mul(
 
 @op("QLinearSigmoid", domain=MICROSOFT, elementwise=True, gives_codes=True)
 def qlinear_sigmoid(
-    ctx: Context,
-    x: Codes,
-    x_scale: Single,
-    x_zero: Single | None,
-    y_scale: Single,
-    y_zero: Single | None = None,
+    ctx: Context, x: Codes, x_scale: Single, x_zero: Zero, y_scale: Single, y_zero: Zero = None
 ) -> Array:
     y = activations.sigmoid(dequantised(x, x_scale, x_zero))
     return _quantised(y, y_scale, y_zero, _code_type(y_zero, x_zero, x), ctx.carried)
@@ -98,9 +91,9 @@ def qlinear_leaky_relu(
     ctx: Context,
     x: Codes,
     x_scale: Single,
-    x_zero: Single | None,
+    x_zero: Zero,
     y_scale: Single,
-    y_zero: Single | None = None,
+    y_zero: Zero = None,
     *,
     alpha: float = 0.01,
 ) -> Array:
@@ -134,11 +127,13 @@ def qlinear_where(
 def qlinear_concat(
     ctx: Context, y_scale: Single, y_zero: Single, *triples: PermutableCodes | None, axis: int
 ) -> Permutable:
-    if not triples or len(triples) % 3 or any(x is None for x in (*triples[::3], *triples[1::3])):
+    inputs = [x for x in triples[::3] if x is not None]
+    scales = [untagged(x) for x in triples[1::3] if x is not None]
+    if not triples or not len(triples) == 3 * len(inputs) == 3 * len(scales):
         raise InvalidModel("each input needs its scale and zero point")
-    axes = as_stored(triples[0])[1]
-    stored = [untagged(permuted(x, np.argsort(axes).tolist())) for x in triples[::3]]
-    parts = list(map(dequantised, stored, triples[1::3], triples[2::3]))
+    axes = as_stored(inputs[0])[1]
+    stored = [untagged(permuted(x, np.argsort(axes).tolist())) for x in inputs]
+    parts = list(map(dequantised, stored, scales, [untagged(zero) for zero in triples[2::3]]))
     y = jnp.concatenate(parts, axes[normalise(axis, len(axes))])
     return permuted(_quantised(y, y_scale, y_zero, y_zero.dtype, ctx.carried), axes)
 
@@ -147,7 +142,7 @@ def _softmax_axes(call: Call) -> Axes | None:
     return Along()(call) if call.get("opset") >= 13 else from_axis_on()(call)
 
 
-def pool_axes(call: Call) -> Axes | None:
+def _pool_axes(call: Call) -> Axes | None:
     first = 1 if call.get("channels_last") else 2
     return working_across(call, range(first, first + call.rank("x") - 2))
 
@@ -157,7 +152,7 @@ def qlinear_softmax(
     ctx: Context,
     x: Codes,
     x_scale: Single,
-    x_zero: Single | None,
+    x_zero: Zero,
     y_scale: Single,
     y_zero: Single,
     *,
@@ -171,44 +166,29 @@ def qlinear_softmax(
     return encode(jnp, y * steps_in_one, _zero(y_zero), y_zero.dtype, ctx.carried)
 
 
-def _in_layout(y: Array, axes: Sequence[int], channels_last: int) -> Array:
-    y = permuted(y, axes)
+def _in_layout(y: Permutable, channels_last: int) -> Permutable:
     return permuted(y, (0, *range(2, y.ndim), 1)) if channels_last else y
 
 
-@op("QLinearAveragePool", domain=MICROSOFT, gives_codes=True, axes=pool_axes)
+@op("QLinearAveragePool", domain=MICROSOFT, gives_codes=True, axes=_pool_axes)
+@forwards(to=pooling.average_pool)
 def qlinear_average_pool(
     ctx: Context,
     x: PermutableCodes,
     x_scale: Single,
-    x_zero: Single | None,
+    x_zero: Zero,
     y_scale: Single,
-    y_zero: Single | None = None,
+    y_zero: Zero = None,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = None,
-    strides: Ints = None,
+    **geometry: Any,
 ) -> Permutable:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
-    pooled = pooling.average_pool(
-        ctx,
-        permuted(dequantised(stored, x_scale, x_zero), axes),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
-    y, axes = as_stored(pooled)
+    real = permuted(dequantised(stored, x_scale, x_zero), axes)
+    y, axes = as_stored(pooling.average_pool(ctx, real, **geometry))
     steps = in_steps(jnp, y, single(y_scale)) + _zero(y_zero)
-    return _in_layout(
-        encode(jnp, steps, None, _code_type(y_zero, x_zero, x), ctx.carried), axes, channels_last
-    )
+    y = encode(jnp, steps, None, _code_type(y_zero, x_zero, stored), ctx.carried)
+    return _in_layout(permuted(y, axes), channels_last)
 
 
 def _mean_axes(call: Call) -> Axes | None:
@@ -220,9 +200,9 @@ def qlinear_reduce_mean(
     ctx: Context,
     x: Codes,
     x_scale: Single,
-    x_zero: Single | None,
+    x_zero: Zero,
     y_scale: Single,
-    y_zero: Single | None = None,
+    y_zero: Zero = None,
     *,
     axes: Sequence[int],
     keepdims: int,
@@ -234,7 +214,7 @@ def qlinear_reduce_mean(
     return encode(jnp, steps, _zero(y_zero), _code_type(y_zero, x_zero, x), ctx.carried)
 
 
-@op("QLinearGlobalAveragePool", domain=MICROSOFT, gives_codes=True, axes=pool_axes)
+@op("QLinearGlobalAveragePool", domain=MICROSOFT, gives_codes=True, axes=_pool_axes)
 def qlinear_global_average_pool(
     ctx: Context,
     x: PermutableCodes,
@@ -247,23 +227,10 @@ def qlinear_global_average_pool(
 ) -> Permutable:
     stored, axes = as_stored(channels_first(x) if channels_last else x)
     y = qlinear_reduce_mean(ctx, stored, x_scale, x_zero, y_scale, y_zero, axes=axes[2:], keepdims=1)
-    return _in_layout(y, axes, channels_last)
+    return _in_layout(permuted(y, axes), channels_last)
 
 
 @op("NhwcMaxPool", domain=MICROSOFT, axes=leading(1), selects=("x",))
-def nhwc_max_pool(
-    ctx: Context,
-    x: Permutable,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Permutable:
-    geometry: Any = {"dilations": dilations, "pads": pads, "strides": strides}
-    y = pooling.max_pool(
-        ctx, channels_first(x), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, **geometry
-    )[0]
-    return _in_layout(*as_stored(y), channels_last=1)
+@forwards(to=pooling.PoolGeometry)
+def nhwc_max_pool(ctx: Context, x: Permutable, **geometry: Any) -> Permutable:
+    return _in_layout(pooling.max_pool(ctx, channels_first(x), **geometry)[0], channels_last=1)

@@ -78,32 +78,23 @@ def causal_conv_with_state(
     weight: Array,
     bias: Array | None = None,
     past_state: Array | None = None,
-    **attributes: Any,
+    **options: Any,
 ) -> list[Array]:
     if ctx.wants(2):
         raise Unsupported("the output state_update is not supported")
-    return [*stateful.causal_conv_with_state(x, weight, bias, past_state, **attributes), None]
+    return stateful.causal_conv_with_state(x, weight, bias, past_state, **options)
 
 
 def _pack_channels_last_kernel(
     xp: Namespace, ctx: Context, w: Array, *, group: int = 1, strides: Ints = None, dilations: Ints = None
-) -> Any:
+) -> Filters:
     return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), group=group, strides=strides, dilations=dilations)
 
 
+_NhwcFilters = Annotated[Filters, PackedBy(_pack_channels_last_kernel)]
+
+
 @op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)}, axes=leading(1), learns=("w", "b"))
-def nhwc_conv(
-    ctx: Context,
-    x: Array,
-    w: Annotated[Filters, PackedBy(_pack_channels_last_kernel)],
-    b: Array | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Array:
-    geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    return channels_last(conv.conv(ctx, channels_first(x), w, b, auto_pad=auto_pad, group=group, **geometry))
+@forwards(to=conv.Geometry)
+def nhwc_conv(ctx: Context, x: Array, w: _NhwcFilters, b: Array | None = None, **geometry: Any) -> Array:
+    return channels_last(conv.conv(ctx, channels_first(x), w, b, **geometry))

@@ -1,6 +1,6 @@
 """Softmax attention and rotary embeddings. Tensors with heads are `[batch, heads, sequence, size]`."""
 
-from typing import Any
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,21 +35,17 @@ def merge_heads(x: Array) -> Array:
 class Heads:
     """Attention by heads, in float32 or wider. There may be fewer key and value heads than query heads."""
 
-    def __init__(
-        self, ctx: Context, query: Array, key: Array, value: Array, scale: float | None, **scoring: Any
-    ) -> None:
-        if query.shape[3] == 0 and scale is None:
+    def __init__(self, ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> None:
+        if query.shape[3] == 0 and scoring.scale is None:
             raise InvalidInput("the heads are empty")
-        if any(not x.shape[1] or query.shape[1] % x.shape[1] for x in (key, value)):
-            raise InvalidInput(
-                f"{query.shape[1]} query heads do not share {key.shape[1]} key and value heads evenly"
-            )
-        if scoring.get("bias") is not None:
-            scoring["bias"] = jnp.broadcast_to(scoring["bias"], (*query.shape[:3], key.shape[2]))
-        self.ctx, self.dtype = ctx, query.dtype
+        heads, shared = query.shape[1], key.shape[1]
+        if any(not x.shape[1] or heads % x.shape[1] for x in (key, value)):
+            raise InvalidInput(f"{heads} query heads do not share {shared} key and value heads evenly")
+        if scoring.bias is not None:
+            scoring = replace(scoring, bias=jnp.broadcast_to(scoring.bias, (*query.shape[:3], key.shape[2])))
+        self.ctx, self.dtype, self.scoring = ctx, query.dtype, scoring
         working = jnp.promote_types(query.dtype, np.float32)
         self.query, self.key, self.value = (x.astype(working) for x in (query, key.mT, value))
-        self.scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, **scoring)
 
     def output(self) -> Array:
         return attend(self.ctx, self.query, self.key, self.value, self.scoring).astype(self.dtype)
@@ -58,7 +54,7 @@ class Heads:
         return scores_of(self.ctx, self.query, self.key, self.scoring)
 
 
-def _bias_and_mask(given: Array | None, keys: Any) -> tuple[Array | None, Array | None]:
+def _bias_and_mask(given: Array | None, keys: int) -> tuple[Array | None, Array | None]:
     """Keys past the end of a short `attn_mask` are hidden."""
     if given is None:
         return None, None
@@ -105,7 +101,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
-) -> list[Array]:
+) -> list[Array | None]:
     if (past_key is None) != (past_value is None) or (past_key is not None and nonpad_kv_seqlen is not None):
         raise InvalidModel("past_key and past_value go together, and not with nonpad_kv_seqlen")
     if qk_matmul_output_mode not in range(4):
@@ -117,14 +113,11 @@ def attention(
         offset = past_key.shape[2]
     bias, mask = _bias_and_mask(attn_mask, key.shape[2])
     start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - query.shape[2]
-    band = Band(start, left_window_size, 0 if is_causal else right_window_size)
-    hiding = {
-        "mask": mask,
-        "band": band if max(band.left, band.right) >= 0 else None,
-        "lengths": nonpad_kv_seqlen,
-    }
+    left, right = left_window_size, 0 if is_causal else right_window_size
+    band = Band(start, left, right) if max(left, right) >= 0 else None
     least = available(jnp, softmax_precision or np.float32)  # it can only widen
-    heads = Heads(ctx, query, key, value, scale, softcap=softcap, bias=bias, softmax_type=least, **hiding)
+    scoring = Scoring(scale, softcap, bias, mask, band, lengths=nonpad_kv_seqlen, softmax_type=least)
+    heads = Heads(ctx, query, key, value, scoring)
     scores = heads.scores()[qk_matmul_output_mode].astype(q.dtype) if ctx.wants(3) else None
     return [merge_heads(heads.output()) if q.ndim == 3 else heads.output(), key, value, scores]
 
@@ -196,7 +189,7 @@ def flex_attention(
     score_mod: Subgraph | None = None,
     softmax_precision: int | None = None,
 ) -> Array:
-    heads = Heads(ctx, q, k, v, scale)
+    heads = Heads(ctx, q, k, v, Scoring(scale))
     scores = heads.scores().scaled
     stated = _modified(scores.astype(available(jnp, softmax_precision or scores.dtype)), score_mod)
     weights = masked_softmax(stated.astype(jnp.promote_types(stated.dtype, scores.dtype)))

@@ -27,7 +27,8 @@ def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
+    """For an operator that cannot have the `upcast` trait, as its statistics go out in float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
@@ -53,12 +54,7 @@ def _batch_normalization_axes(call: Call) -> Axes | None:
     return working_across(call, range(1, min(1 + call.rank("scale"), call.rank("x"))))
 
 
-@op(
-    "BatchNormalization",
-    upcast=True,
-    axes=_batch_normalization_axes,
-    learns=("scale", "bias"),
-)
+@op("BatchNormalization", upcast=True, axes=_batch_normalization_axes, learns=("scale", "bias"))
 def batch_normalization(
     ctx: Context,
     x: Permutable,
@@ -82,9 +78,8 @@ def batch_normalization(
     if is_training(ctx.outputs, training_mode):
         over = [axis for axis in axes if axis != channel] if spatial else [0]
         batch = [m.reshape(mean.shape) for m in moments(stored, over)]
-        running = [
-            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch, strict=True)
-        ]
+        pairs = zip((mean, variance), batch, strict=True)
+        running = [old * momentum + new * (1 - momentum) for old, new in pairs]
         mean, variance = batch
         running += [mean, jax.lax.rsqrt(variance + epsilon)]
     terms = [term.astype(x.dtype) for term in (scale, bias, mean, variance)]
@@ -92,13 +87,7 @@ def batch_normalization(
     return [permuted((stored - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, axes), *running]
 
 
-@op(
-    "InstanceNormalization",
-    upcast=True,
-    ranks={"x": at_least(2)},
-    axes=leading(1),
-    learns=("scale", "bias"),
-)
+@op("InstanceNormalization", upcast=True, ranks={"x": at_least(2)}, axes=leading(1), learns=("scale", "bias"))
 def instance_normalization(x: Permutable, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Permutable:
     stored, axes = as_stored(x)
     mean, variance = moments(stored, axes[2:])
@@ -117,7 +106,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[Array]:
     """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
-    wide = _widened(x)
+    wide = widened(x)
     mean, variance = moments(wide, _trailing(x, axis))
     inverse = jax.lax.rsqrt(variance + epsilon)
     y = (wide - mean) * inverse * scale
@@ -129,7 +118,7 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Array]:
-    wide = _widened(x)
+    wide = widened(x)
     inverse = jax.lax.rsqrt(jnp.square(wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
     return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
 

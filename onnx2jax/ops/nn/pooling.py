@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from onnx2jax.core.axes import spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
@@ -24,21 +25,35 @@ from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.math.reductions import mean_over
 
 
-def rounded_up(window: Window, sizes: Sequence[Any], ceil_mode: int) -> Window:
-    """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
+@dataclass(frozen=True, kw_only=True)
+class PoolGeometry:
+    """The attributes that all pools share."""
 
-    Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.
-    """
-    pads = []
-    for size, (before, after), extent, stride in zip(
-        sizes, window.pads, window.extents, window.strides, strict=True
-    ):
-        span = size + before + after - extent
-        if ceil_mode or (not is_symbolic(span) and -stride < span < 0):
-            last = jax.core.min_dim(-(-span // stride), (size + before - 1) // stride)
-            after = last * stride + extent - size - before
-        pads.append((before, after))
-    return replace(window, pads=tuple(pads))
+    kernel_shape: Sequence[int]
+    auto_pad: str = "NOTSET"
+    ceil_mode: int = 0
+    dilations: Ints = None
+    pads: Ints = None
+    strides: Ints = None
+
+    def declared(self, x: Permutable) -> Window:
+        window = Window.of(self.kernel_shape, self.strides, self.dilations, self.pads)
+        return window.auto_padded(x.shape[2:], self.auto_pad)
+
+    def window(self, x: Permutable) -> Window:
+        """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
+
+        Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.
+        """
+        window, pads = self.declared(x), []
+        axes = zip(x.shape[2:], window.pads, window.extents, window.strides, strict=True)
+        for size, (before, after), extent, stride in axes:
+            span = size + before + after - extent
+            if self.ceil_mode or (not is_symbolic(span) and -stride < span < 0):
+                last = jax.core.min_dim(-(-span // stride), (size + before - 1) // stride)
+                after = last * stride + extent - size - before
+            pads.append((before, after))
+        return replace(window, pads=tuple(pads))
 
 
 def _max_pool_axes(call: Call) -> Axes | None:
@@ -50,34 +65,20 @@ def _global_axes(call: Call) -> Axes:
 
 
 @op("MaxPool", axes=_max_pool_axes, selects=("x",))
-def max_pool(
-    ctx: Context,
-    x: Permutable,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    storage_order: int = 0,
-    strides: Ints = None,
-) -> list[Permutable]:
-    window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
-    window = rounded_up(window, x.shape[2:], ceil_mode)
+@forwards(to=PoolGeometry)
+def max_pool(ctx: Context, x: Permutable, *, storage_order: int = 0, **given: Any) -> list[Permutable]:
+    window = PoolGeometry(**given).window(x)
     stored, axes = as_stored(x)
     y = permuted(pool(ctx, stored, axes[2:], window, MAXIMUM), axes)
-    return [y, _max_indices(untagged(x), untagged(y), window, storage_order) if ctx.wants(1) else None]
+    return [y, _max_indices(untagged(x), untagged(y), window, storage_order)] if ctx.wants(1) else [y]
 
 
 def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Array:
     """Flat over the whole tensor; of equal items, the first."""
     spatial = range(2, x.ndim)
-    flat = jnp.arange(x.size, dtype=int64())
-    flat = (
-        flat.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial[::-1])
-        if storage_order
-        else flat.reshape(x.shape)
-    )
+    flat = jnp.arange(x.size, dtype=int64()).reshape(x.shape)
+    if storage_order:  # column-major over the spatial axes
+        flat = flat.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial[::-1])
     found = jnp.full(y.shape, -1, flat.dtype)
     for items, indices in zip(window.taps(x, spatial), window.taps(flat, spatial, -1), strict=True):
         found = jnp.where((found < 0) & ((items == y) | jnp.isnan(items)), indices, found)
@@ -85,20 +86,10 @@ def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Arra
 
 
 @op("AveragePool", upcast=True, axes=leading(2), divides=True)
-def average_pool(
-    ctx: Context,
-    x: Permutable,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Permutable:
-    declared = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
-    window = rounded_up(declared, x.shape[2:], ceil_mode)
+@forwards(to=PoolGeometry)
+def average_pool(ctx: Context, x: Permutable, *, count_include_pad: int = 0, **given: Any) -> Permutable:
+    geometry = PoolGeometry(**given)
+    declared, window = geometry.declared(x), geometry.window(x)
     stored, axes = as_stored(x)
     total, count = pool(ctx, stored, axes[2:], window, SUM), 1
     for index, axis in enumerate(axes[2:]):
@@ -117,22 +108,10 @@ def _lp_root(total: Array, p: int) -> Array:
 
 
 @op("LpPool", upcast=True, axes=leading(2))
-def lp_pool(
-    ctx: Context,
-    x: Permutable,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: int = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Permutable:
-    window = Window.of(kernel_shape, strides, dilations, pads).auto_padded(x.shape[2:], auto_pad)
-    window = rounded_up(window, x.shape[2:], ceil_mode)
+@forwards(to=PoolGeometry)
+def lp_pool(ctx: Context, x: Permutable, *, p: int = 2, **given: Any) -> Permutable:
     stored, axes = as_stored(x)
-    total = pool(ctx, jnp.abs(stored) ** p, axes[2:], window, SUM)
+    total = pool(ctx, jnp.abs(stored) ** p, axes[2:], PoolGeometry(**given).window(x), SUM)
     return permuted(_lp_root(total, p), axes)
 
 
@@ -167,8 +146,6 @@ def max_unpool(
     window = Window.of(kernel_shape, strides, None, pads)
     window.require_axes(x.shape[2:])
     geometry = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
-    shape = output_shape or (
-        *x.shape[:2],
-        *((n - 1) * stride + size - sum(pad) for n, stride, size, pad in geometry),
-    )
+    sizes = [(n - 1) * stride + size - sum(pad) for n, stride, size, pad in geometry]
+    shape = output_shape or [*x.shape[:2], *sizes]
     return jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)

@@ -21,22 +21,16 @@ from onnx2jax.ops.tensor.indexing import reversed_within
 
 State = tuple[Array, ...]
 Cell = Callable[[State, Array], State]
-Activation = Callable[[Array], Array]
 
-# Each with the defaults of the parameters that it takes from activation_alpha and activation_beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
-    "relu": (activations.relu, {}),
-    "tanh": (jnp.tanh, {}),
-    "sigmoid": (activations.sigmoid, {}),
-    "softsign": (activations.softsign, {}),
-    "softplus": (activations.softplus, {}),
-    "elu": (activations.elu, {"alpha": 1.0}),
-    "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1.0}),
-    "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
-    "scaledtanh": (lambda x, alpha, beta: alpha * jnp.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
-}
+_ACTIVATIONS = {name.lower(): function for name, function in activations.BY_NAME.items()}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Stands for a quantised matrix of gates: its shape, and the product with it."""
+
+    shape: tuple[int, ...]
+    apply: Callable[[Array], Array]
 
 
 def require_directions(w: Array) -> None:
@@ -51,6 +45,7 @@ def pack_gates(xp: Namespace, ctx: Context, w: Array) -> tuple[Array, ...]:
 
 
 Gates = Annotated[tuple[Array, ...], PackedBy(pack_gates)]
+LstmGates = Annotated[Sequence[Array | Projection], PackedBy(pack_gates)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,17 +67,17 @@ class Layer:
             raise InvalidModel(f"there is no direction {self.direction!r}")
         return directions[self.direction]
 
-    def functions(self, index: int, *defaults: str) -> list[Activation]:
+    def functions(self, index: int, *defaults: str) -> list[products.Activation]:
         """The activations of one direction."""
         parameters = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
-        bound: list[Activation] = []
+        bound: list[products.Activation] = []
         for name in self.activations or defaults * 2:
             if name.lower() not in _ACTIVATIONS:
                 raise InvalidModel(f"there is no activation {name!r}")
-            function, wanted = _ACTIVATIONS[name.lower()]
-            bound.append(
-                partial(function, **{key: next(parameters[key], value) for key, value in wanted.items()})
-            )
+            function = _ACTIVATIONS[name.lower()]
+            # Only ScaledTanh has no defaults of its own.
+            wanted = {key: 1.0 if x is None else x for key, x in activations.parameters_of(function).items()}
+            bound.append(partial(function, **{key: next(parameters[key], x) for key, x in wanted.items()}))
         if len(bound) < len(self.reversals) * len(defaults):
             raise InvalidModel(f"activations must name {len(defaults)} functions for each direction")
         return bound[index * len(defaults) : (index + 1) * len(defaults)]
@@ -94,27 +89,22 @@ class Layer:
         self,
         ctx: Context,
         x: Array,
-        weights: tuple[Sequence[Array], Sequence[Array]],
+        w: Sequence[Array | Projection],
+        r: Sequence[Array | Projection],
         lengths: Array | None,
         initial: Sequence[Array | None],
         make_cell: Callable[[int], tuple[Cell, Array | None]],
     ) -> list[Array]:
         """`make_cell` gives a direction's cell, and the bias that goes with its input's projection."""
-        w, r = weights
         hidden = r[0].shape[0]
-        if (
-            x.ndim != 3
-            or not len(w) == len(r) == len(self.reversals)
-            or self.hidden_size not in (None, hidden)
-        ):
+        fits = len(w) == len(r) == len(self.reversals) and self.hidden_size in (None, hidden)
+        if x.ndim != 3 or not fits:
             raise InvalidInput("the input's rank, the direction or hidden_size does not fit the weights")
         x = x.swapaxes(0, 1) if self.layout else x
         zeros = jnp.zeros((len(w), x.shape[1], hidden), x.dtype)
         starts = [zeros if h is None else h.swapaxes(0, 1) if self.layout else h for h in initial]
         if any(h.shape != zeros.shape for h in starts):
-            raise InvalidInput(
-                f"an initial state must hold {list(zeros.shape)} directions, sequences and units"
-            )
+            raise InvalidInput(f"an initial state must hold {list(zeros.shape)} directions, sequences, units")
         results = []
         for index, reverse in enumerate(self.reversals):
             cell, bias = make_cell(index)
@@ -125,9 +115,8 @@ class Layer:
         return [y.transpose(2, 0, 1, 3), *(h.swapaxes(0, 1) for h in finals)] if self.layout else [y, *finals]
 
 
-def _times(ctx: Context, x: Array, w: Any) -> Array:
-    """A quantised matrix is a function that multiplies by it."""
-    return w(x) if callable(w) else products.dense(ctx, x, w)
+def _times(ctx: Context, x: Array, w: Array | Projection) -> Array:
+    return w.apply(x) if isinstance(w, Projection) else products.dense(ctx, x, w)
 
 
 def _sweep(cell: Cell, state: State, frames: Array, lengths: Array | None, reverse: bool) -> list[Array]:
@@ -160,9 +149,9 @@ def scan_cell(
     return flow.scan(step, state, (frames, active), reverse=reverse)
 
 
-def _biases(b: Array | None, index: int) -> list[Any]:
-    """The input's bias and the recurrence's."""
-    return [None, None] if b is None else jnp.split(b[index], 2)
+def _summed_biases(b: Array | None, index: int) -> Array | None:
+    """The input's bias plus the recurrence's."""
+    return None if b is None else jnp.add(*jnp.split(b[index], 2))
 
 
 def recurrent_axes(call: Call) -> Axes:
@@ -191,9 +180,9 @@ def rnn(
         def cell(state: State, frame: Array) -> State:
             return (f(layer.clipped(frame + products.dense(ctx, state[0], r[index]))),)
 
-        return cell, None if b is None else sum(_biases(b, index))
+        return cell, _summed_biases(b, index)
 
-    return layer.run(ctx, x, (w, r), sequence_lens, [initial_h], make_cell)
+    return layer.run(ctx, x, w, r, sequence_lens, [initial_h], make_cell)
 
 
 @op("GRU", upcast=True, axes=recurrent_axes, learns=("w", "r", "b"))
@@ -214,8 +203,8 @@ def gru(
 
     def make_cell(index: int) -> tuple[Cell, Array | None]:
         f, g = layer.functions(index, "sigmoid", "tanh")
-        input_bias, state_bias = _biases(b, index)
-        state_bias = jnp.zeros(r[index].shape[1], x.dtype) if b is None else state_bias
+        zeros = jnp.zeros(r[index].shape[1], x.dtype)
+        input_bias, state_bias = (None, zeros) if b is None else jnp.split(b[index], 2)
         # With the reset applied first, the candidate needs a product of its own.
         first, second = (r[index], None) if linear_before_reset else jnp.split(r[index], [split], 1)
 
@@ -224,14 +213,14 @@ def gru(
             recurrent = products.dense(ctx, h, first) + state_bias[: first.shape[1]]
             update, reset = jnp.split(f(layer.clipped(frame[:, :split] + recurrent[:, :split])), 2, 1)
             if second is None:
-                memory = reset * recurrent[:, split:]
+                memory: Array = reset * recurrent[:, split:]
             else:
                 memory = products.dense(ctx, reset * h, second) + state_bias[split:]
             return ((1 - update) * g(layer.clipped(frame[:, split:] + memory)) + update * h,)
 
         return cell, input_bias
 
-    return layer.run(ctx, x, (w, r), sequence_lens, [initial_h], make_cell)
+    return layer.run(ctx, x, w, r, sequence_lens, [initial_h], make_cell)
 
 
 @op("LSTM", upcast=True, axes=recurrent_axes, learns=("w", "r", "b", "peepholes"))
@@ -239,8 +228,8 @@ def gru(
 def lstm(
     ctx: Context,
     x: Array,
-    w: Gates,
-    r: Gates,
+    w: LstmGates,
+    r: LstmGates,
     b: Array | None = None,
     sequence_lens: Array | None = None,
     initial_h: Array | None = None,
@@ -256,19 +245,17 @@ def lstm(
         f, g, squash = layer.functions(index, "sigmoid", "tanh", "tanh")
 
         def gate(total: Array, which: int, c: Array) -> Array:
-            return f(
-                layer.clipped(
-                    total if peepholes is None else total + jnp.split(peepholes[index], 3)[which] * c
-                )
-            )
+            total = total if peepholes is None else total + jnp.split(peepholes[index], 3)[which] * c
+            return f(layer.clipped(total))
 
         def cell(state: State, frame: Array) -> State:
             h, c = state
             i, o, forget, candidate = jnp.split(frame + _times(ctx, h, r[index]), 4, 1)
-            i = gate(i, 0, c)
-            c = (1 - i if input_forget else gate(forget, 2, c)) * c + i * g(layer.clipped(candidate))
+            admitted = gate(i, 0, c)
+            kept = 1 - admitted if input_forget else gate(forget, 2, c)
+            c = kept * c + admitted * g(layer.clipped(candidate))
             return gate(o, 1, c) * squash(c), c
 
-        return cell, None if b is None else sum(_biases(b, index))
+        return cell, _summed_biases(b, index)
 
-    return layer.run(ctx, x, (w, r), sequence_lens, [initial_h, initial_c], make_cell)
+    return layer.run(ctx, x, w, r, sequence_lens, [initial_h, initial_c], make_cell)

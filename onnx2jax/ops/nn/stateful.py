@@ -1,6 +1,6 @@
 """Sequence mixers whose state has a fixed size: linear attention and causal convolution."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def require_rule(name: str, decay: Array | None, beta: Array | None) -> None:
         raise InvalidModel(f"the update_rule {name!r} does not fit the decay and beta that are given")
 
 
-def _by_token(x: Array, heads: int, dtype: Any) -> Array:
+def _by_token(x: Array, heads: int, dtype: np.dtype) -> Array:
     """`[batch, time, heads * size]` as `[time, batch, heads, size]`."""
     if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
         raise InvalidInput(f"a tensor of shape {list(x.shape)} does not split into {heads} heads")
@@ -77,9 +77,7 @@ def attend_linearly(
     q, k, v = (_by_token(x, count, working) for x, count in zip((query, key, value), counts, strict=True))
     (query_heads, key_heads, heads), (length, batch, _, width) = counts, k.shape
     if heads % key_heads or (query_heads % heads and heads % query_heads):
-        raise InvalidModel(
-            f"{query_heads} query, {key_heads} key and {heads} value heads do not group evenly"
-        )
+        raise InvalidModel(f"{list(counts)} query, key and value heads do not group evenly")
     if not width or q.shape[3] != width:
         raise InvalidInput("the heads of the query and the key must have the same size, of 1 or more")
     readers = max(query_heads, heads)
@@ -92,7 +90,7 @@ def attend_linearly(
     if initial.shape != shape:
         raise InvalidInput(f"past_state must have the shape {list(shape)}")
 
-    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array | None]]:
         q, k, v, gate, rate = token
         state = state if gate is None else state * gate[..., None]
         v = v if rate is None else rate * (v - products.einsum(ctx, "bhk,bhkv->bhv", k, state))
@@ -101,11 +99,8 @@ def attend_linearly(
 
     final, (y, states) = flow.scan(step, initial.astype(working), (q, k, v, gates, rates))
     y = y.swapaxes(0, 1).reshape(batch, length, heads * y.shape[3] * y.shape[4])
-    return [
-        y.astype(query.dtype),
-        final.astype(initial.dtype),
-        states.swapaxes(0, 1) if ctx.wants(2) else None,
-    ]
+    outputs = [y.astype(query.dtype), final.astype(initial.dtype)]
+    return [*outputs, states.swapaxes(0, 1)] if ctx.wants(2) else outputs
 
 
 @op("CausalConvWithState", since=27, upcast=True, axes=leading(1, "past_state"), learns=("weight", "bias"))
@@ -127,6 +122,7 @@ def causal_conv_with_state(
     if past_state is not None and past_state.shape != shape:
         raise InvalidInput(f"past_state must have the shape {list(shape)}")
     whole = jnp.concatenate([jnp.zeros(shape, x.dtype) if past_state is None else past_state, x], 2)
-    y = sum(whole[:, :, tap * dilation : tap * dilation + length] * weight[:, :, tap] for tap in range(size))
+    taps = (whole[:, :, tap * dilation : tap * dilation + length] * weight[:, :, tap] for tap in range(size))
+    y = functools.reduce(jnp.add, taps)
     y = y if bias is None else y + bias[:, None]
     return [y if activation == "none" else jax.nn.silu(y), whole[:, :, length:]]

@@ -1,19 +1,25 @@
-"""The operators of ai.onnx.preview.training: one step of an optimiser, and Gradient."""
+"""Training: one step of an optimiser, Gradient, and the classification losses."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Subgraph
+from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
+from onnx2jax.core.rounding import quotient
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Array, traced
-from onnx2jax.errors import InvalidModel
+from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.ops.math.activations import log_softmax
 from onnx2jax.ops.math.arithmetic import root
+from onnx2jax.ops.tensor.indexing import checked
 
 TRAINING = "ai.onnx.preview.training"
+_WHOLE_BATCH = "a loss may be summed or averaged over the whole batch"
 
 
 def _each_tensor(update: Callable[..., Sequence[Array]], inputs: Sequence[Array], kinds: int) -> list[Array]:
@@ -62,11 +68,7 @@ def adam(
         gradient = gradient + norm_coefficient * x
         mean = alpha * mean + (1 - alpha) * gradient
         squares = beta * squares + (1 - beta) * gradient * gradient
-        return [
-            (1 - norm_coefficient_post) * (x - rate * mean / (root(squares) + epsilon)),
-            mean,
-            squares,
-        ]
+        return [(1 - norm_coefficient_post) * (x - rate * mean / (root(squares) + epsilon)), mean, squares]
 
     return _each_tensor(update, inputs, 4)
 
@@ -96,3 +98,36 @@ def gradient(
         return traced(untagged(body(*variables, *inputs[len(xs) :])[0])).sum()
 
     return list(jax.grad(total, tuple(range(len(xs))))(*inputs[: len(xs)]))
+
+
+@op("NegativeLogLikelihoodLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
+def negative_log_likelihood(
+    ctx: Context,
+    x: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Array:
+    if reduction not in ("none", "sum", "mean"):
+        raise InvalidModel(f"there is no reduction {reduction!r}")
+    if x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):
+        raise InvalidInput("the labels must have the scores' shape, without the class axis")
+    counted = jnp.ones(target.shape, bool) if ignore_index is None else target != ignore_index
+    labels = checked(jnp, ctx, jnp.where(counted, target, 0), x.shape[1])
+    weights = 1 if weight is None else jnp.take(weight, labels, mode="fill")
+    weights = jnp.where(counted, weights, 0).astype(x.dtype)
+    losses = weights * jnp.where(counted, -jnp.take_along_axis(x, labels[:, None], 1, mode="fill")[:, 0], 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else quotient(ctx, losses.sum(), weights.sum())
+
+
+@op("SoftmaxCrossEntropyLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
+@forwards(to=negative_log_likelihood)
+def softmax_cross_entropy(
+    ctx: Context, scores: Array, labels: Array, weights: Array | None = None, **options: Any
+) -> list[Array]:
+    logs = log_softmax(scores, axis=1)
+    return [negative_log_likelihood(ctx, logs, labels, weights, **options), logs]

@@ -1,7 +1,5 @@
 """Pack and Unpack: small codes side by side in storage words, least significant first."""
 
-from typing import Any
-
 import numpy as np
 import onnx
 
@@ -20,7 +18,7 @@ def split_words(xp: Namespace, words: Array, bits: int) -> Array:
     return fields.astype(np.uint8).reshape(*words.shape[:-1], words.shape[-1] * len(shifts))
 
 
-def _in_groups(xp: Namespace, x: Array, size: int, count: Any = None) -> Array:
+def _in_groups(xp: Namespace, x: Array, size: int, count: int | None = None) -> Array:
     """The last axis as `count` groups (by default, as many as it takes), filled up with zeros."""
     count = -(-x.shape[-1] // size) if count is None else count
     x = x[..., : count * size]
@@ -32,7 +30,7 @@ def _joined(x: Array) -> Array:
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
 
 
-def _join_bits(xp: Namespace, bits: Array, dtype: Any) -> Array:
+def _join_bits(xp: Namespace, bits: Array, dtype: np.dtype | type) -> Array:
     size = 8 * np.dtype(dtype).itemsize
     return xp.sum(_in_groups(xp, bits, size).astype(dtype) << np.arange(size, dtype=dtype), -1, dtype)
 

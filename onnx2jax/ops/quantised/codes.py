@@ -1,10 +1,8 @@
 """The arithmetic between real numbers and their quantised codes.
 
-An integer tensor carries no tangent. So `passes.quantisation` has quantisers give their codes as
-float32 (it sets `carried`), and every operator that reads codes takes them in either form.
+An integer tensor carries no tangent. So a pass sets `ctx.carried` on quantisers, which then give their codes
+as float32, and every operator that reads codes takes them in either form.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +44,7 @@ def rounded_product(xp: Namespace, a: Array, b: Array) -> Array:
 
 
 def encode(
-    xp: Namespace, steps: Array, zero_point: Array | None, dtype: Any, carried: int, saturate: int = 1
+    xp: Namespace, steps: Array, zero_point: Array | None, dtype: np.dtype, carried: int, saturate: int = 1
 ) -> Array:
     """The codes of values that are already divided by their scale. Saturated ones have no gradient."""
     zero = np.float32(0) if zero_point is None else as_float(xp, zero_point)

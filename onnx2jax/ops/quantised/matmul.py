@@ -10,35 +10,27 @@ from onnx2jax.core.labels import product_axes
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Codes, Holds, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.kernels.integer import (
-    Matrix,
-    exact_product,
-    is_byte,
-    pack_codes,
-    smooth_product,
-    summed_as_float,
-)
+from onnx2jax.kernels import integer
+from onnx2jax.kernels.integer import Matrix
 from onnx2jax.ops.quantised.codes import as_float, divide, encode, single
 
-PackedMatrix = Annotated[Matrix, Holds.CODES, PackedBy(pack_codes)]
+PackedMatrix = Annotated[Matrix, Holds.CODES, PackedBy(integer.pack_codes)]
 
 
-def per_row(parameter: Array | None) -> Array | None:
+def _per_row(parameter: Array) -> Array:
     """A scale or zero point of the left matrix, shaped to broadcast."""
-    if parameter is None or parameter.size == 1:
-        return None if parameter is None else parameter.reshape(())
     if parameter.ndim > 1 and parameter.shape[-1] != 1:
         raise InvalidModel(f"{list(parameter.shape)} is not the shape of one item for each row")
+    if parameter.size == 1:
+        return parameter.reshape(())
     return parameter[:, None] if parameter.ndim == 1 else parameter
 
 
-def per_column(parameter: Array | None) -> Array | None:
+def _per_column(parameter: Array) -> Array:
     """A scale or zero point of the right matrix, shaped to broadcast."""
-    if parameter is None or parameter.size == 1:
-        return None if parameter is None else parameter.reshape(())
     if parameter.ndim > 1 and parameter.shape[-2] != 1:
         raise InvalidModel(f"{list(parameter.shape)} is not the shape of one item for each column")
-    return parameter
+    return parameter.reshape(()) if parameter.size == 1 else parameter
 
 
 def product(
@@ -53,21 +45,22 @@ def product(
     """The exact int32 product plus an int32 `bias`; with a `scale`, times that, and differentiable."""
     if not a.ndim or a.shape[-1] != b.codes.shape[-2]:
         raise InvalidInput(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
-    operands = (a[None] if a.ndim == 1 else a, per_row(a_zero), b, per_column(b_zero))
+    a_zero = None if a_zero is None else _per_row(a_zero)
+    operands = a[None] if a.ndim == 1 else a, a_zero, b, None if b_zero is None else _per_column(b_zero)
+    given = (x for x in (a, a_zero, b.codes, b_zero) if x is not None)
+    exact = partial(integer.exact_product, ctx)
     if scale is None:
-        y = exact_product(ctx, *operands)
-    elif any(
-        x is not None and x.dtype.itemsize == 1 and not is_byte(x) for x in (a, a_zero, b.codes, b_zero)
-    ):
-        y = smooth_product(*operands) * scale  # float8
+        y = exact(*operands)
+    elif any(x.dtype.itemsize == 1 and not integer.is_byte(x) for x in given):  # float8
+        y = integer.smooth_product(*operands) * scale
     else:
-        y = summed_as_float(partial(exact_product, ctx), smooth_product, bias, *operands) * scale
+        y = integer.summed_as_float(exact, integer.smooth_product, bias, *operands) * scale
     y = y[..., 0, :] if a.ndim == 1 else y
     return y[..., 0] if len(b.shape) == 1 else y
 
 
 def joint_scale(a_scale: Array, b_scale: Array) -> Array:
-    return as_float(jnp, per_row(a_scale)) * as_float(jnp, per_column(b_scale))
+    return as_float(jnp, _per_row(a_scale)) * as_float(jnp, _per_column(b_scale))
 
 
 @op("MatMulInteger", gives_codes=True, axes=product_axes("b_zero", by_row=["a_zero"]))

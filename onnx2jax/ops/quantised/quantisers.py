@@ -1,8 +1,6 @@
 """QuantizeLinear and DequantizeLinear, with a scale for each tensor, slice or block."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,17 +14,11 @@ from onnx2jax.core.tagged import Permutable, PermutableCodes, as_stored, permute
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
-from onnx2jax.ops.quantised.codes import (
-    as_float,
-    centred,
-    dynamic_codes,
-    encode,
-    in_steps,
-    rounded_product,
-)
+from onnx2jax.ops.quantised import codes
+from onnx2jax.ops.quantised.codes import as_float
 
 
-def repeat_blocks(xp: Namespace, parameter: Array, axis: int, block_size: int, length: Any) -> Array:
+def repeat_blocks(xp: Namespace, parameter: Array, axis: int, block_size: int, length: int) -> Array:
     """One item for each block along an axis, as one for each position."""
     if block_size < 1 or parameter.shape[axis] != -(-length // block_size):
         raise InvalidModel(f"{length} items are not {parameter.shape[axis]} blocks of {block_size}")
@@ -35,33 +27,26 @@ def repeat_blocks(xp: Namespace, parameter: Array, axis: int, block_size: int, l
     return xp.repeat(parameter, block_size, axis)[along(axis, slice(length))]
 
 
+def _fitted(xp: Namespace, parameter: Array, x: Permutable, axis: int, block_size: int) -> Array:
+    """A scale or a zero point, shaped to broadcast against `x` as it lies in memory."""
+    if parameter.size == 1 and (not block_size or parameter.ndim != x.ndim):
+        return parameter.reshape(())
+    index = normalise(axis, x.ndim)
+    if not block_size and parameter.shape == (x.shape[index],):
+        return spread(parameter, as_stored(x)[1][index], x.ndim)
+    others = [y.shape[:index] + y.shape[index + 1 :] for y in (x, parameter)]
+    if not block_size or parameter.ndim != x.ndim or others[0] != others[1]:
+        raise InvalidModel(f"a scale or zero point of shape {list(parameter.shape)} does not fit axis {axis}")
+    return repeat_blocks(xp, parameter, index, block_size, x.shape[index])
+
+
 def _with_parameters(
-    xp: Namespace,
-    function: Callable[[Array, Array, Array | None], Array],
-    x: Array,
-    scale: Array,
-    zero_point: Array | None,
-    axis: int,
-    block_size: int,
-) -> Array:
-    """`function(x, scale, zero_point)`, with the last two shaped to broadcast. It keeps x's layout."""
-    x, axes = as_stored(untagged(x) if block_size else x)
-
-    def fitted(parameter: Array) -> Array:
-        if parameter.size == 1 and (not block_size or parameter.ndim != x.ndim):
-            return parameter.reshape(())
-        index = axes[normalise(axis, x.ndim)]
-        if not block_size and parameter.shape == (x.shape[index],):
-            return spread(parameter, index, x.ndim)
-        others = [[n for i, n in enumerate(y.shape) if i != index] for y in (x, parameter)]
-        if not block_size or parameter.ndim != x.ndim or others[0] != others[1]:
-            raise InvalidModel(
-                f"a scale or zero point of shape {list(parameter.shape)} does not fit axis {axis}"
-            )
-        return repeat_blocks(xp, parameter, index, block_size, x.shape[index])
-
-    zero = None if zero_point is None else fitted(zero_point)
-    return permuted(function(x, fitted(as_float(xp, scale)), zero), axes)
+    xp: Namespace, x: Permutable, scale: Array, zero_point: Array | None, axis: int, block_size: int
+) -> tuple[Array, tuple[int, ...], Array, Array | None]:
+    """`as_stored(x)`, with the scale and the zero point to go with it."""
+    x = untagged(x) if block_size else x
+    zero_point = None if zero_point is None else _fitted(xp, zero_point, x, axis, block_size)
+    return *as_stored(x), _fitted(xp, as_float(xp, scale), x, axis, block_size), zero_point
 
 
 def _quantiser_axes(call: Call) -> Axes | None:
@@ -89,12 +74,9 @@ def quantize_linear(
     if zero_point is not None and zero_point.dtype != dtype:
         raise InvalidModel(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     working = available(xp, precision or np.float32)  # ONNX Runtime divides float16 in float32
-
-    def quantize(x: Permutable, scale: Array, zero: Array | None) -> Permutable:
-        steps = as_float(xp, in_steps(xp, x.astype(working), scale.astype(working)))
-        return encode(xp, steps, zero, dtype, ctx.carried, saturate)
-
-    return _with_parameters(xp, quantize, x, scale, zero_point, axis, block_size)
+    x, axes, scale, zero_point = _with_parameters(xp, x, scale, zero_point, axis, block_size)
+    steps = as_float(xp, codes.in_steps(xp, x.astype(working), scale.astype(working)))
+    return permuted(codes.encode(xp, steps, zero_point, dtype, ctx.carried, saturate), axes)
 
 
 @op("DequantizeLinear", axes=_quantiser_axes)
@@ -109,11 +91,8 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Permutable:
     dtype = available(xp, output_dtype or (scale.dtype if scale.dtype.itemsize > 1 else np.float32))
-
-    def dequantize(x: Permutable, scale: Array, zero: Array | None) -> Permutable:
-        return rounded_product(xp, centred(xp, x, zero), scale).astype(dtype)
-
-    return _with_parameters(xp, dequantize, x, scale, zero_point, axis, block_size)
+    x, axes, scale, zero_point = _with_parameters(xp, x, scale, zero_point, axis, block_size)
+    return permuted(codes.rounded_product(xp, codes.centred(xp, x, zero_point), scale).astype(dtype), axes)
 
 
 alias("QuantizeLinear", quantize_linear, MICROSOFT)
@@ -126,14 +105,8 @@ def _dynamic_axes(call: Call) -> Axes:
     return Axes([labels], [labels, ()])
 
 
-@op(
-    "DynamicQuantizeLinear",
-    gives_codes=True,
-    axes=_dynamic_axes,
-    ignores=zero,
-    steps=True,
-)
+@op("DynamicQuantizeLinear", gives_codes=True, axes=_dynamic_axes, ignores=zero, steps=True)
 def dynamic_quantize_linear(xp: Namespace, ctx: Context, x: Permutable) -> list[Permutable]:
     x, axes = as_stored(x)
-    codes, scale, zero_point = dynamic_codes(xp, as_float(xp, x))
-    return [permuted(codes if ctx.carried else codes.astype(np.uint8), axes), scale, zero_point]
+    y, scale, zero_point = codes.dynamic_codes(xp, as_float(xp, x))
+    return [permuted(y if ctx.carried else y.astype(np.uint8), axes), scale, zero_point]

@@ -1,7 +1,5 @@
 """Gathers and scatters."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,15 @@ from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.dtypes import int64, is_float, is_integer, require_same_type
-from onnx2jax.core.labels import Along, Axes, leading
+from onnx2jax.core.labels import Along, Axes, leading, working_across
 from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_exactly
+from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, rank_of, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
+
+Index = tuple[Array, ...]
 
 # Each reduction as a method of JAX's `.at[]`, and as a NumPy function.
 _SCATTERS = {
@@ -27,7 +28,7 @@ _SCATTERS = {
 }
 
 
-def checked(xp: Namespace, ctx: Context, indices: Any, size: Any) -> Array:
+def checked(xp: Namespace, ctx: Context, indices: Array, size: int) -> Array:
     """Indices as a tensor of `xp`. Static ones are always checked, and traced ones on request."""
     if not is_integer(indices.dtype):
         raise InvalidModel(f"indices must be integers, not {indices.dtype}")
@@ -41,13 +42,13 @@ def checked(xp: Namespace, ctx: Context, indices: Any, size: Any) -> Array:
     return to_namespace(xp, indices)
 
 
-def _take(xp: Namespace, x: Array, index: tuple[Any, ...]) -> Array:
+def _take(xp: Namespace, x: Array, index: Index) -> Array:
     """Past the end, floats become NaN: JAX's default, the nearest item, would look like an answer."""
     if xp is np:
         return x[index]
     if not x.size:
         return jnp.zeros((*jnp.broadcast_shapes(*(i.shape for i in index)), *x.shape[len(index) :]), x.dtype)
-    return x.at[index].get(mode="fill")
+    return jnp.asarray(x).at[index].get(mode="fill")
 
 
 def gather_axes(call: Call, axis: int) -> Axes:
@@ -65,16 +66,12 @@ def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, axis:
     if is_static(indices) and not indices.ndim and indices.dtype != object:
         return x[along(axis, int(checked(np, ctx, indices, x.shape[axis])))]
     indices = checked(xp, ctx, indices, x.shape[axis])
-    if xp is np or not x.size:
-        return xp.take(x, indices, axis) if x.size else xp.zeros(_gathered(x, indices, axis), x.dtype)
-    return jnp.take(x, indices, axis, mode="fill")
+    if not x.size:
+        return xp.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    return np.take(x, indices, axis) if xp is np else jnp.take(x, indices, axis, mode="fill")
 
 
-def _gathered(x: Array, indices: Array, axis: int) -> tuple[int, ...]:
-    return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-
-
-def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
+def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Array, axis: int) -> Index:
     axis = normalise(axis, x.ndim)
     sizes = [pair for other, pair in enumerate(zip(indices.shape, x.shape, strict=False)) if other != axis]
     if indices.ndim != x.ndim or any(not is_symbolic(a, b) and a > b for a, b in sizes):
@@ -84,10 +81,22 @@ def _element_index(xp: Namespace, ctx: Context, x: Array, indices: Any, axis: in
     return tuple(chosen if other == axis else grid for other, grid in enumerate(grids))
 
 
+def _first_only(call: Call) -> set[int]:
+    """The axes along which fixed indices have one item. It meets the data's first, and does not broadcast."""
+    indices = call.given("indices")
+    sizes = indices.shape if isinstance(indices, Permutable) else ()
+    return {axis for axis, size in enumerate(sizes) if size == 1}
+
+
 def _gather_elements_axes(call: Call) -> Axes:
     labels = range(call.rank("indices"))
-    axis = normalise(call.get("axis"), len(labels))
-    return Axes([[None if label == axis else label for label in labels], labels], [labels])
+    unknown = {normalise(call.get("axis"), len(labels))} | _first_only(call)
+    return Axes([[None if label in unknown else label for label in labels], labels], [labels])
+
+
+class _AlongIndices(Along):
+    def __call__(self, call: Call) -> Axes | None:
+        return working_across(call, self.chosen(call) | _first_only(call), "indices", "updates")
 
 
 @op("GatherElements", axes=_gather_elements_axes, moves=("x",), positions=("indices",))
@@ -95,9 +104,7 @@ def gather_elements(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array],
     return _take(xp, x, _element_index(xp, ctx, x, indices, axis))
 
 
-def _tuple_index(
-    xp: Namespace, ctx: Context, x: Array, indices: Any, batch_dims: int = 0
-) -> tuple[Array, ...]:
+def _tuple_index(xp: Namespace, ctx: Context, x: Array, indices: Array, batch_dims: int = 0) -> Index:
     depth = indices.shape[-1]
     if batch_dims + depth > x.ndim or not 0 <= batch_dims < indices.ndim:
         raise InvalidInput(f"indices of depth {depth} do not fit the data's rank")
@@ -120,7 +127,7 @@ def gather_nd(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, ba
     return _take(xp, x, index)
 
 
-def _scatter(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+def _scatter(xp: Namespace, x: Array, index: Index, updates: Array, reduction: str) -> Array:
     if reduction not in ("none", "mean", *_SCATTERS):
         raise InvalidModel(f"there is no reduction {reduction!r}")
     require_same_type(x, updates)
@@ -130,19 +137,20 @@ def _scatter(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Array, 
         return _scatter_mean(xp, x, index, updates)
     if xp is np:
         return _scatter_on_host(x, index, updates, reduction)
+    places = jnp.asarray(x).at[index]
     if reduction == "none":
-        return x.at[index].set(updates, mode="drop")
+        return places.set(updates, mode="drop")
     if x.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     if reduction == "mul" and is_float(x.dtype):
         return x * _products(x, index, updates)
-    return getattr(x.at[index], _SCATTERS[reduction][0])(updates, mode="drop")
+    return getattr(places, _SCATTERS[reduction][0])(updates, mode="drop")
 
 
-def _scatter_on_host(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+def _scatter_on_host(x: Array, index: Index, updates: Array, reduction: str) -> Array:
     if any(part.dtype == object for part in index):
         raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
-    y = x.astype(np.result_type(x, updates))
+    y = np.array(x, np.result_type(x, updates))
     if reduction == "none":
         y[index] = updates
     else:
@@ -150,7 +158,7 @@ def _scatter_on_host(x: Array, index: tuple[Array, ...], updates: Array, reducti
     return y
 
 
-def _scatter_mean(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+def _scatter_mean(xp: Namespace, x: Array, index: Index, updates: Array) -> Array:
     """The item in place counts as one of the terms. Integers round down."""
     wide = x.dtype if x.dtype.itemsize >= 4 else np.float32 if is_float(x.dtype) else np.int32
     total = _scatter(xp, x.astype(wide), index, updates.astype(wide), "add")
@@ -160,15 +168,15 @@ def _scatter_mean(xp: Namespace, x: Array, index: tuple[Array, ...], updates: Ar
     return (total / count if xp is np else divide_exactly(total, count)).astype(x.dtype)
 
 
-def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+def _products(x: Array, index: Index, updates: Array) -> Array:
     """The product of the updates at each place. JAX has no gradient for it where indices repeat."""
 
     @jax.custom_jvp
-    def products(factors: Array, index: tuple[Array, ...]) -> Array:
+    def products(factors: Array, index: Index) -> Array:
         return jnp.ones(x.shape, x.dtype).at[index].multiply(factors, mode="drop")
 
     @jvp_of(products)
-    def slope(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def slope(primals: tuple[Array, Index], tangents: tuple[Array, object]) -> tuple[Array, Array]:
         (factors, index), empty = primals, jnp.zeros(x.shape, x.dtype)
         is_zero = factors == 0
         nonzero = jnp.where(is_zero, 1, factors)
@@ -179,12 +187,7 @@ def _products(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     return products(updates, index)
 
 
-@op(
-    "ScatterElements",
-    axes=Along(others=("indices", "updates")),
-    arithmetic="no larger",
-    positions=("indices",),
-)
+@op("ScatterElements", axes=_AlongIndices(), arithmetic="no larger", positions=("indices",))
 def scatter_elements(
     xp: Namespace,
     ctx: Context,

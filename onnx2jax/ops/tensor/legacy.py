@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.axes import spread
@@ -18,24 +17,9 @@ alias("MemcpyFromHost", identity)
 alias("MemcpyToHost", identity)
 
 
-@op("Affine", elementwise=True)
-def affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
-    return alpha * x + beta
-
-
 @op("Scale", elementwise=True)
 def scale_(x: Array, *, scale: float = 1.0) -> Array:
     return scale * x
-
-
-@op("ScaledTanh", elementwise=True, upcast=True)
-def scaled_tanh(x: Array, *, alpha: float, beta: float) -> Array:
-    return alpha * jnp.tanh(beta * x)
-
-
-@op("ParametricSoftplus", elementwise=True, upcast=True)
-def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
-    return alpha * jax.nn.softplus(beta * x)
 
 
 @op("ImageScaler", axes=across(1))

@@ -4,8 +4,6 @@ With a bound they are traced, and give a padded result. Without one they run on 
 two stages, where NumPy needs neither a buffer of the largest size nor a program for each size.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +43,7 @@ def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
     axes=SIZED_BY_VALUES,
     steps=True,
 )
-def non_zero(xp: Namespace, ctx: Context, x: AsIs[Array]) -> Any:
+def non_zero(xp: Namespace, ctx: Context, x: AsIs[Array]) -> Array | PaddedTensor:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
     if ctx.bound is None or is_static(x):
         return np.array(np.nonzero(np.atleast_1d(ctx.content(x))), np.int64)
@@ -55,27 +53,27 @@ def non_zero(xp: Namespace, ctx: Context, x: AsIs[Array]) -> Any:
 @op("NonZero", domain=INTERNAL, pads=True, axes=SIZED_BY_VALUES, steps=True)
 def mask_indices(
     xp: Namespace, ctx: Context, x: AsIs[Array], twin: AsIs[Array | PaddedTensor] | None = None
-) -> Any:
+) -> Array | PaddedTensor:
     """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
     if is_static(x) or x.size == 0:
         return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
     coordinates, count = _coordinates(x, x.size)
     if isinstance(twin, PaddedTensor) and twin.array.shape[1] == x.size:
-        count = twin.shape[1]  # the same tracer, so that the sizes are provably equal
+        # The same tracer, so that the sizes are provably equal.
+        return PaddedTensor(coordinates, (len(coordinates), twin.shape[1]))
     return PaddedTensor(coordinates, (len(coordinates), count))
 
 
 @op("AtMost", domain=INTERNAL, axes=FROM_SIZES)
-def at_most(ctx: Context, sizes: AsIs[Array]) -> Any:
+def at_most(ctx: Context, sizes: AsIs[Array]) -> Array | Measured:
     """A tensor of sizes that `bounds=` names."""
     if is_static(sizes):
         return sizes
-    if not is_integer(sizes.dtype):
+    if ctx.bound is None or not is_integer(sizes.dtype):
         raise InvalidInput("bounds= must name a tensor of integers here")
     ok = (sizes >= 0) & (sizes <= ctx.bound)
-    sizes = ctx.guarded(
-        sizes, ok, f"a size is negative or exceeds the bound of {ctx.bound}; raise it in bounds="
-    )
+    message = f"a size is negative or exceeds the bound of {ctx.bound}; raise it in bounds="
+    sizes = ctx.guarded(sizes, ok, message)
     items = np.array([Size(size.astype(int64()), ctx.bound) for size in sizes.ravel()]).reshape(sizes.shape)
     return Measured(sizes, items, np.dtype(np.int64) if sizes.dtype == int64() else sizes.dtype)
 
@@ -83,15 +81,14 @@ def at_most(ctx: Context, sizes: AsIs[Array]) -> Any:
 @op("Compress", bounded=True, axes=SIZED_BY_VALUES)
 def compress(
     xp: Namespace, ctx: Context, x: Array, condition: AsIs[Array], *, axis: int | None = None
-) -> Any:
+) -> Array | PaddedTensor:
     if condition.ndim != 1 or condition.dtype != np.bool_:
         raise InvalidModel("the condition must be a vector of booleans")
     x, axis = (x.ravel(), 0) if axis is None else (x, normalise(axis, x.ndim))
     if is_symbolic(x.shape[axis]) and is_static(condition):
         raise InvalidInput("a constant condition cannot select from an axis of symbolic length")
     if ctx.bound is None or is_static(condition):
-        positions = np.flatnonzero(ctx.content(condition)[: x.shape[axis]])
-        return xp.take(x, positions, axis)
+        return xp.take(x, np.flatnonzero(ctx.content(condition)[: x.shape[axis]]), axis)
     if x.shape[axis] == 0:
         return ctx.padded(x, jnp.zeros((), int64()), axis)
     positions, count = _first_true(condition[: x.shape[axis]], ctx.bound)
@@ -101,7 +98,7 @@ def compress(
 @op("Unique", bounded=True, axes=SIZED_BY_VALUES, steps=True)
 def unique(
     xp: Namespace, ctx: Context, x: AsIs[Array], *, axis: int | None = None, sorted: int = 1
-) -> list[Any]:
+) -> list[Array | PaddedTensor]:
     along = 0 if axis is None else normalise(axis, x.ndim)
     items = x.ravel() if axis is None else x
     if ctx.bound is None or is_static(x):

@@ -1,43 +1,32 @@
 """Sequences, which are tuples of tensors, and optionals, which are a value or None."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core import values
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.hosting import joined
 from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import (
-    Array,
-    AsIs,
-    Namespace,
-    PreferStatic,
-    Shaped,
-    Static,
-    is_static,
-    is_text,
-    static,
-    traced,
-)
+from onnx2jax.core.values import Array, AsIs, Namespace, PreferStatic, Shaped, Static, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.control.common import whole
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.tensor.indexing import checked
-from onnx2jax.ops.tensor.shape import pieces
+from onnx2jax.ops.tensor.shape import Untagged, pieces
 
 Tensors = tuple[Array, ...]
 
 
-def _position(sequence: Tensors, position: int, *, room: int = 0) -> int:
+def _position(sequence: Tensors, position: int, *, past_end: int = 0) -> int:
     if not isinstance(sequence, tuple):
         raise InvalidModel("the first input must be a sequence")
-    if not -len(sequence) <= position < len(sequence) + room:
+    if not -len(sequence) <= position < len(sequence) + past_end:
         raise InvalidInput(f"position {position} is out of range for a sequence of {len(sequence)}")
     return position + len(sequence) if position < 0 else position
 
@@ -53,36 +42,29 @@ def sequence_construct(xp: Namespace, *tensors: AsIs[Array]) -> Tensors:
 
 
 @op("SequenceLength", axes=NO_TENSORS)
-def sequence_length(xp: Namespace, sequence: Shaped[Array]) -> Array:
+def sequence_length(xp: Namespace, sequence: Shaped[Tensors]) -> Array:
     return np.array(len(sequence), np.int64)
 
 
 @op("SequenceAt", integers=("position",), axes=NO_TENSORS, positions=("position",))
-def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs[Array], position: PreferStatic[Array]) -> Array:
-    if (
-        not is_static(position)
-        and len({(x.shape, x.dtype) for x in sequence}) == 1
-        and not is_text(sequence[0])
-    ):
-        return jnp.take(
-            jnp.stack(traced(sequence)),
-            checked(jnp, ctx, position.reshape(()), len(sequence)),
-            0,
-            mode="fill",
-        )
-    return sequence[_position(sequence, static(position).item())]
+def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs[Tensors], position: PreferStatic[Array]) -> Array:
+    kinds = set() if is_static(position) else {(x.shape, x.dtype) for x in sequence}
+    if len(kinds) == 1 and not values.is_text(sequence[0]):
+        index = checked(jnp, ctx, position.reshape(()), len(sequence))
+        return jnp.take(jnp.stack(traced(sequence)), index, 0, mode="fill")
+    return sequence[_position(sequence, values.static(position).item())]
 
 
 @op("SequenceInsert", axes=NO_TENSORS)
 def sequence_insert(
-    xp: Namespace, sequence: AsIs[Array], tensor: AsIs[Array], position: Static[int] | None = None
+    xp: Namespace, sequence: AsIs[Tensors], tensor: AsIs[Array], position: Static[int] | None = None
 ) -> Tensors:
-    at = _position(sequence, len(sequence) if position is None else position, room=1)
+    at = _position(sequence, len(sequence) if position is None else position, past_end=1)
     return (*sequence[:at], tensor, *sequence[at:])
 
 
 @op("SequenceErase", axes=NO_TENSORS)
-def sequence_erase(xp: Namespace, sequence: AsIs[Array], position: Static[int] | None = None) -> Tensors:
+def sequence_erase(xp: Namespace, sequence: AsIs[Tensors], position: Static[int] | None = None) -> Tensors:
     at = _position(sequence, -1 if position is None else position)
     return (*sequence[:at], *sequence[at + 1 :])
 
@@ -109,7 +91,7 @@ def split_to_sequence(
 
 @op("ConcatFromSequence", axes=NO_TENSORS)
 def concat_from_sequence(
-    xp: Namespace, ctx: Context, sequence: AsIs[Array], *, axis: int, new_axis: int = 0
+    xp: Namespace, ctx: Context, sequence: AsIs[Tensors], *, axis: int, new_axis: int = 0
 ) -> Array:
     if not sequence:
         raise InvalidInput("the sequence is empty")
@@ -121,7 +103,9 @@ def concat_from_sequence(
 
 
 @op("SequenceMap", axes=NO_TENSORS)
-def sequence_map(ctx: Context, sequence: AsIs[Array], *others: AsIs[Array], body: Subgraph) -> list[Tensors]:
+def sequence_map(
+    ctx: Context, sequence: AsIs[Tensors], *others: AsIs[Array | Tensors], body: Subgraph
+) -> list[Tensors]:
     if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
         raise InvalidInput("the sequences must be equally long")
     rows = []
@@ -134,17 +118,17 @@ def sequence_map(ctx: Context, sequence: AsIs[Array], *others: AsIs[Array], body
 
 
 @op("Optional", axes=NO_TENSORS)
-def optional(xp: Namespace, value: AsIs[Array] | None = None, *, type: Any = None) -> Any:
+def optional(xp: Namespace, value: AsIs[Untagged] | None = None, *, type: object = None) -> Untagged | None:
     return value
 
 
 @op("OptionalHasElement", axes=NO_TENSORS)
-def optional_has_element(xp: Namespace, value: Shaped[Array] | None = None) -> Array:
+def optional_has_element(xp: Namespace, value: Shaped[Untagged] | None = None) -> Array:
     return np.array(value is not None)
 
 
 @op("OptionalGetElement", axes=NO_TENSORS)
-def optional_get_element(xp: Namespace, value: AsIs[Array]) -> Any:
+def optional_get_element(xp: Namespace, value: AsIs[Untagged]) -> Untagged:
     if value is None:
         raise InvalidInput("the optional is empty")
     return value

@@ -3,43 +3,36 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
+from onnx2jax.core import values
 from onnx2jax.core.axes import along, normalise, normalise_all
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import FROM_SIZES, RESHAPES, Along, Axes, across, leading, new_axes, working_across
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import (
-    Array,
-    AsIs,
-    Namespace,
-    Shaped,
-    Static,
-    is_empty,
-    is_symbolic,
-    rank_of,
-    sizes_array,
-)
+from onnx2jax.core.values import Array, AsIs, Namespace, Shaped, Static, is_empty, is_symbolic, rank_of
 from onnx2jax.errors import InvalidInput, InvalidModel
+
+Untagged = Array | tuple[Array, ...] | dict[object, object]
+"""A tensor, a sequence or a map."""
 
 
 @op("Identity", axes=across(), moves=("x",))
-def identity(xp: Namespace, x: AsIs[Array]) -> Any:
+def identity(xp: Namespace, x: AsIs[Untagged]) -> Untagged:
     return x
 
 
 @op("Shape", axes=FROM_SIZES)
 def shape_of(xp: Namespace, x: Shaped[Array], *, start: int = 0, end: int | None = None) -> Array:
-    return sizes_array(x.shape[start:end])
+    return values.sizes_array(x.shape[start:end])
 
 
 @op("Size", axes=FROM_SIZES)
 def size_of(xp: Namespace, x: Shaped[Array]) -> Array:
-    return sizes_array(math.prod(x.shape))
+    return values.sizes_array(math.prod(x.shape))
 
 
 @op("Reshape", axes=RESHAPES, moves=("x",), sized_by="shape")
@@ -159,7 +152,7 @@ def pieces(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
     return [x[along(axis, slice(start, stop))] for start, stop in bounds]
 
 
-def _channels_last_in_block(mode: str) -> bool:
+def _is_depth_innermost(mode: str) -> bool:
     if mode not in ("DCR", "CRD"):
         raise InvalidModel(f"mode must be DCR or CRD, not {mode!r}")
     return mode == "DCR"
@@ -169,7 +162,7 @@ def _channels_last_in_block(mode: str) -> bool:
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
-    if _channels_last_in_block(mode):
+    if _is_depth_innermost(mode):
         x = x.reshape(batch, blocksize, blocksize, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
     else:
         x = x.reshape(batch, depth, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
@@ -180,5 +173,5 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     batch, channels, height, width = x.shape
     x = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
-    x = x.transpose((0, 3, 5, 1, 2, 4) if _channels_last_in_block(mode) else (0, 1, 3, 5, 2, 4))
+    x = x.transpose((0, 3, 5, 1, 2, 4) if _is_depth_innermost(mode) else (0, 1, 3, 5, 2, 4))
     return x.reshape(batch, channels * blocksize**2, height // blocksize, width // blocksize)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import values
 from onnx2jax.core.axes import along, normalise_all
 from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
@@ -15,48 +15,43 @@ from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, working_across
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import LoopIndex, PaddedTensor, untagged
-from onnx2jax.core.values import (
-    Array,
-    Namespace,
-    PreferStatic,
-    Static,
-    is_static,
-    is_symbolic,
-    static,
-    traced,
-)
+from onnx2jax.core.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 _ENDLESS = 2**31 - 1
 _FAR = 10**9  # "to the end" in files from tf2onnx, which a symbolic length would otherwise have to be cut at
 
+_Position = Array | LoopIndex
 
-def window(start: Any, end: Any, step: int, length: Any) -> slice:
+
+def _within_int32(position: int) -> int:
+    return min(max(position, -_ENDLESS), _ENDLESS)
+
+
+def _clamped(start: int, end: int, step: int, length: int) -> slice:
     """ONNX's clamping, as a Python slice. Exporters write "to the end" as INT32_MAX or INT64_MAX."""
     if step == 0:
         raise InvalidInput("a step is zero")
     if not is_symbolic(start):
         if step < 0 and not is_symbolic(length) and start < -length:
             start = 0
-        start = min(max(start, -_ENDLESS), _ENDLESS) if is_symbolic(length) else start
+        start = _within_int32(start) if is_symbolic(length) else start
     if not is_symbolic(end):
         far = _FAR if is_symbolic(length) else _ENDLESS
         if end in (_ENDLESS, 2**63 - 1) or (end >= far if step > 0 else end <= -far):
             return slice(start, None, step)
-        end = min(max(end, -_ENDLESS), _ENDLESS)
+        end = _within_int32(end)
     return slice(start, end, step)
 
 
 def traced_window(
-    x: Array, axis: int, start: Any, end: Any, step: int, length: Any, room: Any
+    x: Array, axis: int, start: Array | int, end: Array | int, step: int, length: Array | int, most: int
 ) -> tuple[Array, Array]:
-    """The first `room` items of a slice whose ends or `length` are traced, and how many it really has."""
-    start, end = (
-        jnp.asarray(min(max(at, -_ENDLESS), _ENDLESS) if type(at) is int else at) for at in (start, end)
-    )
+    """The first `most` items of a slice whose ends or `length` are traced, and how many it really has."""
+    start, end = (jnp.asarray(_within_int32(at) if type(at) is int else at) for at in (start, end))
     to_the_end = end >= _ENDLESS
     start, end = (jnp.where(at < 0, at + length, at) for at in (start, end))
-    step = min(max(step, -_ENDLESS), _ENDLESS)
+    step = _within_int32(step)
     if step > 0:
         start, end = jnp.clip(start, 0, length), jnp.clip(end, 0, length)
     else:
@@ -64,7 +59,7 @@ def traced_window(
     count = jnp.maximum(-((start - end) // step), 0).astype(int64())
     if x.shape[axis] == 0:
         return x, count
-    return jnp.take(x, start + jnp.arange(room) * step, axis, mode="clip"), count
+    return jnp.take(x, start + jnp.arange(most) * step, axis, mode="clip"), count
 
 
 def sliced_axes(call: Call) -> Sequence[int]:
@@ -83,11 +78,11 @@ def slice_(
     xp: Namespace,
     ctx: Context,
     x: Array,
-    starts: PreferStatic[Array | LoopIndex],
-    ends: PreferStatic[Array | LoopIndex],
+    starts: PreferStatic[_Position],
+    ends: PreferStatic[_Position],
     axes: Static[list[int]] | None = None,
     steps: Static[list[int]] | None = None,
-) -> Array:
+) -> Array | PaddedTensor:
     count = starts.shape[0] if starts.ndim else 1
     chosen, steps = normalise_all(axes or range(count), x.ndim), steps or [1] * count
     if not count == len(chosen) == len(steps) == int(np.prod(ends.shape)):
@@ -95,26 +90,27 @@ def slice_(
     if (moving := _moving_window(x, starts, ends, chosen, steps)) is not None:
         return moving
     if ctx.bound is not None and not (is_static(starts) and is_static(ends)):
-        return _bounded(ctx, traced(x), untagged(starts).ravel(), untagged(ends).ravel(), chosen, steps)
+        return _bounded(ctx, ctx.bound, traced(x), untagged(starts), untagged(ends), chosen, steps)
     index = [slice(None)] * x.ndim
-    limits = zip(static(starts).ravel().tolist(), static(ends).ravel().tolist(), steps, strict=True)
-    for axis, (start, end, step) in zip(chosen, limits, strict=True):
-        index[axis] = window(start, end, step, x.shape[axis])
-    if xp is np or is_symbolic(*x.shape, *(n for part in index for n in (part.start, part.stop))):
-        is_fixed = not is_symbolic(*(n for part in index for n in (part.start, part.stop)))
-        return (x if is_fixed else traced(x))[tuple(index)]
+    begins, finishes = (values.static(at).ravel().tolist() for at in (starts, ends))
+    for axis, start, end, step in zip(chosen, begins, finishes, steps, strict=True):
+        index[axis] = _clamped(start, end, step, x.shape[axis])
+    if is_symbolic(*(n for part in index for n in (part.start, part.stop))):
+        return traced(x)[tuple(index)]
+    if xp is np or is_symbolic(*x.shape):
+        return x[tuple(index)]
     return _strided(x, [range(*part.indices(size)) for part, size in zip(index, x.shape, strict=True)])
 
 
 def _bounded(
-    ctx: Context, x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
+    ctx: Context, most: int, x: Array, starts: Array, ends: Array, axes: Sequence[int], steps: Sequence[int]
 ) -> PaddedTensor:
     if 0 in steps:
         raise InvalidInput("a step is zero")
     shape = list(x.shape)
-    positions = (at.tolist() if is_static(at) else at for at in (starts, ends))
+    positions = (at.ravel().tolist() if is_static(at) else at.ravel() for at in (starts, ends))
     for axis, start, end, step in zip(axes, *positions, steps, strict=True):
-        part = ctx.padded(*traced_window(x, axis, start, end, step, x.shape[axis], ctx.bound), axis)
+        part = ctx.padded(*traced_window(x, axis, start, end, step, x.shape[axis], most), axis)
         x, shape[axis] = part.array, part.shape[axis]
     return PaddedTensor(x, shape)
 
@@ -129,21 +125,17 @@ def _strided(x: Array, ranges: Sequence[range]) -> Array:
 
 
 def _moving_window(
-    x: Array, starts: Any, ends: Any, axes: Sequence[int], steps: Sequence[int]
+    x: Array, starts: _Position, ends: _Position, axes: Sequence[int], steps: Sequence[int]
 ) -> Array | None:
     """A dynamic slice, if a loop's counter moves a window of fixed size that never leaves the tensor."""
-    if not isinstance(starts, LoopIndex) or not (
-        is_static(ends) or getattr(ends, "loop", None) is starts.loop
-    ):
+    if not isinstance(starts, LoopIndex):
         return None
-    x = traced(x)
-    begins = np.stack([starts.first.ravel(), starts.last.ravel()], 1).tolist()
-    finishes = np.stack(
-        [ends.ravel()] * 2 if is_static(ends) else [ends.first.ravel(), ends.last.ravel()], 1
-    ).tolist()
+    if not (is_static(ends) or (isinstance(ends, LoopIndex) and ends.loop is starts.loop)):
+        return None
+    x, begins, finishes = traced(x), _first_and_last(starts), _first_and_last(ends)
     for index, (axis, step, begin, finish) in enumerate(zip(axes, steps, begins, finishes, strict=True)):
         if begin[0] == begin[1] and finish[0] == finish[1]:
-            x = x[along(axis, window(begin[0], finish[0], step, x.shape[axis]))]
+            x = x[along(axis, _clamped(begin[0], finish[0], step, x.shape[axis]))]
             continue
         size = finish[0] - begin[0]
         if step < 1 or size != finish[1] - begin[1] or is_symbolic(size) or size < 0:
@@ -158,7 +150,13 @@ def _moving_window(
     return x
 
 
-def _stays_inside(begins: Sequence[Any], finishes: Sequence[Any], length: Any) -> bool:
+def _first_and_last(at: _Position) -> list[list[int]]:
+    """For each axis, the position in a loop's first iteration and in its last."""
+    first, last = (at.first, at.last) if isinstance(at, LoopIndex) else (at, at)
+    return np.stack([first.ravel(), last.ravel()], 1).tolist()
+
+
+def _stays_inside(begins: Sequence[int], finishes: Sequence[int], length: int) -> bool:
     try:
         from_start = all(at >= 0 for at in begins) and all(at <= length for at in finishes)
         return from_start or (all(at >= -length for at in begins) and all(at < 0 for at in finishes))
@@ -174,7 +172,7 @@ def _widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
-def _padded_shape(x: Array, pads: Sequence[int], _: Any, axes: Sequence[int] | None, **__: Any) -> list[int]:
+def _padded_shape(x: Array, pads: list[int], _: object, axes: list[int] | None, **__: str) -> list[int]:
     return [size + sum(width) for size, width in zip(x.shape, _widths(x.ndim, pads, axes), strict=True)]
 
 

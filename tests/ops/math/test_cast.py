@@ -52,3 +52,9 @@ def test_a_64_bit_pattern_is_never_narrowed():
     model = onnx2jax.compile(graph("y = BitCast<to=13>(x)", x="int64[1]", opset=26))
     with pytest.raises(onnx2jax.Unsupported, match="jax_enable_x64"):
         model([-1])
+
+
+def test_bit_cast_sees_a_correctly_rounded_quotient():
+    x, divisor = np.arange(1, 65, dtype=np.float32), np.float32(41)
+    model = graph("q = Div(x, d) y = BitCast<to=6>(q)", x="float[64]", d=divisor, opset=26)
+    np.testing.assert_array_equal(onnx2jax.compile(model)(x), (x / divisor).view(np.int32))

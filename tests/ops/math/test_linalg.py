@@ -86,3 +86,13 @@ def test_bfloat16_rounds_the_factors_and_not_the_sum():
     )
 
     assert_close(model(np.full((1, 1001), 1 + 2**-10, "f4")), np.float32([[1001, 1001]]), rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 6], ids=["fewer choices than experts", "more"])
+def test_each_token_meets_the_experts_that_it_chose(tokens):
+    x, w, bias = normal(tokens, 3), normal(4, 5, 3), normal(4, 5)
+    chosen = np.random.default_rng(0).integers(0, 4, (tokens, 2))
+    model = graph(
+        "y = GroupedMatMul<transB=1>(x, w, i, b)", x="float[M,3]", i="int64[M,2]", w=w, b=bias, opset=29
+    )
+    assert_close(onnx2jax.compile(model)(x, chosen), np.einsum("mk,msnk->msn", x, w[chosen]) + bias[chosen])

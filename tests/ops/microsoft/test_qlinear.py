@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import onnx2jax
 from tests.ops.quantised.support import check_node, codes, f32, i8, scales, u8
-from tests.support import normal
+from tests.support import graph, normal
 
 
 def tensor(dtype, *shape, seed=0):
@@ -97,3 +98,9 @@ def test_lstm(direction, columns):
     parameters = [scales(count, *columns) / 3, np.zeros((count, *columns), i8)] * 2
     inputs = [normal(3, 2, 5), *weights, *state, *parameters]
     check_node("com.microsoft.DynamicQuantizeLSTM", inputs, "y, h, c", hidden_size=4, direction=direction)
+
+
+def test_codes_whose_type_no_zero_point_tells_are_refused():
+    body = 'q = QuantizeLinear(x, s) y = com.microsoft.QLinearSigmoid(q, s, "", s)'
+    with pytest.raises(onnx2jax.Unsupported, match="zero point"):
+        onnx2jax.compile(graph(body, x="float[3]", s=scales()))(normal(3))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import onnx2jax
 from tests.ops.quantised.support import FEWER, check_node, codes, f32, i8, node, scales, u8
-from tests.support import assert_close
+from tests.support import assert_close, graph
 
 TYPES = [(u8, u8), (u8, i8), (i8, i8)]
 
@@ -109,3 +109,9 @@ def test_microsoft_qlinear_conv_takes_channels_last():
         u8(99),
     ]
     check_node("com.microsoft.QLinearConv", inputs, channels_last=1, pads=[1, 0, 0, 1])
+
+
+def test_an_input_that_does_not_fit_packed_weights_is_described():
+    model = onnx2jax.compile(graph("y = MatMulInteger(x, w)", x="uint8[N,K]", w=codes(u8, 40, 40)))
+    with pytest.raises(onnx2jax.InvalidInput, match=r"uint8\[40,40\].*cannot multiply"):
+        model(codes(u8, 2, 3))

@@ -123,3 +123,10 @@ def test_a_scattered_product_has_a_gradient_at_repeats_and_zeros():
     body = 'y = ScatterElements<reduction="mul">(x, i, u)'
     model = onnx2jax.compile(graph(body, u="float[4]", x=np.float32([2, 3]), i=ints(0, 0, 1, 1)))
     assert_close(jax.grad(lambda u: model(u).sum())(np.float32([0, 5, 4, 6])), np.float32([10, 0, 18, 12]))
+
+
+@pytest.mark.parametrize("body", ["y = GatherElements<axis=1>(x, i)", "y = ScatterElements<axis=1>(x, i, u)"])
+def test_one_row_of_indices_is_not_repeated_for_each_step_of_a_stream(body):
+    model = onnx2jax.compile(graph(body, x="float[T,3]", i=ints(1)[None], u=normal(1, 1)))
+    with pytest.raises(onnx2jax.NotStreamable):
+        onnx2jax.pulsify(model, axis="T", size=1)

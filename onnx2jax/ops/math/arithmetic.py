@@ -128,9 +128,7 @@ def sqrt(xp: Namespace, x: Array) -> Array:
     return np.sqrt(x) if xp is np else root(x)
 
 
-def _extreme(
-    tensors: tuple[Array, ...], function: Callable[[Array, Array], Array], of_sizes: Callable[[int, int], int]
-) -> Array:
+def _extreme(tensors: tuple[Array, ...], function: np.ufunc, of_sizes: Callable[..., object]) -> Array:
     require_same_type(*tensors)
     symbolic = any(x.dtype == object for x in tensors)
     return functools.reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else function, tensors)

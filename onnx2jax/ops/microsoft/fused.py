@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, across, leading, product_axes
@@ -140,7 +141,11 @@ def fused_conv(
     return permuted(_activation(activation, *activation_params)(y), axes)
 
 
-@op("CDist", domain=MICROSOFT, axes=lambda call: Axes([["row"], ["column"]], [["row", "column"]]))
+def _pair_axes(call: Call) -> Axes:
+    return Axes([["row"], ["column"]], [["row", "column"]])
+
+
+@op("CDist", domain=MICROSOFT, axes=_pair_axes)
 def distances(ctx: Context, a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     if metric not in ("sqeuclidean", "euclidean"):
         raise Unsupported(f"the metric {metric!r} is not supported")

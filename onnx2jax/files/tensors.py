@@ -58,6 +58,7 @@ def _numbers(
         )
         if size > 16 * sum(map(len, fields)) or tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data is missing or short")
+        tensor.ClearField("segment")  # `to_array` refuses one even if it is the whole tensor
         return onnx.numpy_helper.to_array(tensor) if size else np.empty(shape, dtype)
     if content.size != size:
         raise ValueError(f"it has {content.size:,} bytes, not {size:,}")

@@ -1,10 +1,13 @@
 """Operators that users add."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+
+import jax.numpy as jnp
 
 from onnx2jax.core.registry import Function, custom_name, op
+from onnx2jax.core.values import Value, describe
+from onnx2jax.errors import InvalidInput
 
 
 def register_op(
@@ -12,12 +15,15 @@ def register_op(
 ) -> Callable[[Function], Function]:
     """Decorates a JAX function as the operator `name`, from version `since` of `domain` on.
 
-    Inputs arrive by position as JAX arrays, or as None where the node omits one. Attributes arrive
-    as keyword-only arguments. Return an array, or a tuple with one for each output. Models compiled
-    afterwards use the function, also in place of a built-in operator of the same name and version.
+    Inputs arrive by position as JAX arrays. A node may omit one that has a default, which then arrives
+    as None. Attributes arrive as keyword-only arguments. Return an array, or a tuple with one for each
+    output. Models compiled afterwards use the function, also in place of a built-in operator of the
+    same name and version.
 
     `elementwise` promises that the inputs broadcast together, and that each item of a result depends on one
-    item of each. The operator then streams, follows a padded axis and keeps its input's layout.
+    item of each, wherever it lies: a value for each channel must be an input, not an attribute. The
+    operator then streams, follows a padded axis and keeps its input's layout. It also runs on padding,
+    whose results are dropped; a slope that is not finite there makes gradients NaN.
 
     ```python
     @onnx2jax.register_op("Swish", domain="acme")
@@ -25,17 +31,29 @@ def register_op(
         return x * jax.nn.sigmoid(beta * x)
     ```
     """
-
     unknown = "nothing is known of its axes. If it is elementwise, say so in register_op"
     traits = {"elementwise": bool(elementwise), "axes": unknown, "takes_anything": True}
 
     def decorate(function: Function) -> Function:
         @op(custom_name(name), domain="" if domain == "ai.onnx" else domain, since=since, **traits)
         @wraps(function)
-        def listing_outputs(*inputs: Any, **attributes: Any) -> Any:
+        def listing_outputs(*inputs: Value, **attributes: object) -> list[Value]:
             result = function(*inputs, **attributes)
-            return list(result) if isinstance(result, tuple) else result
+            outputs = list(result) if isinstance(result, tuple | list) else [result]
+            if elementwise:
+                _require_broadcast(inputs, outputs)
+            return outputs
 
         return function
 
     return decorate
+
+
+def _require_broadcast(inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Streams, padding and layout take every result to have all the axes of all the inputs."""
+    shape = jnp.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs))
+    if misfits := [y for y in outputs if y is not None and getattr(y, "shape", ()) != shape]:
+        raise InvalidInput(
+            f"with elementwise=True, each result must have the shape {list(shape)} that the inputs "
+            f"broadcast to, unlike {describe(misfits[0])}"
+        )

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_float
-from onnx2jax.core.labels import across, new_axes
+from onnx2jax.core.labels import Axes, across, new_axes
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import TEXT, Array, AsIs, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -115,7 +116,12 @@ def _one_hot_keys(*, cats_int64s: Ints = (), cats_strings: Strings = ()) -> Keys
     return index_keys(one_of(cats_int64s=cats_int64s, cats_strings=cats_strings))
 
 
-@op("OneHotEncoder", domain=ML, axes=lambda call: new_axes(call, [-1]), steps=True)
+def _one_hot_axes(call: Call) -> Axes | None:
+    """Padding is no category, so a node that raises on unknown ones must never see any."""
+    return None if call.ctx.settings.check and not call.get("zeros") else new_axes(call, [-1])
+
+
+@op("OneHotEncoder", domain=ML, axes=_one_hot_axes, steps=True)
 def one_hot_encoder(
     ctx: Context, x: AsIs[Array], keys: Annotated[Keys, from_attributes(_one_hot_keys)], *, zeros: int = 1
 ) -> Array:

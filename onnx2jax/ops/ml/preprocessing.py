@@ -6,9 +6,10 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.labels import RESHAPES, across, by_row
+from onnx2jax.core.labels import RESHAPES, Axes, across, by_row, working_across
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.traits import at_least
@@ -34,17 +35,24 @@ def _per_feature(values: Array, x: Array) -> Array:
     return values if count == x.shape[-1] else jnp.resize(values, x.shape[1:])
 
 
+def _feature_axes(call: Call) -> Axes | None:
+    """One value serves every item. Several are laid over all axes but the batch's."""
+    rank, given = call.rank("x"), call.given("scaling") or call.attributes.values()
+    is_one_value = all(np.size(values) <= 1 for values in given)
+    return working_across(call, () if is_one_value else range(1, rank) if rank > 1 else [0])
+
+
 def _scaling(*, offset: Floats = (), scale: Floats = ()) -> tuple[np.ndarray, np.ndarray]:
     return floats(offset or [0.0]), floats(scale or [1.0])
 
 
-@op("Scaler", domain=ML, axes=across(-1))
-def scaler(x: Array, scaling: Annotated[tuple, from_attributes(_scaling)]) -> Array:
+@op("Scaler", domain=ML, axes=_feature_axes)
+def scaler(x: Array, scaling: Annotated[tuple[Array, Array], from_attributes(_scaling)]) -> Array:
     offset, scale = (_per_feature(values, x) for values in traced(scaling))
     return ((x - offset) * scale).astype(np.float32)
 
 
-@op("Normalizer", domain=ML, axes=across(-1))
+@op("Normalizer", domain=ML, axes=across(-1), divides=True)
 def normalizer(ctx: Context, x: Array, *, norm: str = "MAX") -> Array:
     if x.ndim not in (1, 2):
         raise InvalidModel(f"the input must have rank 1 or 2, not {x.ndim}")
@@ -60,7 +68,7 @@ def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
     return jnp.where(jnp.isnan(x), x, above)  # ONNX Runtime raises on NaN
 
 
-@op("Imputer", domain=ML, axes=across(-1), steps=True)
+@op("Imputer", domain=ML, axes=_feature_axes, steps=True)
 def imputer(
     x: Array,
     *,
@@ -77,7 +85,7 @@ def imputer(
     return jnp.where(missing, _per_feature(traced(values), x).astype(x.dtype), x)
 
 
-@op("ArrayFeatureExtractor", domain=ML, axes=by_row)
+@op("ArrayFeatureExtractor", domain=ML, axes=by_row, moves=("x",), positions=("indices",))
 def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array]) -> Array:
     return gather(xp, ctx, x[None] if x.ndim == 1 else x, indices.reshape(indices.size), axis=-1)
 

@@ -131,7 +131,7 @@ def _bin_masks(first: Array, last: Array, bins: int, size: int) -> Array:
     return (pixels >= jnp.floor(edges[:-1])) & (pixels < jnp.ceil(edges[1:]))
 
 
-@op("MaxRoiPool", upcast=True, axes=_by_region)
+@op("MaxRoiPool", upcast=True, axes=_by_region, positions=("rois",))
 def max_roi_pool(
     ctx: Context, x: Array, rois: Array, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from onnx2jax.core.axes import spread
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.labels import FROM_SIZES, leading
+from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Static
@@ -96,7 +96,7 @@ def grid_sample(
     since=20,
     upcast=True,
     grows=lambda theta, size, **_: [*size[:1], *size[2:]],
-    axes=FROM_SIZES,
+    axes="its input of sizes fixes every axis, the batch too",
 )
 def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0) -> Array:
     rank = len(size) - 2

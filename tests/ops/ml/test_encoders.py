@@ -4,7 +4,7 @@ import pytest
 
 import onnx2jax
 from tests.ops.ml.nodes import check_node, one_node, strings
-from tests.support import assert_close, ints
+from tests.support import assert_close, assert_matches, graph, ints
 
 KEYS = {
     "int64s": ([5, -1, 2**40], ints([5, 0], [2**40, -1])),
@@ -57,3 +57,10 @@ def test_an_unknown_category_is_never_a_row_of_zeros_when_that_is_forbidden():
         onnx2jax.compile(numbers, check=True)(ints(2, 3))
     with pytest.raises(onnx2jax.InvalidInput, match="'z' is not one of its categories"):
         onnx2jax.compile(one_node("OneHotEncoder", {"x": strings([])}, cats_strings=["a"], zeros=0))(["z"])
+
+
+def test_padding_is_not_taken_for_an_unknown_category():
+    body = """k = Greater(x, zero) g = Compress(x, k)
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s=[2,3], zeros=0>(g)"""
+    model = graph(body, x="int64[3]", zero=ints(0))
+    assert_matches(model, {"x": ints(2, -1, 3)}, bounds={"g": 3}, check=True)

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import onnx2jax
 from tests.ops.ml.nodes import check_node, one_node, strings
-from tests.support import assert_matches, ints, normal
+from tests.pulse.streaming import assert_streams, streamable
+from tests.support import assert_matches, graph, ints, normal
 
 X = np.array([[1, -2, 0], [0, 0, 0], [-3, -1, -2]], np.float32)
 
@@ -49,3 +51,23 @@ def test_array_feature_extractor(x, indices):
 def test_feature_vectorizer_cuts_and_pads():
     feeds = {"a": X, "b": normal(3, 2, 2), "c": normal(3, 1)}
     assert_matches(one_node("FeatureVectorizer", feeds, inputdimensions=[2, 4, 3]), feeds)
+
+
+PER_FEATURE = ["Scaler<offset=[0.0,0.0], scale=[1.0,2.0]>", "Imputer<imputed_value_floats=[1.0,2.0]>"]
+
+
+@pytest.mark.parametrize("node", PER_FEATURE)
+def test_values_for_each_feature_stream_along_the_batch_alone(node):
+    body = f"r = Relu(x) y = ai.onnx.ml.{node}(r)"
+    assert_streams(streamable(body, x="float[T,2]"), lengths=[9])
+    with pytest.raises(onnx2jax.NotStreamable):
+        assert_streams(streamable(body, x="float[1,2,T,3]"), size=3)
+
+
+def test_one_value_for_all_features_streams_along_any_axis():
+    assert_streams(streamable("y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x)"), lengths=[9])
+
+
+def test_the_largest_feature_is_normalised_to_exactly_one():
+    model = graph("y = ai.onnx.ml.Normalizer(x)", x="float[2,9]")
+    assert_matches(model, {"x": np.full((2, 9), 41, np.float32)}, rtol=0, atol=0)

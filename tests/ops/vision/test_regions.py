@@ -2,7 +2,7 @@ import numpy as np
 
 import onnx2jax
 from tests.ops.drawn import seeded
-from tests.support import graph, normal
+from tests.support import assert_close, graph, normal, reference
 
 
 def boxes(draw, count):
@@ -42,3 +42,11 @@ def test_a_region_of_no_image_gives_nan():
     model = graph("y = RoiAlign(x, r, i)", x="float[1,1,3,3]", i="int64[2]", r=np.float32([[0, 0, 2, 2]] * 2))
     y = onnx2jax.compile(model)(normal(1, 1, 3, 3), [0, 1])
     assert np.isnan(y).ravel().tolist() == [False, True]
+
+
+def test_the_padding_after_the_last_region_names_no_missing_image():
+    body = "rois = Compress<axis=0>(all, kept) y = MaxRoiPool<pooled_shape=[2,2]>(x, rois)"
+    model = graph(body, all="float[2,5]", kept="bool[2]", x=normal(1, 2, 6, 6))
+    feeds = {"all": np.float32([[0, 0, 0, 3, 3], [0, 1, 1, 4, 4]]), "kept": np.array([False, True])}
+    y = onnx2jax.compile(model, bounds={"rois": 2}, check=True)(**feeds)
+    assert_close([y.trim()], reference(model, feeds))

@@ -16,8 +16,7 @@ from onnx2jax.errors import (
 if TYPE_CHECKING:
     from onnx2jax.api.custom import register_op
     from onnx2jax.api.model import Model, compile
-    from onnx2jax.api.outputs import Outputs
-    from onnx2jax.api.padded import Padded
+    from onnx2jax.api.outputs import Outputs, Padded
     from onnx2jax.pulse import Stream, pulsify
 
 __all__ = [
@@ -41,7 +40,7 @@ __all__ = [
 _HOMES = {
     "Model": "api.model",
     "Outputs": "api.outputs",
-    "Padded": "api.padded",
+    "Padded": "api.outputs",
     "Stream": "pulse",
     "compile": "api.model",
     "pulsify": "pulse",

@@ -17,10 +17,10 @@ __all__ = ["prepare", "run_model", "supports_device"]
 
 
 class _Prepared(BackendRep):
-    def __init__(self, model: Model, device: Any) -> None:
+    def __init__(self, model: Model, device: object) -> None:
         self._model, self._device = model, device
 
-    def run(self, inputs: Any, **kwargs: Any) -> Outputs:
+    def run(self, inputs: object, **kwargs: Any) -> Outputs:
         if not isinstance(inputs, Mapping):
             inputs = bind(self._model.inputs, inputs if isinstance(inputs, list | tuple) else [inputs], {})
         with jax.default_device(self._device):
@@ -40,7 +40,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Back
         return _Prepared(compile(model, **options), chosen)
 
 
-def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> Any:
+def run_model(model: onnx.ModelProto, inputs: object, device: str = "CPU", **options: Any) -> Any:
     return prepare(model, device, **options).run(inputs)
 
 
@@ -52,7 +52,7 @@ def supports_device(device: str) -> bool:
         return False
 
 
-def _to_numpy(value: Any) -> Any:
+def _to_numpy(value: object) -> object:
     if isinstance(value, list):
         return [_to_numpy(item) for item in value]
     return np.asarray(value) if isinstance(value, jax.Array) else value

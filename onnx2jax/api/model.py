@@ -10,22 +10,17 @@ from typing import Any, NoReturn
 
 import jax
 import onnx
+from jax.sharding import AbstractMesh, Sharding
 
+from onnx2jax.api import sharding
 from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
-from onnx2jax.api.sharding import (
-    entered,
-    explicit_mesh,
-    first_on_explicit_axes,
-    split_like_inputs,
-    with_auto_axes,
-)
 from onnx2jax.api.signature import bind, convert_all, convert_key
 from onnx2jax.core.context import FAILED_CHECK, Settings
 from onnx2jax.core.placement import placement_of
 from onnx2jax.core.spec import Spec
 from onnx2jax.core.tracing import is_top_level
-from onnx2jax.core.values import Weights, fits_32_bits, is_static, x64_enabled
+from onnx2jax.core.values import Array, Key, Value, Weights, fits_32_bits, is_static, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files import ModelSource, load, saving
 from onnx2jax.runtime.host import run_stages
@@ -75,9 +70,9 @@ class Model:
     Made by `compile`. It never changes, and several threads may call it at once.
     """
 
-    def __init__(self, program: Program, leaves: Iterable[Any]) -> None:
+    def __init__(self, program: Program, leaves: Iterable[Array]) -> None:
         self._program, self._leaves = program, tuple(leaves)
-        self._packed: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._packed: dict[tuple[object, ...], Weights] = {}
         self._applied: Model | None = None
 
     @property
@@ -100,25 +95,27 @@ class Model:
         """The float weights by ONNX name, in ONNX layout."""
         return dict(zip(self._program.param_names, self._leaves, strict=True))
 
-    def __call__(self, /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *inputs: object, rng: Key | None = None, **named: object) -> Any:
         """One output as an array, several as `Outputs`. Random operators draw on `rng`, or a fixed key."""
         if rng is not None and "rng" in tuple(self._program.inputs)[len(inputs) :]:
             named["rng"], rng = rng, None  # the graph has an input of that name
         feeds = bind(self._program.inputs, inputs, named)
         return one_or_many(self._program.graph.outputs, self._evaluate(feeds, rng))
 
-    def run(self, inputs: Mapping[str, Any], *, rng: Any = None) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, object], *, rng: Key | None = None) -> dict[str, Any]:
         """Inputs by name to outputs by name, in the graph's order."""
         if not isinstance(inputs, Mapping):
             raise InvalidInput(f"run takes a dict with the keys {listed(self._program.inputs)}")
         # JAX sorts the keys of a plain dict that passes through a transformation.
         return OrderedDict(zip(self._program.graph.outputs, self._evaluate(inputs, rng), strict=True))
 
-    def with_params(self, params: Mapping[str, Any]) -> "Model":
+    def with_params(self, params: Mapping[str, object]) -> "Model":
         """The same model with other weights, under all the names and shapes of `params`."""
         return Model(self._program, checked_leaves(params, self._program.stored.params))
 
-    def apply(self, params: Mapping[str, Any], /, *inputs: Any, rng: Any = None, **named: Any) -> Any:
+    def apply(
+        self, params: Mapping[str, object], /, *inputs: object, rng: Key | None = None, **named: object
+    ) -> Any:
         """`with_params(params)(*inputs)`. Given the same arrays as last time, it does not pack them again."""
         model = self.with_params(params)
         for known in (self, self._applied):
@@ -146,7 +143,7 @@ class Model:
     def __copy__(self) -> "Model":
         return Model(self._program, self._leaves)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return Model(self._program, copy.deepcopy(self._leaves, memo))
 
     def __reduce__(self) -> NoReturn:
@@ -155,17 +152,17 @@ class Model:
             "that file, or pickle model.params and restore them with with_params."
         )
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Program]:
+    def tree_flatten(self) -> tuple[tuple[Array, ...], Program]:
         return self._leaves, self._program
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Program]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], Program]:
         return [(jax.tree_util.DictKey(name), x) for name, x in self.params.items()], self._program
 
     @classmethod
-    def tree_unflatten(cls, program: Program, leaves: Iterable[Any]) -> "Model":
+    def tree_unflatten(cls, program: Program, leaves: Iterable[Array]) -> "Model":
         return cls(program, leaves)
 
-    def _evaluate(self, feeds: Mapping[str, Any], rng: Any) -> list[Any]:
+    def _evaluate(self, feeds: Mapping[str, object], rng: Key | None) -> list[object]:
         program = self._program
         inputs = convert_all(program.inputs, program.optional_inputs, feeds)
         lowered = program.lowered(frozenset(inputs.keys() - program.inputs.keys()))
@@ -178,11 +175,11 @@ class Model:
             results = self._run(lowered, convert_all(program.inputs, program.optional_inputs, feeds), rng)
         return [presented(y, from_x64=True) for y in results]
 
-    def _run(self, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
+    def _run(self, lowered: Lowered, inputs: dict[str, Value], rng: Key | None) -> list[Value]:
         try:
-            placed = first_on_explicit_axes(inputs) if self._placed is None else self._placed
-            if mesh := explicit_mesh(placed):
-                with entered(placed):
+            placed = sharding.first_on_explicit_axes(inputs) if self._placed is None else self._placed
+            if mesh := sharding.explicit_mesh(placed):
+                with sharding.entered(placed):
                     results = self._run_on_mesh(mesh, lowered, inputs, rng)
             else:
                 # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
@@ -196,30 +193,33 @@ class Model:
                 raise Unsupported(f"the model needs more memory than the device has: {error}") from error
             raise
 
-    def _run_on_mesh(self, mesh: Any, lowered: Lowered, inputs: dict[str, Any], rng: Any) -> list[Any]:
+    def _run_on_mesh(
+        self, mesh: AbstractMesh, lowered: Lowered, inputs: dict[str, Value], rng: Key | None
+    ) -> list[Value]:
         weights, program = self._weights(lowered, mesh), self._program
-        results = with_auto_axes(
-            mesh, lambda xs, key: run_stages(lowered.stages, xs, weights, key), inputs, rng
-        )
+        run = partial(run_stages, lowered.stages)
+        results = sharding.with_auto_axes(mesh, lambda xs, key: run(xs, weights, key), inputs, rng)
         pairs = zip(results, program.outputs.values(), strict=True)
-        return [split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
+        return [sharding.split_like_inputs(mesh, y, spec, inputs, program.inputs) for y, spec in pairs]
 
     @cached_property
-    def _placed(self) -> Any:
-        return first_on_explicit_axes(self._leaves)
+    def _placed(self) -> jax.Array | None:
+        return sharding.first_on_explicit_axes(self._leaves)
 
-    def _weights(self, lowered: Lowered, mesh: Any = None, place: Any = None) -> dict[str, Any]:
+    def _weights(
+        self, lowered: Lowered, mesh: AbstractMesh | None = None, place: Sharding | None = None
+    ) -> Weights:
         """The packed weights, which are kept when the params are concrete and cannot change."""
         key = lowered, x64_enabled(), mesh, place
         if key in self._packed:
             return self._packed[key]
-        pack = partial(lowered.pack, place=place)
+        pack = partial(sharding.with_auto_axes, mesh, partial(lowered.pack, place=place))
         if not all(map(is_frozen, self._leaves)):
-            return with_auto_axes(mesh, pack, self._checked_params())
+            return pack(self._checked_params())
         with jax.core.eval_context():  # under an outer jit too, the cache gets arrays and no tracer
-            return self._packed.setdefault(key, with_auto_axes(mesh, pack, self._checked_params()))
+            return self._packed.setdefault(key, pack(self._checked_params()))
 
-    def _checked_params(self) -> dict[str, Any]:
+    def _checked_params(self) -> dict[str, Array]:
         """`jax.tree.map` can put anything in the leaves, so they are checked when they are used."""
         return self.with_params(self.params).params
 
@@ -237,7 +237,7 @@ def _names(names: Sequence[str] | str | None) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def _needs_64_bits(value: Any) -> bool:
+def _needs_64_bits(value: Value) -> bool:
     if isinstance(value, tuple):
         return any(map(_needs_64_bits, value))
     return is_static(value) and value.itemsize == 8 and value.dtype.kind in "iu" and not fits_32_bits(value)

@@ -3,21 +3,23 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.api.padded import Padded
+from onnx2jax.api.outputs import Padded
 from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.core.placement import private_copy
 from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, is_wide, warn_narrowed, x64_enabled
+from onnx2jax.core.values import TEXT, Array, Key, Value, is_tracer, is_wide, warn_narrowed, x64_enabled
 from onnx2jax.errors import InvalidInput, listed
 
+Specs: TypeAlias = Mapping[str, Spec]
 
-def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+
+def bind(specs: Specs, positional: Sequence[object], named: Mapping[str, object]) -> dict[str, object]:
     """A call's inputs by name."""
     if len(positional) > len(specs):
         raise InvalidInput(f"got {len(positional)} inputs, but the model takes {_expected(specs)}")
@@ -29,9 +31,7 @@ def bind(specs: Mapping[str, Spec], positional: Sequence[Any], named: Mapping[st
     return feeds | dict(named)
 
 
-def convert_all(
-    specs: Mapping[str, Spec], optional: Mapping[str, Spec], feeds: Mapping[str, Any]
-) -> dict[str, Any]:
+def convert_all(specs: Specs, optional: Specs, feeds: Mapping[str, object]) -> dict[str, Value]:
     if feeds.keys() != specs.keys():
         if unknown := [name for name in feeds if name not in specs and name not in optional]:
             raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}")
@@ -51,24 +51,23 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
         literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)
     elif value.dtype.itemsize >= 8:
         value = without_stale_width(value)
-    if spec.dtype is not None and value.dtype != spec.dtype:
-        value = _cast(name, spec, value, literal)
+    value = _cast(name, spec, value, literal)
     if spec.shape is not None and not _has_shape(spec.shape, value.shape):
         raise _misshapen(name, spec, value.shape)
     return value
 
 
-def without_stale_width(value: Any) -> Any:
+def without_stale_width(value: Array) -> Array:
     """A 64-bit JAX array outlives `jax.enable_x64`, but JAX cannot compute with it then. The host can."""
     if not isinstance(value, jax.Array) or x64_enabled() or not is_wide(value.dtype):
         return value
-    if not isinstance(value, jax.core.Tracer):
+    if not is_tracer(value):
         return np.array(value)
     warn_narrowed(f"a tensor of {value.dtype}")
     return value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
 
 
-def convert_key(rng: Any) -> Any:
+def convert_key(rng: Key | None) -> Key:
     """One JAX random key, of either style; a fixed one in place of None."""
     if rng is None:
         return jax.random.key(0)
@@ -80,7 +79,7 @@ def convert_key(rng: Any) -> Any:
     return rng
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: Any) -> Array:
     """A JAX array, or a NumPy array of our own: XLA reads it after the call returns."""
     if type(value) is np.ndarray and value.dtype.kind not in "OSU":
         return private_copy(value)
@@ -100,17 +99,15 @@ def as_array(value: Any) -> Any:
     return np.array(texts, TEXT).reshape(array.shape)
 
 
-def _holds_tracers(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(
-        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)
-    )
+def _holds_tracers(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(map(is_tracer, jax.tree.leaves(value)))
 
 
-def _expected(specs: Mapping[str, Spec]) -> str:
+def _expected(specs: Specs) -> str:
     return ", ".join(f"{name!r}: {spec}" for name, spec in specs.items()) or "none"
 
 
-def _convert_container(name: str, spec: Spec, value: Any) -> Any:
+def _convert_container(name: str, spec: Spec, value: object) -> Value:
     kind, item = spec.containers[0], replace(spec, containers=spec.containers[1:])
     if kind == "optional":
         return None if value is None else convert(name, item, value)
@@ -121,7 +118,7 @@ def _convert_container(name: str, spec: Spec, value: Any) -> Any:
     raise InvalidInput(f"input {name!r} must be a {spec}, not {type(value).__name__}")
 
 
-def _as_input(name: str, spec: Spec, value: Any) -> Any:
+def _as_input(name: str, spec: Spec, value: object) -> Array:
     try:
         return as_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -133,8 +130,9 @@ def _kind(dtype: np.dtype) -> str:
     return "f" if is_float(dtype) else "i" if is_integer(dtype) else dtype.kind
 
 
-def _cast(name: str, spec: Spec, value: Any, literal: bool) -> Any:
-    assert spec.dtype is not None
+def _cast(name: str, spec: Spec, value: Array, literal: bool) -> Array:
+    if spec.dtype is None or value.dtype == spec.dtype:
+        return value
     given, declared = _kind(value.dtype), _kind(spec.dtype)
     weak = literal or getattr(value, "weak_type", False)
     if given != declared and not (weak and (not value.size or (given, declared) == ("i", "f"))):
@@ -143,14 +141,14 @@ def _cast(name: str, spec: Spec, value: Any, literal: bool) -> Any:
         raise InvalidInput(f"input {name!r} has values that do not fit its type, {spec.dtype}")
     if isinstance(value, np.ndarray):
         return value.astype(spec.dtype)
-    if value.dtype == np.uint32 and spec.dtype == np.int64 and not isinstance(value, jax.core.Tracer):
+    if value.dtype == np.uint32 and spec.dtype == np.int64 and not is_tracer(value):
         return np.asarray(value, spec.dtype)
     return value.astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
 
-def _fits(value: Any, dtype: np.dtype) -> bool:
+def _fits(value: Array, dtype: np.dtype) -> bool:
     """Whether integers keep their values in `dtype`, as far as can be seen."""
-    if not value.size or isinstance(value, jax.core.Tracer):
+    if not value.size or is_tracer(value):
         return True
     have, want = jnp.iinfo(value.dtype), jnp.iinfo(dtype)
     if want.min <= have.min and have.max <= want.max:
@@ -160,12 +158,12 @@ def _fits(value: Any, dtype: np.dtype) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_shape(declared: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
+def _has_shape(declared: tuple[int | str | None, ...], shape: tuple[int, ...]) -> bool:
     pairs = zip(declared, shape, strict=False)
     return len(declared) == len(shape) and all(type(a) is not int or a == b for a, b in pairs)
 
 
-def _misshapen(name: str, spec: Spec, shape: tuple[Any, ...]) -> InvalidInput:
+def _misshapen(name: str, spec: Spec, shape: tuple[int, ...]) -> InvalidInput:
     declared, message = spec.shape or (), f"input {name!r} must be {spec}, but has shape {list(shape)}"
     if declared[:1] == (1,) and _has_shape((None, *declared[1:]), shape):
         message += ". The file is fixed at batch 1; for a batch, use jax.vmap(model)(x[:, None])"

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 import onnx
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError, infer_shapes
 
 from onnx2jax.core.dtypes import from_onnx
 from onnx2jax.core.spec import Spec
@@ -39,18 +41,12 @@ def inferred_types(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     bare.CopyFrom(proto)
     bare.graph.ClearField("value_info")
     try:
-        shaped = onnx.shape_inference.infer_shapes(bare)
+        shaped = infer_shapes(bare)
         shapes = (declared.tensor_type.shape.dim for _, declared in _types(shaped.graph))
         # To follow values too, ONNX makes an object for every item of every vector.
         items = sum(max(shape[0].dim_value, 0) for shape in shapes if len(shape) == 1)
-        bare = shaped if items > _MOST_FOLLOWED else onnx.shape_inference.infer_shapes(bare, data_prop=True)
-    except (
-        onnx.shape_inference.InferenceError,
-        onnx.checker.ValidationError,
-        ValueError,
-        RuntimeError,
-        IndexError,
-    ):
+        bare = shaped if items > _MOST_FOLLOWED else infer_shapes(bare, data_prop=True)
+    except (InferenceError, ValidationError, ValueError, RuntimeError, IndexError):
         bare = proto
     return dict(_types(proto.graph)) | dict(_types(bare.graph))
 

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 
 from onnx2jax import limits
-from onnx2jax.core.schemas import schema_of
 from onnx2jax.files.opsets import domain_of
 
 
@@ -46,15 +46,12 @@ def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
 
 
 def standard_function(
+    schema: Any,
     node: onnx.NodeProto,
     attributes: Mapping[str, onnx.AttributeProto],
-    version: int | None,
     types: Sequence[onnx.TypeProto],
 ) -> onnx.FunctionProto | None:
     """`attributes` are the node's own, with references to a caller's resolved."""
-    schema = schema_of(node.op_type, domain_of(node), version)
-    if schema is None or not schema.min_input <= len(node.input) <= schema.max_input:
-        return None
     if schema.has_function:
         body = schema.function_body
     elif schema.has_context_dependent_function:

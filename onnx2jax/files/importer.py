@@ -5,10 +5,12 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
+from onnx import AttributeProto
 
 from onnx2jax import limits
 from onnx2jax.core.graph import Graph, Node, make_node
@@ -17,18 +19,21 @@ from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel, plain
 from onnx2jax.files import opsets
-from onnx2jax.files.attributes import read_attribute
 from onnx2jax.files.declared import inferred_types, read_spec
 from onnx2jax.files.functions import LocalFunctions, standard_function
 from onnx2jax.files.order import defined_names, in_order
 from onnx2jax.files.skeleton import Skeleton, slot_of
 from onnx2jax.files.tensors import decode, text
+from onnx2jax.ops.control.loop import loop
+from onnx2jax.ops.control.scan import batched_scan, scan
 from onnx2jax.ops.tensor.shape import identity
 
-_LITERALS: dict[str, Any] = {"value_int": np.int64, "value_float": np.float32, "value_string": TEXT}
+_LITERALS: dict[str, DTypeLike] = {"value_int": np.int64, "value_float": np.float32, "value_string": TEXT}
+_WHOLE_FLOATS = {(AttributeProto.INT, AttributeProto.FLOAT), (AttributeProto.INTS, AttributeProto.FLOATS)}
 _LONGEST_INLINED_NAME = 1024
 
 T = TypeVar("T")
+_Attributes: TypeAlias = Mapping[str, "_Attribute"]
 
 
 @dataclass(eq=False)
@@ -60,25 +65,22 @@ class Loaded:
 class _Scope:
     names: ChainMap[str, str]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, "_Attribute"] = field(default_factory=dict)
+    attributes: _Attributes = field(default_factory=dict)
     prefix: str = ""
     calls: int = 0
     depth: int = 0
+    nodes: list[Node] = field(default_factory=list)  # of the graph that is being read
 
 
 @dataclass(frozen=True)
 class _Attribute:
     """A graph passed to a function still reads the names of the scope in which it was written."""
 
-    proto: onnx.AttributeProto
+    proto: AttributeProto
     scope: _Scope
 
 
-def import_model(skeleton: Skeleton) -> Loaded:
-    return _Importer(skeleton).run()
-
-
-class _Importer:
+class Importer:
     def __init__(self, skeleton: Skeleton) -> None:
         self.loaded = Loaded(skeleton)
         self.functions = LocalFunctions(skeleton.proto.functions)
@@ -94,9 +96,8 @@ class _Importer:
         if not model.graph.output:
             raise InvalidModel("the graph has no outputs")
         self._count(self.functions.expanded_size(model.graph.node)[""])
-        self.loaded.graph = self._graph(
-            model.graph, _Scope(ChainMap(), opsets.read_opsets(model.opset_import))
-        )
+        scope = _Scope(ChainMap(), opsets.read_opsets(model.opset_import))
+        self.loaded.graph = self._graph(model.graph, scope)
         names = (_escaped(value.name) for value in model.graph.input)
         self.loaded.optional_inputs = [name for name in names if name in self.loaded.initializers]
         return self.loaded
@@ -145,18 +146,17 @@ class _Importer:
         inputs = tuple(self._define(value.name, scope) for value in graph.input if value.name not in stored)
         if not all(inputs):
             raise InvalidModel("an input of the graph has no name")
-        nodes: list[Node] = []
         for node in in_order(graph.node):
-            self._node(node, scope, nodes)
+            self._node(node, scope)
         outputs = tuple(_produced(value.name, scope) for value in graph.output)
         for value in (*graph.input, *graph.output):
             self.loaded.specs.setdefault(scope.names[value.name], self._spec(value))
-        return Graph(inputs, tuple(nodes), outputs)
+        return Graph(inputs, tuple(scope.nodes), outputs)
 
     def _spec(self, value: onnx.ValueInfoProto) -> Spec:
         return self._once(value, "spec", lambda: read_spec(value.type))
 
-    def _node(self, node: onnx.NodeProto, scope: _Scope, nodes: list[Node]) -> None:
+    def _node(self, node: onnx.NodeProto, scope: _Scope) -> None:
         self.node_count += 1
         self._count(self.node_count)
         name = self._qualified(node.name or next(filter(None, node.output), node.op_type), scope)
@@ -174,24 +174,27 @@ class _Importer:
         if function is None and operator is None and (domain, kind) != ("", "Constant"):
             function = self._standard_function(node, inputs, attributes, scope)
         if function is not None:
-            results = self._inline(function, name, inputs, attributes, scope, nodes)
+            results = self._inline(function, name, inputs, attributes, scope)
             if len(node.output) > len(results):
                 raise InvalidModel(f"node {name!r} has more outputs than the function that it calls")
             for output, result in zip(node.output, results, strict=False):
                 if output:
-                    nodes.append(make_node(identity, [result], self._define(output, scope), name=name))
+                    scope.nodes.append(make_node(identity, [result], self._define(output, scope), name=name))
             return
         values = self._values(f"node {name!r} ({plain(kind)})", node, attributes, scope)
         outputs = tuple(self._define(value, scope) for value in node.output)
         if (domain, kind) == ("", "Constant"):
-            nodes += self._constant(name, outputs, attributes, values)
+            scope.nodes.extend(self._constant(name, outputs, attributes, values))
             return
-        if operator and operator.name in ("Loop", "Scan") and "declared" in operator.attributes:
-            specs = map(self._spec, attributes["body"].proto.g.output if "body" in attributes else ())
-            values["declared"] = tuple((spec.dtype, spec.shape) for spec in specs)
+        operator = operator or opsets.missing(kind, domain)
+        if operator.function in (loop, scan, batched_scan):
+            body = attributes["body"].proto.g if "body" in attributes else onnx.GraphProto()
+            values["declared"] = tuple((spec.dtype, spec.shape) for spec in map(self._spec, body.output))
+            if operator.function is loop and _counts_in_a_vector(body):
+                values["counter_rank"] = 1
         while inputs and not inputs[-1]:
             inputs.pop()
-        nodes.append(Node(name, operator or opsets.missing(kind, domain), tuple(inputs), outputs, values))
+        scope.nodes.append(Node(name, operator, tuple(inputs), outputs, values))
 
     def _resolved(self, node: onnx.NodeProto, scope: _Scope) -> dict[str, _Attribute]:
         """A node's attributes. One that refers to an attribute which the caller left out is left out too."""
@@ -203,23 +206,18 @@ class _Importer:
         return {name: attribute for name, attribute in found.items() if attribute is not None}
 
     def _standard_function(
-        self, node: onnx.NodeProto, inputs: list[str], attributes: Mapping[str, _Attribute], scope: _Scope
+        self, node: onnx.NodeProto, inputs: list[str], attributes: _Attributes, scope: _Scope
     ) -> onnx.FunctionProto | None:
         domain = opsets.domain_of(node)
-        if schema_of(node.op_type, domain, scope.opsets.get(domain)) is None:
+        schema = schema_of(node.op_type, domain, scope.opsets.get(domain))
+        if schema is None or not schema.min_input <= len(node.input) <= schema.max_input:
             return None
         types = [self.loaded.inferred.get(name, onnx.TypeProto()) for name in inputs]
         protos = {key: attribute.proto for key, attribute in attributes.items()}
-        return standard_function(node, protos, scope.opsets.get(domain), types)
+        return standard_function(schema, node, protos, types)
 
     def _inline(
-        self,
-        function: onnx.FunctionProto,
-        name: str,
-        inputs: list[str],
-        attributes: Mapping[str, _Attribute],
-        scope: _Scope,
-        nodes: list[Node],
+        self, function: onnx.FunctionProto, name: str, inputs: list[str], given: _Attributes, scope: _Scope
     ) -> list[str]:
         limits.enforce(scope.calls + 1, limits.FUNCTION_DEPTH, "function nesting")
         if len(inputs) > len(function.input):
@@ -228,37 +226,54 @@ class _Importer:
         versions = {**scope.opsets, **opsets.read_opsets(function.opset_import)}
         inner = _Scope(ChainMap(names), versions, {}, f"{_shortened(name)}/", scope.calls + 1, scope.depth)
         defaults = {default.name: _Attribute(default, inner) for default in function.attribute_proto}
-        inner = replace(inner, attributes=defaults | dict(attributes))
+        inner = replace(inner, attributes=defaults | dict(given), nodes=scope.nodes)
         for node in self._once(function, "order", lambda: in_order(function.node)):
-            self._node(node, inner, nodes)
+            self._node(node, inner)
         return [_produced(output, inner) for output in function.output]
 
     def _values(
-        self, label: str, node: onnx.NodeProto, attributes: Mapping[str, _Attribute], scope: _Scope
-    ) -> dict[str, Any]:
+        self, label: str, node: onnx.NodeProto, attributes: _Attributes, scope: _Scope
+    ) -> dict[str, object]:
         domain = opsets.domain_of(node)
         types = opsets.attribute_types(node.op_type, domain, scope.opsets.get(domain))
         values = {}
         for key, attribute in attributes.items():
             try:
-                read = partial(read_attribute, attribute.proto, types.get(key), self._array)
-                values[key] = self._once(attribute.proto, types.get(key), read)
+                read = partial(self._value, attribute.proto, types.get(key))
+                values[key] = value = self._once(attribute.proto, types.get(key), read)
             except InvalidModel as error:
                 raise InvalidModel(f"{label}: attribute {key!r} {error}") from None
-            if isinstance(values[key], onnx.GraphProto):
+            if isinstance(value, onnx.GraphProto):
                 names = attribute.scope.names.new_child()
                 inner = replace(attribute.scope, names=names, calls=scope.calls, depth=scope.depth + 1)
-                if (domain, node.op_type) == ("", "Loop") and _counts_in_a_vector(values[key]):
-                    values["counter_rank"] = 1
-                values[key] = self._graph(values[key], inner)
+                values[key] = self._graph(value, replace(inner, nodes=[]))
         return values
 
+    def _value(self, attribute: AttributeProto, expected: int | None) -> object:
+        """`expected` is the type that the standard gives it, if any. A graph stays a proto."""
+        if attribute.type == attribute.UNDEFINED:
+            raise InvalidModel("has no type")
+        if attribute.ref_attr_name:
+            raise InvalidModel("has a default that refers to another attribute")
+        value = onnx.helper.get_attribute_value(attribute)
+        if (attribute.type, expected) in _WHOLE_FLOATS:
+            return list(map(float, value)) if isinstance(value, list) else float(value)
+        if expected is not None and attribute.type != expected:
+            wanted, given = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
+            raise InvalidModel(f"must be of type {wanted}, not {given}")
+        match attribute.type:
+            case attribute.STRING:
+                return text(value)
+            case attribute.TENSOR:
+                return self._array(value)
+            case attribute.STRINGS:
+                return list(map(text, value))
+            case attribute.TENSORS:
+                return list(map(self._array, value))
+        return value
+
     def _constant(
-        self,
-        name: str,
-        outputs: tuple[str, ...],
-        attributes: Mapping[str, _Attribute],
-        values: dict[str, Any],
+        self, name: str, outputs: tuple[str, ...], attributes: _Attributes, values: Mapping[str, object]
     ) -> list[Node]:
         kind = next(iter(values), "")
         literal = _LITERALS.get(kind.removesuffix("s"))

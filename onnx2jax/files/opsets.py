@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import onnx
 
 import onnx2jax.ops  # noqa: F401 (registers the operators)
 from onnx2jax.core.registry import ML, Operator, custom_name, define, find
 from onnx2jax.core.schemas import schema_of
-from onnx2jax.core.values import Array, AsIs
+from onnx2jax.core.values import AsIs
 from onnx2jax.errors import InvalidModel, Unsupported, plain
 from onnx2jax.files.tensors import text
 
@@ -48,7 +47,7 @@ def missing(name: str, domain: str) -> Operator:
     return define(name, not_implemented, domain=domain, axes="onnx2jax lacks it")
 
 
-def not_implemented(*inputs: AsIs[Array], **attributes: Any) -> None:
+def not_implemented(*inputs: AsIs[object], **attributes: object) -> None:
     raise NotImplementedError("the operator is not supported")
 
 

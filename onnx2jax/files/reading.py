@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 from typing import IO, BinaryIO, TypeAlias
 
@@ -18,15 +19,19 @@ HEAD = 512
 _PROTOBUF_LIMIT = 2**31
 _EXPORT = "Export the model to ONNX first."
 _MAGIC = {
-    b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or export the model to ONNX.",
-    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
-    b"BZh": "is compressed with bzip2. Unpack it first.",
-    b"\xfd7zXZ": "is compressed with xz. Unpack it first.",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
-    b"GGUF": f"is a GGUF file. {_EXPORT}",
-    b"\x89HDF": f"is an HDF5 file, such as a Keras model. {_EXPORT}",
-    b"\x93NUMPY": "is a NumPy array, not a model.",
-    **{bytes([0x80, n]): f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}" for n in range(2, 6)},
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or export the model to ONNX.",
+    rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    rb"BZh": "is compressed with bzip2. Unpack it first.",
+    rb"\xfd7zXZ": "is compressed with xz. Unpack it first.",
+    rb"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
+    rb"GGUF": f"is a GGUF file. {_EXPORT}",
+    rb"\x89HDF": f"is an HDF5 file, such as a Keras model. {_EXPORT}",
+    rb"\x93NUMPY": "is a NumPy array, not a model.",
+    rb"\x80[\x02-\x05]": f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}",
+    rb".{4}ORTM": "is in ONNX Runtime's own .ort format. Use the .onnx file that it was converted from.",
+    rb".{4}TFL3": f"is a TensorFlow Lite model. {_EXPORT}",
+    rb'.{8}\{"': f"is a safetensors file, which has weights and no graph. {_EXPORT}",
+    rb".{257}ustar": "is a tar archive. Unpack it first.",
 }
 
 
@@ -108,16 +113,8 @@ def _diagnose(head: bytes, size: int, complaint: str) -> str:
         return "is empty. Download it again."
     if download := failed_download(head):
         return download
-    if known := next((text for magic, text in _MAGIC.items() if head.startswith(magic)), None):
+    if known := next((text for magic, text in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None):
         return known
-    if head[4:8] == b"ORTM":
-        return "is in ONNX Runtime's own .ort format. Use the .onnx file that it was converted from."
-    if head[4:8] == b"TFL3":
-        return f"is a TensorFlow Lite model. {_EXPORT}"
-    if head[8:10] == b'{"':
-        return f"is a safetensors file, which has weights and no graph. {_EXPORT}"
-    if head[257:262] == b"ustar":
-        return "is a tar archive. Unpack it first."
     if "depth" in complaint.lower():
         return f"is past the limit on subgraph nesting, which is {limits.SUBGRAPH_DEPTH}."
     if not any(head):

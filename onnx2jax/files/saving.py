@@ -9,7 +9,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ import onnx
 
 from onnx2jax.core.dtypes import bits_of_type
 from onnx2jax.core.placement import ALIGNMENT
-from onnx2jax.core.values import concrete
+from onnx2jax.core.values import Array, concrete
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import Loaded
 
@@ -25,11 +25,11 @@ PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
 _LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
 
 
-def to_proto(loaded: Loaded, params: Mapping[str, Any]) -> onnx.ModelProto:
+def to_proto(loaded: Loaded, params: Mapping[str, Array]) -> onnx.ModelProto:
     return _inline(loaded, _current_arrays(loaded, params))
 
 
-def save(loaded: Loaded, params: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+def save(loaded: Loaded, params: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
     """Renaming the model file into place is the one step that changes what a reader sees."""
     target, arrays = Path(path), _current_arrays(loaded, params)
     ours = _weights_files(target)
@@ -113,7 +113,7 @@ def _write_tensor(tensor: onnx.TensorProto, content: bytes, file: IO[bytes], loc
     file.write(content)
 
 
-def _current_arrays(loaded: Loaded, params: Mapping[str, Any]) -> list[np.ndarray]:
+def _current_arrays(loaded: Loaded, params: Mapping[str, Array]) -> list[np.ndarray]:
     arrays, values = list(loaded.skeleton.arrays), {name: _on_host(x) for name, x in params.items()}
     for slot, name in loaded.slots.items():
         if name in values:
@@ -123,9 +123,9 @@ def _current_arrays(loaded: Loaded, params: Mapping[str, Any]) -> list[np.ndarra
     return arrays
 
 
-def _on_host(param: Any) -> np.ndarray:
-    on_devices = isinstance(param, jax.Array) and not isinstance(param, jax.core.Tracer)
-    if on_devices and not (param.is_fully_addressable or param.is_fully_replicated):
+def _on_host(param: Array) -> np.ndarray:
+    on_devices = None if isinstance(param, np.ndarray | jax.core.Tracer) else param
+    if on_devices is not None and not (on_devices.is_fully_addressable or on_devices.is_fully_replicated):
         raise InvalidInput(
             "the weights are split across processes. Gather them first, with "
             "jax.experimental.multihost_utils.process_allgather(model, tiled=True)."

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -21,6 +22,8 @@ from onnx2jax.files.tensors import decode, densify, text
 
 _LARGEST_INLINE = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+_Level: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,8 @@ def slot_of(tensor: onnx.TensorProto) -> int | None:
 
 def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> Skeleton:
     external, arrays = ExternalData(path), []
-    limits.enforce(
-        sum(map(_sparse_size, _graphs(proto))), limits.FOLDED_ELEMENTS, "the items of sparse tensors"
-    )
+    sizes = (abs(math.prod(sparse.dims)) for sparse in _sparse_tensors(proto))
+    limits.enforce(sum(sizes), limits.FOLDED_ELEMENTS, "the items of sparse tensors")
     for graph in _graphs(proto):
         _normalise(graph, external)
     for index, tensor in enumerate(_tensors(proto)):  # the main graph's initializers come first
@@ -70,8 +72,8 @@ def _is_weight(tensor: onnx.TensorProto) -> bool:
     return is_float(from_onnx(tensor.data_type)) or math.prod(tensor.dims) > _LARGEST_INLINE
 
 
-def _graphs(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    def nested(graphs: Iterable[onnx.GraphProto | onnx.FunctionProto], depth: int) -> Iterator:
+def _graphs(proto: onnx.ModelProto) -> Iterator[_Level]:
+    def nested(graphs: Iterable[_Level], depth: int) -> Iterator[_Level]:
         for graph in graphs:
             limits.enforce(depth, limits.SUBGRAPH_DEPTH, "subgraph nesting")
             yield graph
@@ -88,19 +90,18 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from attribute.tensors
 
 
-def _attributes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
+def _attributes(graph: _Level) -> Iterator[onnx.AttributeProto]:
     yield from (attribute for node in graph.node for attribute in node.attribute)
     yield from getattr(graph, "attribute_proto", ())
 
 
-def _sparse_size(graph: onnx.GraphProto | onnx.FunctionProto) -> int:
-    in_nodes = (a.sparse_tensor for a in _attributes(graph) if a.HasField("sparse_tensor"))
-    return sum(
-        abs(math.prod(sparse.dims)) for sparse in (*getattr(graph, "sparse_initializer", ()), *in_nodes)
-    )
+def _sparse_tensors(proto: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
+    for graph in _graphs(proto):
+        yield from getattr(graph, "sparse_initializer", ())
+        yield from (a.sparse_tensor for a in _attributes(graph) if a.HasField("sparse_tensor"))
 
 
-def _normalise(graph: onnx.GraphProto | onnx.FunctionProto, external: ExternalData) -> None:
+def _normalise(graph: _Level, external: ExternalData) -> None:
     """Rewrites the rarer ways to store a weight as plain tensors."""
     if isinstance(graph, onnx.GraphProto):
         for sparse in graph.sparse_initializer:

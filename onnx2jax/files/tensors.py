@@ -1,7 +1,6 @@
 """Decodes stored tensors, checking their size before anything is allocated."""
 
 import math
-from collections.abc import Sized
 
 import numpy as np
 import onnx
@@ -26,7 +25,7 @@ def decode(
         if dtype == TEXT:
             array = np.array([text(item) for item in tensor.string_data], TEXT).reshape(shape)
         else:
-            array = aligned(_numbers(tensor, shape, dtype, external, raw))
+            array = aligned(_numbers(tensor, external, raw))
     except (ValueError, TypeError, AssertionError, OverflowError) as error:
         raise InvalidModel(
             f"tensor {tensor.name!r} does not hold the {dtype}{list(shape[:64])} that it declares: {error}"
@@ -35,13 +34,8 @@ def decode(
     return array
 
 
-def _numbers(
-    tensor: onnx.TensorProto,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    external: ExternalData | None,
-    raw: np.ndarray | None,
-) -> np.ndarray:
+def _numbers(tensor: onnx.TensorProto, external: ExternalData | None, raw: np.ndarray | None) -> np.ndarray:
+    shape, dtype = tuple(tensor.dims), from_onnx(tensor.data_type)
     bits = bits_of_type(dtype)
     size = -(-math.prod(shape) * bits // 8)
     if tensor.data_location == tensor.EXTERNAL and external is not None:
@@ -49,14 +43,8 @@ def _numbers(
     elif tensor.HasField("raw_data"):
         content = np.frombuffer(tensor.raw_data, np.uint8) if raw is None else raw
     else:
-        fields: tuple[Sized, ...] = (
-            tensor.float_data,
-            tensor.int32_data,
-            tensor.int64_data,
-            tensor.double_data,
-            tensor.uint64_data,
-        )
-        if size > 16 * sum(map(len, fields)) or tensor.data_location == tensor.EXTERNAL:
+        items = getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))
+        if size > 16 * len(items) or tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data is missing or short")
         tensor.ClearField("segment")  # `to_array` refuses one even if it is the whole tensor
         return onnx.numpy_helper.to_array(tensor) if size else np.empty(shape, dtype)

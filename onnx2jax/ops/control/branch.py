@@ -1,13 +1,11 @@
 """If."""
 
-from typing import Any
-
 from onnx2jax.core import flow
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import Array, NeedsHost, NeedsValue, PreferStatic, is_static, static
+from onnx2jax.core.values import Array, NeedsHost, NeedsValue, PreferStatic, Value, is_static, static
 from onnx2jax.errors import Error
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 
@@ -15,7 +13,7 @@ from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable
 @op("If", axes=RUNS_A_GRAPH)
 def if_(
     ctx: Context, condition: PreferStatic[Array], *, then_branch: Subgraph, else_branch: Subgraph
-) -> list[Any]:
+) -> list[Value]:
     chosen = single_boolean(condition)
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
         if branch.output_count != len(ctx.outputs):
@@ -29,7 +27,7 @@ def if_(
 
     layouts = []
 
-    def traced_branch(branch: Subgraph, live: Any) -> list[Any]:
+    def traced_branch(branch: Subgraph, live: Array) -> list[Value]:
         results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(branch(live=live))]
         layouts.append(layout_of(results))
         if layouts[0] != layouts[-1]:
@@ -50,5 +48,5 @@ def if_(
         raise NeedsValue(condition, f"one of its branches does not fit these inputs ({error})") from None
 
 
-def _result(value: Any) -> Any:
+def _result(value: Value) -> Value:
     return value.cleared() if isinstance(value, PaddedTensor) else carriable([value])[0]

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
+from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.hosting import joined
-from onnx2jax.core.tagged import PaddedTensor, Wide, untagged
-from onnx2jax.core.values import Array, NeedsHost, concrete, describe, is_static, traced, warn_narrowed
+from onnx2jax.core.tagged import PaddedTensor, Tagged, Tensor, Wide, untagged
+from onnx2jax.core.values import Array, NeedsHost, Value, concrete, describe, is_static, traced, warn_narrowed
 from onnx2jax.errors import Error, InvalidModel, NotStatic
 
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
@@ -25,14 +25,24 @@ class InvalidControlFlow(InvalidModel):
     """A fault of the graph itself, where other errors may only mean that a dead branch does not fit."""
 
 
-def single_boolean(condition: Any) -> Array:
-    condition = untagged(condition)
-    if getattr(condition, "dtype", None) != np.bool_ or condition.size != 1:
+def require_fitting_body(ctx: Context, body: Subgraph, inputs: int, states: int, extra: int = 0) -> None:
+    outputs = extra + max(len(ctx.outputs), states)
+    if (body.input_count, body.output_count) != (inputs, outputs) or len(ctx.outputs) < states:
+        raise InvalidControlFlow(
+            f"its body has {body.input_count} inputs and {body.output_count} outputs, "
+            f"but needs {inputs} and {outputs}"
+        )
+
+
+def single_boolean(condition: Value) -> Array:
+    if isinstance(condition, Tagged):
+        condition = condition.plain()
+    if isinstance(condition, tuple | dict | None) or condition.dtype != np.bool_ or condition.size != 1:
         raise InvalidControlFlow(f"the condition must be a single boolean, not {describe(condition)}")
     return condition.reshape(())
 
 
-def decided(condition: Array) -> bool:
+def decided(condition: Value) -> bool:
     """A condition on the host, between two runs of a body."""
     value = concrete(single_boolean(condition))
     if value is None:
@@ -43,28 +53,26 @@ def decided(condition: Array) -> bool:
     return bool(value)
 
 
-def carriable(values: Sequence[Any]) -> list[Any]:
+def carriable(values: Sequence[Value]) -> list[Value]:
     """A subgraph's results in the form that `lax.cond` and `lax.scan` can hand on."""
-    return [_strong(untagged(x)) for x in values]
+    arrays = [traced(untagged(x)) for x in values]
+    return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), arrays)  # none is weakly typed
 
 
-def carried(values: Sequence[Any]) -> list[Any]:
+def carriable_state(values: Sequence[Value]) -> list[Value]:
     """`carriable`, for a loop's state, where a sum keeps growing."""
     if any(isinstance(x, Wide) and x.is_sum for x in values):
         warn_narrowed("an int64 sum over the trips of a loop")
     return carriable(values)
 
 
-def whole(value: Any) -> Any:
+def whole(value: Tensor) -> Array:
     """An ordinary tensor from an iteration that ran by itself."""
     return value.trim() if isinstance(value, PaddedTensor) and value.is_concrete else untagged(value)
 
 
-def _strong(value: Any) -> Any:
-    return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), traced(value))
-
-
-def layout_of(values: Any) -> Any:
+def layout_of(values: Sequence[Value]) -> object:
+    """What must be equal of the results of two branches, or of two trips."""
     leaves, tree = jax.tree.flatten(values)
     return tree, [(x.shape, x.dtype) for x in leaves]
 
@@ -87,7 +95,7 @@ def stacked(ctx: Context, rows: Sequence[Any], index: int) -> Array:
     return joined(ctx, np.stack, rows) if is_static(rows[0]) else jnp.stack(rows)
 
 
-def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Any]], declared: Declared) -> list[Any]:
+def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Value]], declared: Declared) -> list[Any]:
     """The scan outputs of zero trips. `first_trip` gives the rows of a trip that never runs.
 
     As in ONNX Runtime, a declared size counts. Any other is that of the trip, or 0 if there is none.
@@ -97,7 +105,7 @@ def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Any]], declared: Dec
     except InvalidControlFlow:
         raise
     except (Error, NeedsHost) as obstacle:  # the body need not fit inputs that it never sees
-        is_declared = all(shape is not None and _are_numbers(shape) for _, shape in declared)
+        is_declared = all(s is not None and all(isinstance(size, int) for size in s) for _, s in declared)
         if isinstance(obstacle, NeedsHost) and not is_declared:
             raise
         return [_as_declared(np.zeros((0,) * (1 + len(s or ())), t or np.float32), s) for t, s in declared]
@@ -105,10 +113,6 @@ def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Any]], declared: Dec
         None if y is None else _as_declared(stacked(ctx, [y], index)[:0], shape)
         for index, (y, (_, shape)) in enumerate(zip(rows, declared, strict=True))
     ]
-
-
-def _are_numbers(sizes: Sequence[int | str | None]) -> bool:
-    return all(isinstance(size, int) for size in sizes)
 
 
 def _as_declared(empty: Array, shape: Sequence[int | str | None] | None) -> Array:

@@ -2,47 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import flow
+from onnx2jax.core import flow, values
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
-from onnx2jax.core.tagged import LoopIndex, Trips
-from onnx2jax.core.values import (
-    Array,
-    AsIs,
-    NeedsHost,
-    NeedsValue,
-    PreferStatic,
-    concrete,
-    describe,
-    is_static,
-    is_symbolic,
-    sizes_array,
-    static,
-    surely_at_most,
-    traced,
-)
+from onnx2jax.core.tagged import LoopIndex, Tensor, Trips
+from onnx2jax.core.values import Array, AsIs, NeedsHost, NeedsValue, PreferStatic, Value, is_static, traced
 from onnx2jax.errors import Error
-from onnx2jax.ops.control.common import (
-    Declared,
-    InvalidControlFlow,
-    Irregular,
-    carriable,
-    carried,
-    decided,
-    layout_of,
-    no_rows,
-    single_boolean,
-    stacked,
-)
+from onnx2jax.ops.control import common
+from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular, carriable, single_boolean
 from onnx2jax.ops.control.nest import History, in_nest
 from onnx2jax.ops.control.while_loop import TracedBody, while_loop
 
@@ -58,26 +34,18 @@ def loop(
     ctx: Context,
     trips: PreferStatic[Array] | None = None,
     condition: PreferStatic[Array] | None = None,
-    *state: AsIs[Array] | None,
+    *state: AsIs[Array | tuple[Array, ...]] | None,
     body: Subgraph,
     declared: Declared,
     counter_rank: int = 0,
-) -> list[Any]:
+) -> list[Value]:
     """The body's condition always counts, even if the node omits its own, as in ONNX Runtime.
 
     The loader adds `declared`, and sets `counter_rank` where the body declares its counter as a vector.
     """
-    if (
-        body.input_count != 2 + len(state)
-        or body.output_count != 1 + len(ctx.outputs)
-        or len(ctx.outputs) < len(state)
-    ):
-        raise InvalidControlFlow(
-            f"its body has {body.input_count} inputs and {body.output_count} outputs, "
-            f"but needs {2 + len(state)} and {1 + max(len(ctx.outputs), len(state))}"
-        )
+    common.require_fitting_body(ctx, body, 2 + len(state), len(state), extra=1)  # the condition
     if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
-        raise InvalidControlFlow(f"the trip count must be a single integer, not {describe(trips)}")
+        raise InvalidControlFlow(f"the trip count must be a single integer, not {values.describe(trips)}")
     go = _TRUE if condition is None else condition
     single_boolean(go)
     with in_nest(ctx) as history:
@@ -85,7 +53,7 @@ def loop(
         return running.one_by_one() if ctx.on_host or running.never_runs else _traced_or_unrolled(running)
 
 
-def _traced_or_unrolled(running: "_Loop") -> list[Any]:
+def _traced_or_unrolled(running: "_Loop") -> list[Value]:
     trips, condition, history = running.trips, running.condition, running.history
     can_unroll = is_static(condition) and running.is_short
     # Trying both ways at every level of a nest would double the work with each, so a loop learns.
@@ -118,20 +86,20 @@ def _traced_or_unrolled(running: "_Loop") -> list[Any]:
 class _Loop:
     ctx: Context
     body: Subgraph
-    trips: Any
-    condition: Any
-    state: list[Any]
+    trips: Array | None
+    condition: Array
+    state: list[Value]
     counter_shape: tuple[int, ...]
     declared: Declared
     history: History
 
     @property
-    def most_trips(self) -> Any:
+    def most_trips(self) -> int | None:
         """The trip count if it is static and finite, else None."""
         if not is_static(self.trips):
             return None
         count = self.trips.item()
-        return count if is_symbolic(count) else None if count >= _ENDLESS else max(count, 0)
+        return count if values.is_symbolic(count) else None if count >= _ENDLESS else max(count, 0)
 
     @property
     def never_runs(self) -> bool:
@@ -139,27 +107,27 @@ class _Loop:
 
     @property
     def is_short(self) -> bool:
-        return self.most_trips is not None and surely_at_most(self.most_trips, _SHORT)
+        return self.most_trips is not None and values.surely_at_most(self.most_trips, _SHORT)
 
     @property
-    def capacity(self) -> Any:
+    def capacity(self) -> int | None:
         """The most trips that it can take, by its trip count or its bound; or None."""
         count, bound = self.most_trips, self.ctx.bound
-        return count if bound is None or (count is not None and surely_at_most(count, bound)) else bound
+        is_within_bound = bound is None or (count is not None and values.surely_at_most(count, bound))
+        return count if is_within_bound else bound
 
-    def traced(self) -> list[Any]:
+    def traced(self) -> list[Value]:
         count, state = self.most_trips, carriable(self.state)
         step, always_true, rows = self._trace_body(state)
         if always_true and count is not None and is_static(self.condition):
-            state, rows = flow.scan(
-                lambda old, i: step(i, _TRUE, old)[1:], state, jnp.arange(count, dtype=int64())
-            )
+            indices = jnp.arange(count, dtype=int64())
+            state, rows = flow.scan(lambda old, index: step(index, _TRUE, old)[1:], state, indices)
             return [*state, *rows]
         capacity, width = self.capacity, sum(row.size for row in jax.tree.leaves(rows))
         if jax.tree.leaves(rows) and self.ctx.bound is None:
             if self.trips is not None:
-                static(self.trips, "the length of its scan outputs depends on a computed trip count")
-            if capacity is None or not surely_at_most(capacity * width, _LARGEST_BUFFER):
+                values.static(self.trips, "the length of its scan outputs depends on a computed trip count")
+            if capacity is None or not values.surely_at_most(capacity * width, _LARGEST_BUFFER):
                 raise NeedsHost("its scan outputs have no bound on their length")
         limit = self._limit()
         go = traced(single_boolean(self.condition))
@@ -175,41 +143,40 @@ class _Loop:
             return jnp.asarray(jnp.iinfo(int64()).max, int64())
         return traced(self.trips).reshape(()).astype(int64())
 
-    def _trace_body(self, state: list[Any]) -> tuple[TracedBody, bool, list[Any]]:
+    def _trace_body(self, state: list[Value]) -> tuple[TracedBody, bool, list[Value]]:
         """The body as one jaxpr, whether its condition is provably true, and its scan outputs' types."""
         always_true = False
 
-        def step(index: Array, live: Array, old: list[Any]) -> tuple[Array, list[Any], list[Any]]:
+        def step(index: Array, live: Array, old: list[Value]) -> tuple[Array, list[Value], list[Value]]:
             nonlocal always_true
             self.history.count_trace()
-            more, *results = self.body(
-                self._counter(index), _TRUE.reshape(self.condition.shape), *old, step=index, live=live
-            )
+            inputs = self._counter(index), _TRUE.reshape(self.condition.shape)
+            more, *results = self.body(*inputs, *old, step=index, live=live)
             more = single_boolean(more)
             always_true = is_static(more) and bool(more)
-            if layout_of(new := carried(results[: len(old)])) != layout_of(old):
+            if common.layout_of(new := common.carriable_state(results[: len(old)])) != common.layout_of(old):
                 raise Irregular
             rows = carriable(self._wanted(results))
             if any(isinstance(row, tuple) for row in rows):
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
             return traced(more), new, rows
 
-        step_function, (_, _, rows) = TracedBody.of(step, jnp.zeros((), int64()), _TRUE, state)
+        step_function, rows = TracedBody.of(step, jnp.zeros((), int64()), _TRUE, state)
         return step_function, always_true, rows
 
-    def _counter(self, index: Array) -> Any:
+    def _counter(self, index: Array) -> Tensor:
         count = self.capacity if self.most_trips is None else self.most_trips
-        return index.reshape(self.counter_shape) if count is None else self._swept(index, count)
+        return index.reshape(self.counter_shape) if count is None else self._bounded_counter(index, count)
 
-    def _swept(self, index: Array, count: Any) -> LoopIndex:
-        ends = np.array(0), sizes_array(jax.core.max_dim(count - 1, 0))
+    def _bounded_counter(self, index: Array, count: int) -> LoopIndex:
+        ends = np.array(0), values.sizes_array(jax.core.max_dim(count - 1, 0))
         first, last = (end.reshape(self.counter_shape) for end in ends)
         return LoopIndex(index.reshape(self.counter_shape), first, last, Trips(count))
 
-    def _wanted(self, results: Sequence[Any]) -> list[Any]:
+    def _wanted(self, results: Sequence[Value]) -> list[Value]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]
 
-    def unrolled(self) -> list[Any]:
+    def unrolled(self) -> list[Value]:
         self.history.blocked_by = None
         try:
             return self.one_by_one()
@@ -217,16 +184,16 @@ class _Loop:
             self.history.blocked_by = need.reason
             raise
 
-    def one_by_one(self) -> list[Any]:
+    def one_by_one(self) -> list[Value]:
         """Unrolls the loop while tracing; on the host, runs the compiled body once for each trip."""
         if self.never_runs:
             return [*self.state, *self._no_rows()]
         if self.trips is not None:
-            static(self.trips, "the host must run it, and needs its trip count")
+            values.static(self.trips, "the host must run it, and needs its trip count")
         count, more, state = self.most_trips, self.condition, self.state
-        if is_symbolic(count):
+        if values.is_symbolic(count):
             raise NeedsHost("its shapes change or depend on values, and its trip count is symbolic")
-        rows: list[list[Any]] = []
+        rows: list[list[Value]] = []
         while (count is None or len(rows) < count) and self._goes_on(more, len(rows), state):
             self.history.count_trace()
             index = np.full(self.counter_shape, len(rows), np.int64)
@@ -236,27 +203,22 @@ class _Loop:
         if not rows:
             return [*state, *self._no_rows()]
         columns = enumerate(zip(*rows, strict=True))
-        return [
-            *state,
-            *(None if column[0] is None else stacked(self.ctx, column, index) for index, column in columns),
-        ]
+        return [*state, *(None if ys[0] is None else common.stacked(self.ctx, ys, i) for i, ys in columns)]
 
-    def _goes_on(self, condition: Any, trips: int, state: list[Any]) -> bool:
-        if trips == limits.UNROLLED_TRIPS + 1 and any(concrete(x) is None for x in jax.tree.leaves(state)):
-            limits.enforce(
-                trips, limits.UNROLLED_TRIPS, "trips of a loop unrolled under a JAX transformation"
-            )
+    def _goes_on(self, condition: Value, trips: int, state: list[Value]) -> bool:
+        is_first_past_limit = trips == limits.UNROLLED_TRIPS + 1
+        if is_first_past_limit and any(values.concrete(x) is None for x in jax.tree.leaves(state)):
+            what = "trips of a loop unrolled under a JAX transformation"
+            limits.enforce(trips, limits.UNROLLED_TRIPS, what)
         if not self.ctx.on_host and not is_static(single_boolean(condition)):
             raise NeedsHost("its shapes change or depend on values, and its condition is computed")
-        return decided(condition)
+        return common.decided(condition)
 
-    def _no_rows(self) -> list[Any]:
+    def _no_rows(self) -> Sequence[Value]:
         if not any(self.ctx.outputs[len(self.state) :]):
             return []
-        counter = self._swept(jnp.zeros((), int64()), 0)
+        counter = self._bounded_counter(jnp.zeros((), int64()), 0)
         inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
-        return no_rows(
-            self.ctx,
-            lambda: self._wanted(self.body(*inputs, *self.state, step=0)[1:]),
-            self.declared[1 + len(self.state) :],
-        )
+        first_trip = partial(self.body, *inputs, *self.state, step=0)
+        declared = self.declared[1 + len(self.state) :]
+        return common.no_rows(self.ctx, lambda: self._wanted(first_trip()[1:]), declared)

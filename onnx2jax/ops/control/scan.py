@@ -1,6 +1,7 @@
 """Scan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,20 +13,12 @@ from onnx2jax.core.axes import normalise
 from onnx2jax.core.context import Context, Subgraph
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Static, describe, is_static
+from onnx2jax.core.values import Array, Static, Value, describe, is_static
+from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput
-from onnx2jax.ops.control.common import (
-    Declared,
-    InvalidControlFlow,
-    carriable,
-    carried,
-    layout_of,
-    no_rows,
-    stacked,
-)
+from onnx2jax.ops.control import common
+from onnx2jax.ops.control.common import Declared, InvalidControlFlow, carriable, layout_of
 from onnx2jax.ops.control.nest import in_nest
-
-Ints = Sequence[int] | None
 
 
 @op("Scan", since=9, axes=RUNS_A_GRAPH)
@@ -39,52 +32,44 @@ def scan(
     scan_input_directions: Ints = None,
     scan_output_axes: Ints = None,
     scan_output_directions: Ints = None,
-) -> list[Any]:
+) -> list[Value]:
     count = len(inputs) - num_scan_inputs
     if num_scan_inputs < 1 or count < 0:
         raise InvalidControlFlow(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
-    if body.input_count != len(inputs) or not count <= body.output_count == len(ctx.outputs):
-        raise InvalidControlFlow(
-            f"its body has {body.input_count} inputs and {body.output_count} outputs, "
-            f"but needs {len(inputs)} and {max(len(ctx.outputs), count)}"
-        )
-    layout = zip(
-        inputs[count:], *_geometry(scan_input_axes, scan_input_directions, num_scan_inputs), strict=True
-    )
+    common.require_fitting_body(ctx, body, len(inputs), count)
+    layout = _with_layout(inputs[count:], scan_input_axes, scan_input_directions)
     frames = [jnp.moveaxis(x, normalise(axis, x.ndim), 0)[:: -1 if back else 1] for x, axis, back in layout]
     if any(x.shape[0] != frames[0].shape[0] for x in frames):
         raise InvalidInput("the scanned inputs differ in length")
-    state = list(inputs[:count])
+    state: list[Value] = list(inputs[:count])
     if frames[0].shape[0] == 0:
         blanks = [jnp.zeros(x.shape[1:], x.dtype) for x in frames]
-        rows = no_rows(ctx, lambda: body(*state, *blanks, step=0)[count:], declared[count:])
+        rows = common.no_rows(ctx, lambda: body(*state, *blanks, step=0)[count:], declared[count:])
     elif ctx.on_host:
         state, rows = _one_by_one(ctx, body, state, frames)
     else:
         state, rows = _traced(body, state, frames)
-    layout = zip(rows, *_geometry(scan_output_axes, scan_output_directions, len(rows)), strict=True)
-    return [
-        *state,
-        *(_placed(y[:: -1 if back else 1], axis) for y, axis, back in layout),
-    ]
+    layout = _with_layout(rows, scan_output_axes, scan_output_directions)
+    return [*state, *(_placed(y[:: -1 if back else 1], axis) for y, axis, back in layout)]
 
 
 def _placed(rows: Array, axis: int) -> Array:
     return (np if is_static(rows) else jnp).moveaxis(rows, 0, normalise(axis, rows.ndim))
 
 
-def _geometry(axes: Ints, directions: Ints, count: int) -> list[Sequence[int]]:
-    given = [values or [0] * count for values in (axes, directions)]
-    if any(len(values) != count for values in given):
-        raise InvalidControlFlow(f"the lists of axes and directions must have {count} items")
-    return given
+def _with_layout(tensors: Sequence[Array], axes: Ints, directions: Ints) -> Iterator[tuple[Array, int, int]]:
+    """Each tensor with the axis that is scanned, and whether that goes backward."""
+    axes, directions = (given or [0] * len(tensors) for given in (axes, directions))
+    if not len(axes) == len(directions) == len(tensors):
+        raise InvalidControlFlow(f"the lists of axes and directions must have {len(tensors)} items")
+    return zip(tensors, axes, directions, strict=True)
 
 
-def _traced(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list[Any], list[Array]]:
-    def step(old: list[Any], inputs: tuple[Array, list[Array]]) -> tuple[list[Any], list[Array]]:
+def _traced(body: Subgraph, state: list[Value], frames: Sequence[Array]) -> tuple[list[Value], list[Array]]:
+    def step(old: list[Value], inputs: tuple[Array, list[Array]]) -> tuple[list[Value], list[Value]]:
         index, frame = inputs
         results = body(*old, *frame, step=index)
-        if layout_of(new := carried(results[: len(old)])) != layout_of(old):
+        if layout_of(new := common.carriable_state(results[: len(old)])) != layout_of(old):
             before, after = (", ".join(map(describe, values)) for values in (old, new))
             raise InvalidControlFlow(
                 f"its body changes the shape or type of the state, from ({before}) to ({after})"
@@ -95,14 +80,14 @@ def _traced(body: Subgraph, state: list[Any], frames: list[Array]) -> tuple[list
 
 
 def _one_by_one(
-    ctx: Context, body: Subgraph, state: list[Any], frames: list[Array]
-) -> tuple[list[Any], list[Array]]:
+    ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Array]
+) -> tuple[list[Value], list[Array]]:
     rows = []
     for index in range(frames[0].shape[0]):
         results = body(*state, *(x[index] for x in frames), step=index)
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    return state, [stacked(ctx, column, index) for index, column in enumerate(zip(*rows, strict=True))]
+    return state, [common.stacked(ctx, column, index) for index, column in enumerate(zip(*rows, strict=True))]
 
 
 @op("Scan", axes=RUNS_A_GRAPH)
@@ -117,17 +102,8 @@ def batched_scan(
 ) -> list[Array]:
     """Opset 8: every tensor has a batch axis first, and each sequence may have a length of its own."""
     count, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
-
-    def one(*item: Array) -> list[Any]:
-        return scan(
-            ctx,
-            *item,
-            body=body,
-            declared=declared,
-            num_scan_inputs=num_scan_inputs,
-            scan_input_directions=directions,
-        )
-
+    forward = partial(scan, ctx, body=body, declared=declared, num_scan_inputs=num_scan_inputs)
+    one: Callable[..., list[Any]] = partial(forward, scan_input_directions=directions)
     if lengths is None and not ctx.on_host:
         return jax.vmap(one)(*inputs)
     items = []

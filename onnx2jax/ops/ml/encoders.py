@@ -1,7 +1,6 @@
-"""Operators that map categories to other values."""
+"""Operators that map categories to other values: numbers in the program, text on the host."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +11,59 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_float
 from onnx2jax.core.labels import Axes, across, new_axes
 from onnx2jax.core.registry import ML, op
-from onnx2jax.core.values import TEXT, Array, AsIs, is_text, traced
+from onnx2jax.core.values import TEXT, Array, AsIs, describe, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.ml.lookup import Keys, index_keys
-from onnx2jax.ops.ml.tables import (
-    Floats,
-    Ints,
-    OnHost,
-    Strings,
-    from_attributes,
-    one_of,
-    require_same_length,
-    stored,
-    take,
-)
+from onnx2jax.ops.ml import tables
+from onnx2jax.ops.ml.tables import Floats, Ints, OnHost, Strings, from_attributes, one_of
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
+class Keys:
+    """Numbers are sorted, beside their `positions` in the original list. Text is a dict of positions."""
+
+    keys: Array | OnHost[dict[str, int]]
+    positions: Array | None
+    count: int = tables.fixed()
+
+    def find(self, x: Array) -> Array:
+        """The position of each item, or `count` where it has none. NaN matches NaN."""
+        if is_text(x) != isinstance(self.keys, OnHost):
+            raise InvalidInput(f"its keys are {'numbers' if is_text(x) else 'text'}, unlike {describe(x)}")
+        if isinstance(self.keys, OnHost):
+            found = [self.keys.value.get(item, self.count) for item in x.ravel().tolist()]
+            return np.array(found, np.int32).reshape(x.shape)
+        x, keys = jax.lax.stop_gradient(traced(x)), traced(self.keys)
+        if is_float(x.dtype) != is_float(keys.dtype):
+            raise InvalidInput(f"its keys are {keys.dtype}, unlike {describe(x)}")
+        return _search(keys, traced(self.positions), x, self.count)
+
+
+@jax.jit
+def _search(keys: Array, positions: Array, x: Array, absent: int) -> Array:
+    nearest = jnp.searchsorted(keys, x).clip(max=len(keys) - 1)
+    same = (keys[nearest] == x) | (jnp.isnan(keys[nearest]) & jnp.isnan(x))
+    return jnp.where(same, positions[nearest], absent)
+
+
+def index_keys(keys: np.ndarray) -> Keys:
+    """Of a repeated key, the last counts."""
+    if keys.dtype == TEXT:
+        return Keys(OnHost({key: position for position, key in enumerate(keys.tolist())}), None, len(keys))
+    ordered, from_end = np.unique(keys[::-1], return_index=True)
+    return Keys(ordered, (len(keys) - 1 - from_end).astype(np.int32), len(keys))
+
+
+@tables.table
 class Encoding:
     """The last of `values` is the default."""
 
     keys: Keys
-    values: Any
+    values: tables.Items
 
 
-def _encoding(keys: np.ndarray, values: np.ndarray, default: Any) -> Encoding:
-    require_same_length(keys=keys, values=values)
-    return Encoding(index_keys(keys), stored(np.append(values, np.array(default, values.dtype))))
+def _encoding(keys: np.ndarray, values: np.ndarray, default: object) -> Encoding:
+    tables.require_same_length(keys=keys, values=values)
+    return Encoding(index_keys(keys), tables.as_items(np.append(values, np.array(default, values.dtype))))
 
 
 def _labels(
@@ -78,19 +102,21 @@ def _labels(
 def label_encoder(
     ctx: Context, x: AsIs[Array], encoding: Annotated[Encoding, from_attributes(_labels)]
 ) -> Array:
-    return take(ctx, encoding.values, encoding.keys.find(x))
+    return tables.take(ctx, encoding.values, encoding.keys.find(x))
+
+
+TwoWay: TypeAlias = tuple[Encoding, Encoding]
+"""From text to integers, and back."""
 
 
 def _categories(
     *, cats_strings: Strings, cats_int64s: Ints, default_int64: int = -1, default_string: str = "_Unused"
-) -> tuple[Encoding, Encoding]:
+) -> TwoWay:
     strings, numbers = one_of(cats_strings=cats_strings), one_of(cats_int64s=cats_int64s)
     return _encoding(strings, numbers, default_int64), _encoding(numbers, strings, default_string)
 
 
-def _classes(
-    *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
-) -> tuple[Encoding, Encoding]:
+def _classes(*, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused") -> TwoWay:
     return _categories(
         cats_strings=classes_strings,
         cats_int64s=range(len(classes_strings)),
@@ -101,14 +127,16 @@ def _classes(
 
 @op("CategoryMapper", domain=ML, axes=across())
 def category_mapper(
-    ctx: Context, x: AsIs[Array], both: Annotated[tuple, from_attributes(_categories)]
+    ctx: Context, x: AsIs[Array], both: Annotated[TwoWay, from_attributes(_categories)]
 ) -> Array:
     from_text, to_text = both
     return label_encoder(ctx, x, from_text if is_text(x) else to_text)
 
 
 @op("LabelEncoder", domain=ML, axes=across())
-def label_encoder_1(ctx: Context, x: AsIs[Array], both: Annotated[tuple, from_attributes(_classes)]) -> Array:
+def label_encoder_1(
+    ctx: Context, x: AsIs[Array], both: Annotated[TwoWay, from_attributes(_classes)]
+) -> Array:
     return category_mapper(ctx, x, both)
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ import numpy as np
 from onnx2jax.core import flow
 from onnx2jax.core.values import Array, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.ml.tables import as_rows, fixed
+from onnx2jax.ops.ml import tables
+from onnx2jax.ops.ml.tables import as_rows
 
 # Whether a branch is true for a feature below its threshold, at it, above it, and NaN.
 # In the order of their codes in TreeEnsemble.
@@ -37,8 +37,7 @@ class Nodes:
     children: np.ndarray
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
 class Forest:
     """A leaf adds `weights[leaves[node]]` to `targets[leaves[node]]`; `target_count` marks a gap."""
 
@@ -49,9 +48,9 @@ class Forest:
     leaves: Array
     targets: Array
     weights: Array
-    depth: int = fixed()
-    feature_count: int = fixed()
-    target_count: int = fixed()
+    depth: int = tables.fixed()
+    feature_count: int = tables.fixed()
+    target_count: int = tables.fixed()
 
 
 def children_by_outcome(
@@ -124,7 +123,7 @@ def evaluate(forest: Forest, x: Array, combine: str = "add") -> tuple[Array, Arr
 
 
 def _evaluate_row(forest: Forest, combine: str, row: Array) -> tuple[Array, Array]:
-    def descend(_: Any, nodes: Array) -> Array:
+    def descend(_: Array, nodes: Array) -> Array:
         value, threshold = _at(row, _at(forest.features, nodes)), _at(forest.thresholds, nodes)
         outcome = (value >= threshold).astype(np.int32) + (value > threshold)
         return _at(forest.children.ravel(), 4 * nodes + jnp.where(jnp.isnan(value), MISSING, outcome))
@@ -140,4 +139,4 @@ def _evaluate_row(forest: Forest, combine: str, row: Array) -> tuple[Array, Arra
 
 
 def _at(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

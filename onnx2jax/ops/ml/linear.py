@@ -1,9 +1,7 @@
 """Linear classifiers and regressors."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
-import jax
 import numpy as np
 
 from onnx2jax.core.context import Context
@@ -12,28 +10,22 @@ from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.linalg import matmul
-from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
-from onnx2jax.ops.ml.tables import (
-    Floats,
-    Ints,
-    Strings,
-    as_rows,
-    fixed,
-    floats,
-    from_attributes,
-    on_device,
-    one_of,
-    stored,
-)
+from onnx2jax.ops.ml import tables
+from onnx2jax.ops.ml.scores import both_classes, predicted_labels, transformed
+from onnx2jax.ops.ml.tables import Floats, Ints, Strings, floats, from_attributes, one_of
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
 class Linear:
     weights: Array
     bias: Array
-    labels: Any = None
-    adds_second_class: bool = fixed(False)
+
+
+@tables.table
+class LinearClasses:
+    linear: Linear
+    labels: tables.Items
+    adds_second_class: bool = tables.fixed()
 
 
 def columns(name: str, values: Floats, count: int) -> np.ndarray:
@@ -44,7 +36,7 @@ def columns(name: str, values: Floats, count: int) -> np.ndarray:
 
 
 def features(x: Array, weights: Array) -> Array:
-    x = as_rows(x).astype(np.float32)
+    x = tables.as_rows(x).astype(np.float32)
     if x.shape[1] != weights.shape[0]:
         raise InvalidInput(f"it takes {weights.shape[0]} features, but the input has {x.shape[1]}")
     return x
@@ -64,7 +56,7 @@ def _classifier(
     classlabels_ints: Ints = (),
     classlabels_strings: Strings = (),
     multi_class: int = 0,  # says how the model was trained
-) -> Linear:
+) -> LinearClasses:
     labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     count = len(intercepts) or len(labels)
     if count > len(labels):
@@ -73,10 +65,11 @@ def _classifier(
     adds_second_class = count == 1 and len(labels) == 2
     if count == 1 and not adds_second_class:
         labels = np.arange(2).astype(labels.dtype)
-    return Linear(linear.weights, linear.bias, stored(labels), adds_second_class)
+    return LinearClasses(linear, tables.as_items(labels), adds_second_class)
 
 
 def _scores(ctx: Context, x: Array, linear: Linear) -> Array:
+    linear = tables.on_device(linear)
     return matmul(ctx, features(x, linear.weights), linear.weights) + linear.bias
 
 
@@ -88,20 +81,20 @@ def linear_regressor(
     *,
     post_transform: str = "NONE",
 ) -> Array:
-    return transformed(_scores(ctx, x, on_device(linear)), post_transform)
+    return transformed(_scores(ctx, x, linear), post_transform)
 
 
 @op("LinearClassifier", domain=ML, axes=by_row)
 def linear_classifier(
     ctx: Context,
     x: Array,
-    linear: Annotated[Linear, from_attributes(_classifier)],
+    classes: Annotated[LinearClasses, from_attributes(_classifier)],
     *,
     post_transform: str = "NONE",
-) -> list[Array]:
-    linear = on_device(linear)
-    scores = _scores(ctx, x, linear)
-    label = labelled(ctx, linear.labels, scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > 0)
-    if linear.adds_second_class:
+) -> list[Array | None]:
+    scores = _scores(ctx, x, classes.linear)
+    index = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > 0
+    label = predicted_labels(ctx, classes.labels, index)
+    if classes.adds_second_class:
         return [label, both_classes(scores, post_transform, is_probability=True)]
     return [label, transformed(scores, post_transform)]

@@ -1,6 +1,6 @@
 """Operators that take or make maps, which live on the host."""
 
-from typing import Annotated, Any
+from typing import Annotated, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,15 @@ from onnx2jax.core.values import TEXT, Array, AsIs, NeedsHost, concrete, describ
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_attributes, one_of
 
-_CASTS: dict[str, Any] = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
+Map: TypeAlias = dict[object, object]
+
+_CASTS = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": TEXT}
 
 
 @op("ZipMap", domain=ML, axes=NO_TENSORS)
 def zip_map(
     ctx: Context, x: AsIs[Array], *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
-) -> tuple[dict[Any, Any], ...]:
+) -> tuple[Map, ...]:
     """Scores become Python floats once they are concrete; until then they keep their derivatives."""
     if not ctx.on_host:
         raise NeedsHost("it makes maps, which XLA cannot hold")
@@ -36,7 +38,7 @@ def zip_map(
     return tuple(dict(zip(labels, row, strict=True)) for row in scores)
 
 
-def _values(mapping: Any, key_type: type) -> Array:
+def _values(mapping: object, key_type: type) -> Array:
     """A map's values, in its own order: on the host, unless a transformation traces some."""
     if not isinstance(mapping, dict):
         raise InvalidInput(f"it takes a map, not {describe(mapping)}")
@@ -48,20 +50,20 @@ def _values(mapping: Any, key_type: type) -> Array:
     return values.astype(TEXT) if values.dtype.kind == "U" else values
 
 
-def _row(values: Array, positions: Any, missing: Any = None) -> Array:
+def _row(values: Array, positions: Ints | np.ndarray, missing: str | None = None) -> Array:
     """A batch of one, with the values at `positions`, and `missing` or zero where a position is -1."""
     xp = np if is_static(values) else jnp
     last = xp.zeros(1, values.dtype) if missing is None else xp.full(1, missing, values.dtype)
     return xp.concatenate([values, last])[np.asarray(positions, int)][None]
 
 
-def _vocabulary(*, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> OnHost:
+def _vocabulary(*, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> OnHost[list[int | str]]:
     return OnHost(one_of(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary).tolist())
 
 
 @op("DictVectorizer", domain=ML, host=True, axes=NO_TENSORS)
 def dict_vectorizer(
-    mapping: AsIs[Array], vocabulary: Annotated[OnHost, from_attributes(_vocabulary)]
+    mapping: AsIs[Map], vocabulary: Annotated[OnHost[list[int | str]], from_attributes(_vocabulary)]
 ) -> Array:
     values = _values(mapping, type(vocabulary.value[0]))
     positions = {key: position for position, key in enumerate(mapping)}
@@ -70,19 +72,17 @@ def dict_vectorizer(
 
 @op("CastMap", domain=ML, host=True, axes=NO_TENSORS)
 def cast_map(
-    mapping: AsIs[Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+    mapping: AsIs[Map], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Array:
     dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
     if dtype == TEXT and values.dtype != TEXT:
-        if (values := concrete(values)) is None:
+        if (known := concrete(values)) is None:
             raise NeedsHost("it makes text, which XLA cannot hold")
-        values = np.array([f"{value:f}" for value in values], TEXT)
+        values = np.array([f"{value:f}" for value in known], TEXT)
     if dtype == np.int64 and values.dtype == TEXT:
         values = np.array([int(value.partition(".")[0]) for value in values.tolist()], np.int64)
-    keys, values = (
-        np.array(list(mapping), np.int64),
-        values.astype(available(np if is_static(values) else jnp, dtype)),
-    )
+    keys = np.array(list(mapping), np.int64)
+    values = values.astype(available(np if is_static(values) else jnp, dtype))
     if choice("map_form", map_form, {"DENSE": True, "SPARSE": False}):
         return values[np.argsort(keys)][None]
     if (keys < 0).any():

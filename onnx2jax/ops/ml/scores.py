@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from onnx2jax.core.context import Context
 from onnx2jax.core.values import Array
 from onnx2jax.kernels.exponentials import peak_of, shifted, softmax
-from onnx2jax.ops.ml.tables import choice, take
+from onnx2jax.ops.ml.tables import Items, choice, take
 
 
 def _probit(p: Array) -> Array:
@@ -24,7 +23,7 @@ def _probit(p: Array) -> Array:
 def _softmax_zero(scores: Array) -> Array:
     """A softmax in which a score of zero stays zero."""
     powers = jnp.exp(shifted(jnp, scores, peak_of(jnp, scores, -1)))
-    powers = jnp.where(abs(scores) > 1e-7, powers, scores * powers)
+    powers = jnp.where(jnp.abs(scores) > 1e-7, powers, scores * powers)
     return powers / powers.sum(-1, keepdims=True)
 
 
@@ -55,6 +54,6 @@ def both_classes(score: Array, post_transform: str, *, is_probability: bool) -> 
     return transform(margins) if post_transform == "LOGISTIC" else margins
 
 
-def labelled(ctx: Context, labels: Any, index: Array) -> Array:
+def predicted_labels(ctx: Context, labels: Items, index: Array) -> Array | None:
     """A classifier's first output. Text labels keep the node traceable as long as nothing reads them."""
     return take(ctx, labels, index.astype(jnp.int32)) if ctx.wants(0) else None

@@ -1,8 +1,6 @@
 """Support vector machines, in libsvm's layout."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -15,39 +13,27 @@ from onnx2jax.core.registry import ML, op
 from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.math.linalg import matmul
+from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.linear import columns, features
-from onnx2jax.ops.ml.scores import TRANSFORMS, both_classes, labelled, transformed
-from onnx2jax.ops.ml.tables import (
-    Floats,
-    Ints,
-    Strings,
-    choice,
-    fixed,
-    floats,
-    from_attributes,
-    on_device,
-    one_of,
-    stored,
-)
+from onnx2jax.ops.ml.scores import TRANSFORMS, both_classes, predicted_labels, transformed
+from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, floats, from_attributes, one_of
 
 _KERNELS = dict.fromkeys(("LINEAR", "POLY", "RBF", "SIGMOID"))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
 class Machine:
     """Its scores are `kernel(x, vectors) @ coefficients + rho`, or with no vectors `x @ coefficients + rho`.
 
     A classifier with vectors has `class_sizes[c]` of them for class c, and one score per pair of classes.
     """
 
-    vectors: Array
+    vectors: Array | None
     coefficients: Array
     rho: Array
-    labels: Any = None
-    calibration: Array = None
-    class_sizes: tuple[int, ...] = fixed(())
-    has_negative_weights: bool = fixed(False)
+    calibration: Array | None = None
+    class_sizes: tuple[int, ...] = tables.fixed(())
+    has_negative_weights: bool = tables.fixed(False)
 
 
 def _leading(name: str, values: Floats, count: int) -> np.ndarray:
@@ -59,12 +45,11 @@ def _leading(name: str, values: Floats, count: int) -> np.ndarray:
 def _regressor(
     *, coefficients: Floats, rho: Floats, support_vectors: Floats = (), n_supports: int = 0
 ) -> Machine:
+    shift = _leading("rho", rho, 1)
     if n_supports <= 0:
-        return Machine(None, columns("coefficients", coefficients, 1), _leading("rho", rho, 1))
+        return Machine(None, columns("coefficients", coefficients, 1), shift)
     vectors = columns("support_vectors", support_vectors, n_supports)
-    return Machine(
-        vectors, _leading("coefficients", coefficients, n_supports)[:, None], _leading("rho", rho, 1)
-    )
+    return Machine(vectors, _leading("coefficients", coefficients, n_supports)[:, None], shift)
 
 
 def _classifier(
@@ -77,29 +62,22 @@ def _classifier(
     prob_b: Floats = (),
     classlabels_ints: Ints = (),
     classlabels_strings: Strings = (),
-) -> Machine:
+) -> tuple[Machine, tables.Items]:
     labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     classes, count = len(labels), sum(vectors_per_class)
     if not count:
-        weights = columns("coefficients", coefficients, classes)
-        machine = Machine(
-            None, weights, _leading("rho", rho, 1), stored(labels), floats(prob_a) if prob_a else None
-        )
-        return dataclasses.replace(machine, has_negative_weights=bool((weights < 0).any()))
+        weights, shift = columns("coefficients", coefficients, classes), _leading("rho", rho, 1)
+        calibration, is_signed = floats(prob_a) if prob_a else None, bool((weights < 0).any())
+        return Machine(None, weights, shift, calibration, (), is_signed), tables.as_items(labels)
     if classes < 2 or len(vectors_per_class) != classes or min(vectors_per_class) < 0:
         raise InvalidModel(f"vectors_per_class does not fit its {classes} classes")
     pairs = classes * (classes - 1) // 2
     calibration = None
     if prob_a or prob_b:
         calibration = np.stack([_leading("prob_a", prob_a, pairs), _leading("prob_b", prob_b, pairs)])
-    return Machine(
-        columns("support_vectors", support_vectors, count),
-        _leading("coefficients", coefficients, (classes - 1) * count).reshape(-1, count).T,
-        _leading("rho", rho, pairs),
-        stored(labels),
-        calibration,
-        tuple(vectors_per_class),
-    )
+    vectors, shifts = columns("support_vectors", support_vectors, count), _leading("rho", rho, pairs)
+    weights = _leading("coefficients", coefficients, (classes - 1) * count).reshape(-1, count).T
+    return Machine(vectors, weights, shifts, calibration, tuple(vectors_per_class)), tables.as_items(labels)
 
 
 def _kernel(ctx: Context, x: Array, machine: Machine, kernel_type: str, kernel_params: Floats) -> Array:
@@ -134,7 +112,7 @@ def svm_regressor(
     post_transform: str = "NONE",
 ) -> Array:
     choice("post_transform", post_transform, TRANSFORMS)  # ONNX Runtime applies none of them here
-    machine = on_device(machine)
+    machine = tables.on_device(machine)
     kernels = _kernel(ctx, x, machine, kernel_type, kernel_params)
     scores = matmul(ctx, kernels, machine.coefficients) + machine.rho
     return jnp.where(scores > 0, np.float32(1), np.float32(-1)) if one_class else scores
@@ -144,13 +122,13 @@ def svm_regressor(
 def svm_classifier(
     ctx: Context,
     x: Array,
-    machine: Annotated[Machine, from_attributes(_classifier)],
+    classifier: Annotated[tuple[Machine, tables.Items], from_attributes(_classifier)],
     *,
     kernel_type: str = "LINEAR",
     kernel_params: Floats = (),
     post_transform: str = "NONE",
-) -> list[Array]:
-    machine = on_device(machine)
+) -> list[Array | None]:
+    machine, labels = tables.on_device(classifier)
     kernels = _kernel(ctx, x, machine, kernel_type, kernel_params)
     if machine.vectors is None:
         scores = matmul(ctx, kernels, machine.coefficients) + machine.rho
@@ -158,12 +136,12 @@ def svm_classifier(
         if scores.shape[1] == 2 and machine.calibration is None:  # as in ONNX Runtime
             best = scores.max(1)
             index = jnp.where(best > 0 if machine.has_negative_weights else best >= 0.5, 1, index)
-        return [labelled(ctx, machine.labels, index), transformed(scores, post_transform)]
+        return [predicted_labels(ctx, labels, index), transformed(scores, post_transform)]
     classes = len(machine.class_sizes)
     first, second = np.triu_indices(classes, 1)
     scores = _contests(ctx, kernels, machine)
     winners = jnp.where(scores > 0, first, second)
-    label = labelled(ctx, machine.labels, (winners[..., None] == np.arange(classes)).sum(1).argmax(1))
+    label = predicted_labels(ctx, labels, (winners[..., None] == np.arange(classes)).sum(1).argmax(1))
     if machine.calibration is not None:
         slope, shift = machine.calibration
         wins = jnp.clip(jax.nn.sigmoid(-(scores * slope + shift)), 1e-7, 1 - 1e-7)
@@ -193,12 +171,12 @@ def _coupled(pairwise: Array) -> Array:
         qp = (q * p[:, None]).sum(2)
         return qp - (p * qp).sum(1, keepdims=True)
 
-    def update(index: Array, p: Array) -> Array:
+    def update(index: Array, p: jax.Array) -> Array:
         change = -slopes(p)[:, index] / q[:, index, index]
         return p.at[:, index].add(change) / (1 + change[:, None])
 
     def sweep(_: Array, p: Array) -> Array:
-        unsettled = abs(slopes(p)).max(1, keepdims=True) >= 0.005 / classes
+        unsettled = jnp.abs(slopes(p)).max(1, keepdims=True) >= 0.005 / classes
         return flow.cond(
             unsettled.any(),
             lambda: jnp.where(unsettled, flow.fori_loop(0, classes, update, p), p),

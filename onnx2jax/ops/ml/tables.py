@@ -1,14 +1,14 @@
 """Tables that a node holds in its attributes: built once, and passed to the program as buffers."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.values import TEXT, Array, Namespace, NeedsHost, NeedsValue, PackedBy, concrete, traced
 from onnx2jax.errors import InvalidModel, listed
 
@@ -18,47 +18,46 @@ Strings: TypeAlias = Sequence[str]
 T = TypeVar("T")
 
 
-def from_attributes(build: Callable[..., Any], *shared: Callable[..., Any]) -> PackedBy:
-    """Marks a last parameter that is no input of the node, but `build(**attributes)`.
+def from_attributes(build: Callable[..., object]) -> PackedBy:
+    """Marks a last parameter that is no input of the node, but `build(**attributes)`."""
 
-    The keywords of `build`, and of the `shared` functions that it passes the rest to, are the schema.
-    """
-
-    def pack(xp: Namespace, surplus: Any = None, **attributes: Any) -> Any:
+    @forwards(build)
+    def pack(xp: Namespace, surplus: object = None, **attributes: object) -> object:
         if surplus is not None:
             raise InvalidModel("it has too many inputs")
         return build(**attributes)
 
-    signature = inspect.signature(pack)
-    keywords = (p for f in (build, *shared) for p in inspect.signature(f).parameters.values())
-    parameters = [
-        *list(signature.parameters.values())[:2],
-        *(p for p in keywords if p.kind is p.KEYWORD_ONLY),
-    ]
-    pack.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return PackedBy(pack)
 
 
-def fixed(default: Any = None) -> Any:
+@dataclass_transform(frozen_default=True)
+def table(cls: type[T]) -> type[T]:
+    """Makes a frozen dataclass that is a pytree."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+def fixed(default: object = None) -> Any:
     """A field of a table that shapes the program, where the others are its arguments."""
     return field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
-class OnHost:
+class OnHost(Generic[T]):
     """Carries what XLA cannot hold, such as text, past `jit`."""
 
-    value: Any
+    value: T
 
 
-def stored(items: np.ndarray) -> Any:
-    """An array in the form in which a table can hold it."""
+Items: TypeAlias = Array | OnHost[np.ndarray]
+"""Numbers or text, in the form in which a table can hold them."""
+
+
+def as_items(items: np.ndarray) -> Items:
     return OnHost(items) if items.dtype == TEXT else items
 
 
-def take(ctx: Context, items: Any, index: Array) -> Array:
-    """The items at `index` of what `stored` gave."""
+def take(ctx: Context, items: Items, index: Array) -> Array:
     if not isinstance(items, OnHost):
         return traced(items)[index]
     reason = "it gives text, which XLA cannot hold"
@@ -69,12 +68,12 @@ def take(ctx: Context, items: Any, index: Array) -> Array:
     return items.value[known.ravel()].reshape(known.shape)
 
 
-def on_device(table: T) -> T:
+def on_device(arrays: T) -> T:
     """A table has NumPy arrays when it was built during tracing, and not ahead of it."""
-    return jax.tree.map(traced, table)
+    return jax.tree.map(traced, arrays)
 
 
-def one_of(**alternatives: Any) -> np.ndarray:
+def one_of(**alternatives: Ints | Floats | Strings | np.ndarray | None) -> np.ndarray:
     """The one attribute given of several that differ in type, which is read off the end of its name."""
     given = {name: value for name, value in alternatives.items() if value is not None and np.size(value)}
     if len(given) != 1:
@@ -90,13 +89,13 @@ def floats(values: Floats | np.ndarray, tensor: np.ndarray | None = None) -> np.
     return np.array(values, np.float32) if tensor is None else tensor.ravel()
 
 
-def require_same_length(**columns: Any) -> None:
+def require_same_length(**columns: Sized) -> None:
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
         raise InvalidModel(f"these attributes must have one length, but {lengths}")
 
 
-def choice(name: str, value: Any, choices: Mapping[Any, T]) -> T:
+def choice(name: str, value: object, choices: Mapping[Any, T]) -> T:
     if value not in choices:
         raise InvalidModel(f"{name} must be one of {listed(choices)}, not {value!r}")
     return choices[value]

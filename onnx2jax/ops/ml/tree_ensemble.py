@@ -55,10 +55,8 @@ def _forest(
             raise InvalidModel("a branch or root names a node or leaf that does not exist")
         return index + is_leaf * len(modes)
 
-    true, false = (
-        positions(nodes_truenodeids, nodes_trueleafs),
-        positions(nodes_falsenodeids, nodes_falseleafs),
-    )
+    true = positions(nodes_truenodeids, nodes_trueleafs)
+    false = positions(nodes_falsenodeids, nodes_falseleafs)
     is_set = modes == _MEMBER
     splits = np.where(is_set, 0, splits)
     branches = children_by_outcome(np.where(is_set, _EQUAL, modes), splits, missing, true, false)

@@ -1,33 +1,21 @@
 """TreeEnsembleRegressor and TreeEnsembleClassifier, whose nodes are numbered tree by tree."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.values import TEXT, Array
 from onnx2jax.errors import InvalidModel
+from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.forest import MODES, Forest, Nodes, children_by_outcome, evaluate, plant
-from onnx2jax.ops.ml.scores import both_classes, labelled, transformed
-from onnx2jax.ops.ml.tables import (
-    Floats,
-    Ints,
-    Strings,
-    choice,
-    fixed,
-    floats,
-    from_attributes,
-    on_device,
-    one_of,
-    require_same_length,
-    stored,
-)
+from onnx2jax.ops.ml.scores import both_classes, predicted_labels, transformed
+from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, floats, from_attributes, one_of
 
 # In the order of their codes in TreeEnsemble.
 AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
@@ -36,7 +24,9 @@ _MODE_CODES = {"LEAF": _LEAF} | {name: code for code, name in enumerate(MODES)}
 
 
 def aggregated(forest: Forest, x: Array, aggregate_function: str) -> Array:
-    scores, _ = evaluate(on_device(forest), x, choice("aggregate_function", aggregate_function, AGGREGATES))
+    scores, _ = evaluate(
+        tables.on_device(forest), x, choice("aggregate_function", aggregate_function, AGGREGATES)
+    )
     return divide_exactly(scores, forest.roots.size) if aggregate_function == "AVERAGE" else scores
 
 
@@ -59,7 +49,7 @@ def _forest(
     """`votes` has the tree, the node, the target and the weight of each."""
     thresholds = floats(nodes_values, nodes_values_as_tensor)
     missing = np.array(nodes_missing_value_tracks_true or np.zeros(len(thresholds))) == 1
-    require_same_length(
+    tables.require_same_length(
         nodes_treeids=nodes_treeids,
         nodes_nodeids=nodes_nodeids,
         nodes_featureids=nodes_featureids,
@@ -69,7 +59,7 @@ def _forest(
         nodes_values=thresholds,
         nodes_missing_value_tracks_true=missing,
     )
-    require_same_length(treeids=votes[0], nodeids=votes[1], ids=votes[2], weights=votes[3])
+    tables.require_same_length(treeids=votes[0], nodeids=votes[1], ids=votes[2], weights=votes[3])
     trees, ids = np.array(nodes_treeids, np.int64), np.array(nodes_nodeids, np.int64)
     modes = np.array([choice("nodes_modes", mode, _MODE_CODES) for mode in nodes_modes], int)
     is_leaf = modes == _LEAF
@@ -96,6 +86,7 @@ def _positions(trees: np.ndarray, ids: np.ndarray, in_trees: np.ndarray, wanted:
     return found
 
 
+@forwards(_forest)
 def _regressor(
     *,
     n_targets: int,
@@ -113,7 +104,7 @@ def _regressor(
 @op("TreeEnsembleRegressor", domain=ML, axes=by_row, steps=True)
 def tree_ensemble_regressor(
     x: Array,
-    forest: Annotated[Forest, from_attributes(_regressor, _forest)],
+    forest: Annotated[Forest, from_attributes(_regressor)],
     *,
     aggregate_function: str = "SUM",
     post_transform: str = "NONE",
@@ -127,17 +118,17 @@ def tree_ensemble_regressor(
     return transformed(scores + base if len(base) else scores, post_transform).astype(np.float32)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
 class Classifier:
     """`one_sided` says that there are two classes, and all votes are for one of them."""
 
     forest: Forest
-    labels: Any
-    one_sided: bool = fixed()
-    has_negative_weights: bool = fixed()
+    labels: tables.Items
+    one_sided: bool = tables.fixed()
+    has_negative_weights: bool = tables.fixed()
 
 
+@forwards(_forest)
 def _classifier(
     *,
     class_treeids: Ints = (),
@@ -155,20 +146,20 @@ def _classifier(
     one_sided = len(labels) == 2 and len(set(class_ids)) == 1
     if len(labels) == 2 and not one_sided and labels.dtype != TEXT:
         labels = np.arange(2)  # here ONNX Runtime answers with the position, not the label
-    return Classifier(forest, stored(labels), one_sided, bool((weights < 0).any()))
+    return Classifier(forest, tables.as_items(labels), one_sided, bool((weights < 0).any()))
 
 
 @op("TreeEnsembleClassifier", domain=ML, axes=by_row, steps=True)
 def tree_ensemble_classifier(
     ctx: Context,
     x: Array,
-    classifier: Annotated[Classifier, from_attributes(_classifier, _forest)],
+    classifier: Annotated[Classifier, from_attributes(_classifier)],
     *,
     post_transform: str = "NONE",
     base_values: Floats = (),
     base_values_as_tensor: np.ndarray | None = None,
-) -> list[Array]:
-    classifier = on_device(classifier)
+) -> list[Array | None]:
+    classifier = tables.on_device(classifier)
     scores, voted = evaluate(classifier.forest, x)
     base, classes = floats(base_values, base_values_as_tensor), scores.shape[1]
     if len(base) > max(classes, 2):
@@ -180,7 +171,7 @@ def tree_ensemble_classifier(
         eligible = voted | (np.arange(classes) < len(base))
         index = jnp.where(eligible, scores, -np.inf).argmax(1)
         scores = transformed(scores, post_transform)
-    return [labelled(ctx, classifier.labels, index), scores.astype(np.float32)]
+    return [predicted_labels(ctx, classifier.labels, index), scores.astype(np.float32)]
 
 
 def _binary(

@@ -1,8 +1,7 @@
 """TfIdfVectorizer: counts n-grams by walking a trie, in the program for integers and on the host for text."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,14 @@ from onnx2jax.core.labels import by_row
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, AsIs, Namespace, is_symbolic, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.ml.lookup import Keys, index_keys
-from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, fixed, from_attributes, one_of
+from onnx2jax.ops.ml import tables
+from onnx2jax.ops.ml.encoders import Keys, index_keys
+from onnx2jax.ops.ml.tables import Floats, Ints, Strings, choice, from_attributes, one_of
 
 _NOWHERE, _ROOT = 0, 1
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@tables.table
 class Trie:
     """The children of state s are the states from `starts[s]` to `starts[s + 1]`, in order of `tokens`.
 
@@ -32,9 +31,9 @@ class Trie:
     tokens: Array
     columns: Array
     weights: Array
-    width: int = fixed()
-    depth: int = fixed()
-    most_children: int = fixed()
+    width: int = tables.fixed()
+    depth: int = tables.fixed()
+    most_children: int = tables.fixed()
 
 
 def _trie(
@@ -112,7 +111,7 @@ def tf_idf_vectorizer(
         raise InvalidModel("it needs 1 <= min_gram_length <= max_gram_length, and max_skip_count >= 0")
     if x.ndim > 2:
         raise InvalidInput(f"the input must be [C] or [N, C], not {list(x.shape)}")
-    xp: Any = np if is_text(x) else jnp
+    xp: Namespace = np if is_text(x) else jnp
     trie = jax.tree.map(np.asarray if xp is np else traced, trie)
     tokens = xp.atleast_2d(trie.vocabulary.find(x))
     states = _states(xp, trie, tokens, range(min_gram_length, max_gram_length + 1), max_skip_count)

@@ -1,8 +1,8 @@
 """Pooling over regions of interest. Each region is handled alone, and each of its axes apart."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,13 @@ from onnx2jax.kernels.products import unfused
 from onnx2jax.ops.tensor.indexing import checked
 
 
-class _Samples(NamedTuple):
+@dataclass(frozen=True)
+class _Samples:
     """For each bin along one axis, the pixels that its samples read, all as `[bins, reads]`."""
 
     indices: Array
     weights: Array
-    made: Array  # false where a row is longer than the bin needs
+    made: jax.Array  # false where a row is longer than the bin needs
     count: Array
 
 
@@ -60,11 +61,8 @@ def _mean_of_few(x: Array, image: Array, rows: _Samples, columns: _Samples) -> A
 def _mean_of_many(x: Array, image: Array, rows: _Samples, columns: _Samples) -> Array:
     def matrix(samples: _Samples, size: int) -> Array:
         bins = jnp.arange(len(samples.indices))[:, None]
-        return (
-            jnp.zeros((len(bins), size), x.dtype)
-            .at[bins, samples.indices]
-            .add(samples.weights / samples.count)
-        )
+        shares = samples.weights / samples.count
+        return jnp.zeros((len(bins), size), x.dtype).at[bins, samples.indices].add(shares)
 
     factors = matrix(rows, x.shape[1]), x[image], matrix(columns, x.shape[2])
     return unfused(partial(jnp.einsum, "ih,hwc,jw->ijc"), *factors)
@@ -124,7 +122,7 @@ _register_roi_align(10, "output_half_pixel")
 _register_roi_align(16, "half_pixel")
 
 
-def _bin_masks(first: Array, last: Array, bins: int, size: int) -> Array:
+def _bin_masks(first: Array, last: Array, bins: int, size: int) -> jax.Array:
     """Which pixels each bin covers, as `[bins, size]`."""
     width = divide_exactly(jnp.maximum(last - first + 1, 1), jnp.asarray(bins, first.dtype))
     edges, pixels = jnp.arange(bins + 1)[:, None] * width, jnp.arange(size) - first
@@ -141,10 +139,8 @@ def max_roi_pool(
 
     def pool(x: Array, image: Array, box: Array) -> Array:
         left, top, right, bottom = jax.lax.round(jax.lax.stop_gradient(box) * spatial_scale)
-        rows, columns = (
-            _bin_masks(top, bottom, height, x.shape[1]),
-            _bin_masks(left, right, width, x.shape[2]),
-        )
+        rows = _bin_masks(top, bottom, height, x.shape[1])
+        columns = _bin_masks(left, right, width, x.shape[2])
         y = jnp.where(rows[:, :, None, None], x[image], -np.inf).max(1)
         y = jnp.where(columns[:, :, None], y[:, None], -np.inf).max(2)
         return jnp.where((rows.any(1)[:, None] & columns.any(1))[..., None], y, 0)

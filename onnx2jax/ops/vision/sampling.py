@@ -5,8 +5,9 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,13 +17,14 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import leading
 from onnx2jax.core.registry import op
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, Static
+from onnx2jax.core.values import Array, Namespace, Static
 from onnx2jax.core.windows import Ints, Window
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 
-Taps = list[tuple[Array, Any]]
+Taps = list[tuple[Array, Array | int]]
 """Whole positions along one axis, still as floats, each with its weight."""
+Gap = TypeVar("Gap", bound=Array)
 
 
 def _nearest(position: Array) -> Taps:
@@ -34,7 +36,7 @@ def _linear(position: Array) -> Taps:
     return [(low, low + 1 - position), (low + 1, position - low)]
 
 
-def cubic_weight(xp: Any, gap: Array, a: float = -0.75) -> Array:
+def cubic_weight(xp: Namespace, gap: Gap, a: float = -0.75) -> Gap:
     """Keys's kernel at a distance of `gap`, which is not negative."""
     far = xp.where(gap < 2, ((a * gap - 5 * a) * gap + 8 * a) * gap - 4 * a, 0)
     return xp.where(gap <= 1, ((a + 2) * gap - (a + 3)) * gap * gap + 1, far)
@@ -55,7 +57,7 @@ def _reflected(index: Array, size: int, align_corners: int) -> Array:
     return jnp.where(index < size, index, period - index - (not align_corners))
 
 
-def _blend(x: Array, taps: Sequence[Taps]) -> Array:
+def _blend(x: jax.Array, taps: Sequence[Taps]) -> Array:
     """Reads `x[batch, *spatial, channels]` at `[batch, *points]`. Outside it there are zeros."""
     sizes, rank = x.shape[1:-1], taps[0][0][0].ndim
     batch, terms = spread(jnp.arange(x.shape[0]), 0, rank), []
@@ -63,9 +65,8 @@ def _blend(x: Array, taps: Sequence[Taps]) -> Array:
         indices, weights = zip(*corner, strict=True)
         axes = list(zip(indices, sizes, strict=True))
         inside = functools.reduce(operator.and_, ((i >= 0) & (i < size) for i, size in axes))
-        pixels = x.at[batch, *(jnp.clip(i, 0, size - 1).astype(np.int32) for i, size in axes)].get(
-            mode="clip"
-        )
+        nearest = (jnp.clip(i, 0, size - 1).astype(np.int32) for i, size in axes)
+        pixels = x.at[batch, *nearest].get(mode="clip")
         weight = jnp.asarray(math.prod(weights), x.dtype)
         terms.append(jnp.where(inside[..., None], pixels * weight[..., None], 0))
     return sum(terms[1:], terms[0])
@@ -111,7 +112,7 @@ def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0
     return grid
 
 
-def _window_positions(window: Window, counts: Sequence[Any]) -> list[Array]:
+def _window_positions(window: Window, counts: Sequence[int]) -> list[Array]:
     """For each spatial axis, where every tap of every window lies, as `[*kernel, *windows]`."""
     rank = len(counts)
     return [

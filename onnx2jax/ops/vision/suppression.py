@@ -1,7 +1,5 @@
 """NonMaxSuppression. Both forms are greedy, and compare only the boxes that are kept with the rest."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +9,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import int64, is_float
 from onnx2jax.core.labels import SIZED_BY_VALUES
 from onnx2jax.core.registry import op
+from onnx2jax.core.tagged import PaddedTensor
 from onnx2jax.core.values import Array, AsIs, Namespace, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -26,7 +25,7 @@ def non_max_suppression(
     score_threshold: AsIs[Array] | None = None,
     *,
     center_point_box: int = 0,
-) -> Any:
+) -> np.ndarray | PaddedTensor:
     if center_point_box not in (0, 1):
         raise InvalidModel(f"center_point_box must be 0 or 1, not {center_point_box}")
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
@@ -83,9 +82,10 @@ def _on_host(corners: Array, scores: Array, eligible: Array, most: Array, thresh
 
 def _traced(
     ctx: Context, corners: Array, scores: Array, eligible: Array, most: Array, threshold: Array
-) -> Any:
+) -> PaddedTensor:
     batches, classes, count = scores.shape
-    nothing = jnp.zeros((ctx.bound, 3), int64()), jnp.zeros((), int64())
+    bound = ctx.bound or 0  # with none, the host runs it
+    nothing = jnp.zeros((bound, 3), int64()), jnp.zeros((), int64())
     if scores.size == 0:
         return ctx.padded(*nothing)
 
@@ -95,9 +95,9 @@ def _traced(
 
         def goes_on(state: tuple[Array, ...]) -> Array:
             live, _, total = state
-            return live.any() & (total - before < most) & (total <= ctx.bound)
+            return live.any() & (total - before < most) & (total <= bound)
 
-        def keep_best(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def keep_best(state: tuple[jax.Array, ...]) -> tuple[Array, ...]:
             live, rows, total = state
             best = jnp.argmax(jnp.where(live, ranking, -jnp.inf))
             best = jnp.where(live[best], best, jnp.argmax(live))  # every score that is left may be -inf

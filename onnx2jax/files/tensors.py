@@ -46,6 +46,8 @@ def _numbers(tensor: onnx.TensorProto, external: ExternalData | None, raw: np.nd
         items = getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))
         if size > 16 * len(items) or tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data is missing or short")
+        if bits == 6 and not all(0 <= item < 2**6 for item in items):
+            raise ValueError("an item has more than 6 bits")
         tensor.ClearField("segment")  # `to_array` refuses one even if it is the whole tensor
         return onnx.numpy_helper.to_array(tensor) if size else np.empty(shape, dtype)
     if content.size != size:

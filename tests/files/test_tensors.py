@@ -3,6 +3,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import onnx2jax
 from onnx2jax.core.dtypes import bits_of_type
 from onnx2jax.files import load, saving
 from tests.support import graph
@@ -37,3 +38,9 @@ def test_a_segment_that_is_the_whole_tensor_loads():
     tensor = helper.make_tensor("w", TensorProto.FLOAT, [2], [1, 2])
     tensor.segment.end = 2
     assert loaded(tensor).tensors["w"].tolist() == [1, 2]
+
+
+def test_an_item_too_wide_for_six_bits_is_refused():
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT6E2M3, dims=[1], int32_data=[64])
+    with pytest.raises(onnx2jax.InvalidModel, match="6 bits"):
+        loaded(tensor)

@@ -1,5 +1,7 @@
 """The commands and their options. Nothing here may import JAX or onnx, so that `--help` is quick."""
 
+import functools
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,7 +21,8 @@ app = typer.Typer(
 )
 
 _INPUT_HELP = "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz or WAV; a value is JSON, such as [1,2]."
-Model = Annotated[Path, Argument(help="An .onnx file.")]
+_OUTPUT_HELP = "An .npz file for the outputs, or {} for the only one."
+ModelFile = Annotated[Path, Argument(help="An .onnx file.")]
 Inputs = Annotated[list[str] | None, Argument(help=_INPUT_HELP)]
 MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="One of the inputs.")]
 Tensors = Annotated[
@@ -46,6 +49,16 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="For random operators an
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
+def _command(work: Callable[..., Report]) -> Callable[..., None]:
+    """Registers a command that returns its report. Each has the option `as_json`, which is read here."""
+
+    @functools.wraps(work)
+    def command(**given: object) -> None:
+        deliver(lambda: work(**given), bool(given["as_json"]))
+
+    return app.command()(command)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"onnx2jax {version('onnx2jax')}")
@@ -68,15 +81,15 @@ def onnx2jax(
     """
 
 
-@app.command()
+@_command
 def inspect(
-    model: Model,
+    model: ModelFile,
     axis: Axis = None,
     size: Size = None,
     dim: Dims = None,
     max_context: MaxContext = None,
     as_json: Json = False,
-) -> None:
+) -> Report:
     """Describe a model, and say if it can run.
 
     Lists its inputs, outputs, weights and operators, what is unsupported and what must be static.
@@ -87,24 +100,18 @@ def inspect(
       onnx2jax inspect model.onnx
       onnx2jax inspect model.onnx --axis T --size 160
     """
+    from onnx2jax.cli.describe import describe_model
+    from onnx2jax.cli.pulsing import Pulsing
 
-    def work() -> Report:
-        from onnx2jax.cli.describe import describe_model
-        from onnx2jax.cli.pulsing import Pulsing
-
-        return describe_model(model, Pulsing(axis or [], size, options.size("--dim", dim), max_context))
-
-    deliver(work, as_json)
+    return describe_model(model, Pulsing(axis or [], size, options.size("--dim", dim), max_context))
 
 
-@app.command()
+@_command
 def run(
-    model: Model,
+    model: ModelFile,
     inputs: Inputs = None,
     more: MoreInputs = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="An .npz file for the outputs, or .npy for the only one.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy"))] = None,
     tensor: Tensors = None,
     precision: Precision = "float32",
     check: Annotated[
@@ -112,7 +119,7 @@ def run(
     ] = False,
     seed: Seed = 0,
     as_json: Json = False,
-) -> None:
+) -> Report:
     """Run a model on inputs from files.
 
     \b
@@ -121,21 +128,15 @@ def run(
       onnx2jax run model.onnx inputs.npz -o outputs.npz
       onnx2jax run vad.onnx input=frame.npy state=state.npy sr=16000
     """
+    from onnx2jax.cli.run import run_model
 
-    def work() -> Report:
-        from onnx2jax.cli.run import run_model
-
-        entries = [*(inputs or []), *(more or [])]
-        return run_model(
-            model, entries, output, seed, outputs=tensor or None, precision=precision, check=check
-        )
-
-    deliver(work, as_json)
+    entries = [*(inputs or []), *(more or [])]
+    return run_model(model, entries, output, seed, outputs=tensor or None, precision=precision, check=check)
 
 
-@app.command()
+@_command
 def verify(
-    model: Model,
+    model: ModelFile,
     inputs: Inputs = None,
     more: MoreInputs = None,
     tolerance: Annotated[
@@ -146,7 +147,7 @@ def verify(
     precision: Precision = "float32",
     seed: Seed = 0,
     as_json: Json = False,
-) -> None:
+) -> Report:
     """Compare the outputs with ONNX Runtime's.
 
     Inputs that are not given are generated. On a mismatch it names the first node that differs.
@@ -157,20 +158,16 @@ def verify(
       onnx2jax verify model.onnx --dim batch=4 --tolerance 1e-4
       onnx2jax verify model.onnx inputs.npz
     """
+    from onnx2jax.cli.samples import InputMaker
+    from onnx2jax.cli.verify import verify_model
 
-    def work() -> Report:
-        from onnx2jax.cli.samples import InputMaker
-        from onnx2jax.cli.verify import verify_model
-
-        sampling = InputMaker.parse([*(inputs or []), *(more or [])], dim, shape, seed)
-        return verify_model(model, sampling, tolerance, precision)
-
-    deliver(work, as_json)
+    maker = InputMaker([*(inputs or []), *(more or [])], dim, shape, seed)
+    return verify_model(model, maker, tolerance, precision)
 
 
-@app.command()
+@_command
 def bench(
-    model: Model,
+    model: ModelFile,
     inputs: Inputs = None,
     more: MoreInputs = None,
     runs: Annotated[
@@ -181,7 +178,7 @@ def bench(
     precision: Precision = "float32",
     seed: Seed = 0,
     as_json: Json = False,
-) -> None:
+) -> Report:
     """Time compiling and running a model.
 
     ONNX Runtime is timed beside it, if it is installed. Inputs that are not given are generated.
@@ -191,23 +188,17 @@ def bench(
       onnx2jax bench model.onnx
       onnx2jax bench model.onnx --dim batch=16 --precision bfloat16
     """
+    from onnx2jax.cli.bench import bench_model
+    from onnx2jax.cli.samples import InputMaker
 
-    def work() -> Report:
-        from onnx2jax.cli.bench import bench_model
-        from onnx2jax.cli.samples import InputMaker
-
-        sampling = InputMaker.parse([*(inputs or []), *(more or [])], dim, shape, seed)
-        return bench_model(model, sampling, runs, precision)
-
-    deliver(work, as_json)
+    maker = InputMaker([*(inputs or []), *(more or [])], dim, shape, seed)
+    return bench_model(model, maker, runs, precision)
 
 
-@app.command()
+@_command
 def stream(
-    model: Model,
-    output: Annotated[
-        Path, Option("--output", "-o", help="An .npz file for the outputs, or .npy or .wav for the only one.")
-    ],
+    model: ModelFile,
+    output: Annotated[Path, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy or .wav"))],
     inputs: Inputs = None,
     more: MoreInputs = None,
     axis: Axis = None,
@@ -220,7 +211,7 @@ def stream(
     ] = None,
     precision: Precision = "float32",
     as_json: Json = False,
-) -> None:
+) -> Report:
     """Run a model over a long file, chunk by chunk.
 
     Memory does not grow with the file, and the result is that of running the model on all of it.
@@ -230,15 +221,9 @@ def stream(
       onnx2jax stream denoiser.onnx noisy.wav -o clean.wav
       onnx2jax stream encoder.onnx mel.npy --axis T --size 8 -o features.npy
     """
+    from onnx2jax.cli.pulsing import Pulsing
+    from onnx2jax.cli.stream import stream_model
 
-    def work() -> Report:
-        from onnx2jax.cli.pulsing import Pulsing
-        from onnx2jax.cli.stream import stream_model
-
-        pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
-        entries = [*(inputs or []), *(more or [])]
-        return stream_model(
-            model, entries, output, pulsing, rate, outputs=tensor or None, precision=precision
-        )
-
-    deliver(work, as_json)
+    pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
+    entries = [*(inputs or []), *(more or [])]
+    return stream_model(model, entries, output, pulsing, rate, outputs=tensor or None, precision=precision)

@@ -34,9 +34,8 @@ class Recording:
         shape = spec.shape or (None,)
         symbolic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
         longest = max(range(len(shape)), key=lambda axis: size if isinstance(size := shape[axis], int) else 0)
-        axis = (
-            symbolic[-1] if symbolic and (symbolic != [0] or shape[longest] in (1, 2, shape[0])) else longest
-        )
+        is_batch = symbolic == [0] and shape[longest] not in (1, 2, shape[0])  # as in [batch, 16000]
+        axis = symbolic[-1] if symbolic and not is_batch else longest
         return np.concatenate(list(self.blocks(spec, axis, self.frames)), axis)
 
     def blocks(self, spec: Spec, axis: int, frames: int) -> Iterator[np.ndarray]:

@@ -56,7 +56,7 @@ def describe_model(path: Path, pulsing: Pulsing) -> Report:
     return Report(data, lines)
 
 
-def _spec(spec: Spec) -> dict[str, Any]:
+def _spec(spec: Spec) -> dict[str, object]:
     dtype = None if spec.dtype is None else "string" if spec.dtype == TEXT else spec.dtype.name
     return {"type": str(spec), "dtype": dtype, "shape": spec.shape}
 
@@ -110,12 +110,11 @@ def _lines(data: Mapping[str, Any]) -> list[str]:
         if title == "inputs" and data["optional_inputs"]:
             lines.append(f"  optional, with stored defaults: {listed(data['optional_inputs'], 4)}")
     lines += ["", "Weights" + ("" if data["parameters"] is None else f": {data['parameters']:,} parameters")]
-    lines += table(
-        [
-            (dtype, f"{n['tensors']:,} tensors", f"{n['items']:,} items", f"{n['bytes'] / 1e6:,.2f} MB")
-            for dtype, n in data["weights"].items()
-        ]
-    )
+    weights = [
+        (dtype, f"{n['tensors']:,} tensors", f"{n['items']:,} items", f"{n['bytes'] / 1e6:,.2f} MB")
+        for dtype, n in data["weights"].items()
+    ]
+    lines += table(weights)
     lines += ["", f"Operators: {sum(data['operators'].values()):,} nodes", *_counts(data["operators"])]
     lines += ["", "Unsupported" + ("" if data["unsupported"] else ": none"), *_counts(data["unsupported"])]
     if data["refusal"]:
@@ -127,12 +126,8 @@ def _lines(data: Mapping[str, Any]) -> list[str]:
         ("on the host (text, maps, images):", static["host_nodes"]),
     ]
     found = [f"  {title} {_some(items)}" for title, items in rows if items]
-    return [
-        *lines,
-        "",
-        "Must be static under jax.jit" + ("" if found else ": only the inputs' shapes"),
-        *found,
-    ]
+    heading = "Must be static under jax.jit" + ("" if found else ": only the inputs' shapes")
+    return [*lines, "", heading, *found]
 
 
 def _counts(counts: Mapping[str, int]) -> list[str]:

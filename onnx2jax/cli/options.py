@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from onnx2jax.errors import InvalidInput
 
+Entries = Sequence[str] | None
 
-def sizes(option: str, entries: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+
+def sizes(option: str, entries: Entries) -> dict[str, tuple[int, ...]]:
     """From `x=1,3,224` or `x=1x3x224`."""
     parsed = {}
     for entry in entries or ():
@@ -17,7 +19,7 @@ def sizes(option: str, entries: Sequence[str] | None) -> dict[str, tuple[int, ..
     return parsed
 
 
-def size(option: str, entries: Sequence[str] | None) -> dict[str, int]:
+def size(option: str, entries: Entries) -> dict[str, int]:
     """From `batch=4`."""
     parsed = sizes(option, entries)
     if any(len(value) != 1 for value in parsed.values()):

@@ -44,23 +44,21 @@ class Oracle:
         try:
             self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
-            raise OracleFailed(f"ONNX Runtime cannot load the model: {_reason(error)}") from None
+            raise _failed("load the model", error) from None
 
-    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, object], outputs: Sequence[str]) -> dict[str, object]:
         """`feeds` are in the form that `for_oracle` gives."""
         try:
             return dict(zip(outputs, self._session.run(outputs, feeds), strict=True))
         except Exception as error:
-            raise OracleFailed(
-                f"ONNX Runtime cannot run the model on these inputs: {_reason(error)}"
-            ) from None
+            raise _failed("run the model on these inputs", error) from None
 
 
-def for_oracle(feeds: Mapping[str, Any]) -> dict[str, Any]:
+def for_oracle(feeds: Mapping[str, object]) -> dict[str, object]:
     return {name: _native(value) for name, value in feeds.items()}
 
 
-def _native(value: Any) -> Any:
+def _native(value: Any) -> object:
     if isinstance(value, dict):
         return {key: item.item() for key, item in value.items()}
     if isinstance(value, tuple):
@@ -68,5 +66,5 @@ def _native(value: Any) -> Any:
     return value if value is None else np.asarray(value, object if value.dtype == TEXT else None)
 
 
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".") + "."
+def _failed(task: str, error: Exception) -> OracleFailed:
+    return OracleFailed(f"ONNX Runtime cannot {task}: {' '.join(str(error).split()).rstrip('.')}.")

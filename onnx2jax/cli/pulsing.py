@@ -9,6 +9,7 @@ from onnx2jax.cli import options
 from onnx2jax.cli.terminal import progress, table
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.pulse import Stream, pulsify
+from onnx2jax.pulse.chunking import WrongSize
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Pulsing:
         with progress("Planning the stream"):
             try:
                 return of_size(self.size or least)
-            except NotStreamable as refusal:
-                if self.size or not (unit := getattr(refusal, "unit", None)):
+            except WrongSize as refusal:
+                if self.size:
                     raise
-            return of_size(-(-least // unit) * unit)
+                return of_size(-(-least // refusal.unit) * refusal.unit)
 
 
 def _evident_axis(model: Model, dims: Mapping[str, int]) -> str | dict[str, int]:
@@ -53,16 +54,16 @@ def _evident_axis(model: Model, dims: Mapping[str, int]) -> str | dict[str, int]
     )
 
 
-def stream_facts(stream: Stream) -> dict[str, Any]:
+def stream_facts(stream: Stream) -> dict[str, dict[str, dict[str, object]]]:
     return {
         "inputs": {name: {"axis": x.axis, "size": x.size} for name, x in stream.inputs.items()},
         "outputs": {n: {"axis": y.axis, "size": y.size, "delay": y.delay} for n, y in stream.outputs.items()},
     }
 
 
-def describe_stream(model: Model, pulsing: Pulsing) -> dict[str, Any]:
+def describe_stream(model: Model, pulsing: Pulsing) -> dict[str, object]:
     try:
-        return {"streams": True} | stream_facts(pulsing.stream(model, least=1))
+        return {"streams": True, **stream_facts(pulsing.stream(model, least=1))}
     except NotStreamable as refusal:
         return {"streams": False, "reason": str(refusal)}
 

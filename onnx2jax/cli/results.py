@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,11 @@ from onnx2jax.core.spec import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.files.saving import replacing
 
+T = TypeVar("T")
 _LONGEST_KEY = 16_000  # characters; a zip holds names of 65,535 bytes
 
 
-def as_arrays(name: str, value: Any, spec: Spec | None = None) -> dict[str, np.ndarray]:
+def as_arrays(name: str, value: object, spec: Spec | None = None) -> dict[str, np.ndarray]:
     """A sequence becomes `name.0`, `name.1`, ...; ZipMap's dicts a matrix, labelled by `name.keys`."""
     if value is None:
         return {}
@@ -29,19 +30,18 @@ def as_arrays(name: str, value: Any, spec: Spec | None = None) -> dict[str, np.n
     if value and isinstance(value[0], dict):
         rows = np.array([list(row.values()) for row in value], np.float32)
         return {name: rows, f"{name}.keys": np.array(list(value[0]))}
-    return {
-        k: x for index, item in enumerate(value) for k, x in as_arrays(f"{name}.{index}", item, spec).items()
-    }
+    items = (as_arrays(f"{name}.{index}", item, spec) for index, item in enumerate(value))
+    return {key: x for arrays in items for key, x in arrays.items()}
 
 
-def saved_names(arrays: Sequence[tuple[str, str]]) -> list[str]:
-    """A key under which `np.load` finds each array, given as the name of its output and its own.
+def by_saved_name(arrays: Mapping[tuple[str, str], T]) -> dict[str, T]:
+    """Arrays that go by the name of their output and their own, under keys with which `np.load` finds them.
 
     Of two that collide, a whole output keeps its name, and the other gets a number.
     """
     keys = [name.replace("\0", "\\x00")[:_LONGEST_KEY] for _, name in arrays]  # a zip ends a name at a NUL
-    reserved, taken = set(keys), set()
-    for index in sorted(range(len(keys)), key=lambda index: arrays[index][0] != keys[index]):
+    outputs, reserved, taken = [output for output, _ in arrays], set(keys), set()
+    for index in sorted(range(len(keys)), key=lambda index: outputs[index] != keys[index]):
         key = keys[index]
         is_shadowed = key.endswith(".npy") and key.removesuffix(".npy") in reserved  # np.load tries both
         if key in taken or is_shadowed:
@@ -49,10 +49,10 @@ def saved_names(arrays: Sequence[tuple[str, str]]) -> list[str]:
             keys[index] = next(new for new in numbered if reserved.isdisjoint([new, f"{new}.npy"]))
         taken.add(keys[index])
         reserved.add(keys[index])
-    return keys
+    return dict(zip(keys, arrays.values(), strict=True))
 
 
-def portable(value: Any, spec: Spec | None = None) -> np.ndarray:
+def portable(value: object, spec: Spec | None = None) -> np.ndarray:
     """In the declared type, or in one that `np.load` reads without pickle or ml_dtypes."""
     array = np.asarray(value)
     if array.dtype.kind in "OT":
@@ -80,7 +80,7 @@ def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | Non
     """The file appears whole or not at all. With a sample rate it is a WAV file."""
     require_target(target, list(arrays), ".npy", ".wav")
     first = next(iter(arrays.values()), None)
-    with blaming(target), replacing(target) as file:
+    with writing(target), replacing(target) as file:
         if rate and isinstance(first, Spool):
             first.write_wav(file, rate)
         elif first is not None and target.suffix.lower() == ".npy":
@@ -90,7 +90,7 @@ def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | Non
 
 
 @contextlib.contextmanager
-def blaming(target: Path) -> Iterator[None]:
+def writing(target: Path) -> Iterator[None]:
     """An error names the user's file, not a temporary one."""
     try:
         yield

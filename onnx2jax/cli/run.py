@@ -26,7 +26,7 @@ def run_model(path: Path, entries: Sequence[str], target: Path | None, seed: int
             for output, value in model.run(feeds, rng=jax.random.key(seed)).items()
             for name, array in results.as_arrays(output, value, model.outputs[output]).items()
         }
-    arrays = dict(zip(results.saved_names(list(found)), found.values(), strict=True))
+    arrays = results.by_saved_name(found)
     if target is not None:
         results.save(target, arrays)
     types = {name: "string" if x.dtype.kind == "U" else x.dtype.name for name, x in arrays.items()}

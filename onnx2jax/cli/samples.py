@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, describe
+from onnx2jax.core.values import TEXT, Value, describe
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.tensor.indexing import gather
@@ -30,68 +29,60 @@ _IDS = 100
 
 
 @dataclass(frozen=True)
+class Feeds:
+    """Every input, in its declared type, and the names of those that were made up."""
+
+    values: dict[str, Value]
+    generated: Sequence[str]
+
+    def listing(self) -> dict[str, dict[str, object]]:
+        return {n: {"type": describe(x), "generated": n in self.generated} for n, x in self.values.items()}
+
+    def __str__(self) -> str:
+        parts = [f"{n} {describe(x)}{' (generated)' * (n in self.generated)}" for n, x in self.values.items()]
+        return ", ".join(parts) or "none"
+
+    @contextlib.contextmanager
+    def advising(self) -> Iterator[None]:
+        """A failure on made-up inputs is most likely their fault."""
+        try:
+            yield
+        except (InvalidInput, OracleFailed) as error:
+            if not self.generated:
+                raise
+            raise InvalidInput(f"{error} The inputs were: {self}. {_ADVICE}") from None
+
+
 class InputMaker:
-    entries: Sequence[str]
-    dims: Mapping[str, int]
-    shapes: Mapping[str, tuple[int, ...]]
-    seed: int
+    def __init__(self, entries: list[str], dims: options.Entries, shapes: options.Entries, seed: int) -> None:
+        self.entries, self.seed = entries, seed
+        self.dims, self.shapes = options.size("--dim", dims), options.sizes("--shape", shapes)
 
-    @classmethod
-    def parse(
-        cls, entries: Sequence[str], dims: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
-    ) -> "InputMaker":
-        return cls(entries, options.size("--dim", dims), options.sizes("--shape", shapes), seed)
-
-    def feeds(self, model: Model) -> tuple[dict[str, Any], list[str]]:
-        """Every input, in its declared type, and the names of those that were made up."""
+    def feeds(self, model: Model) -> Feeds:
         program, specs = program_of(model), model.inputs
-        symbols = {
-            size: None for spec in specs.values() for size in spec.shape or () if isinstance(size, str)
-        }
+        symbols = dict.fromkeys(n for spec in specs.values() for n in spec.shape or () if isinstance(n, str))
         for option, names, known in (("--dim", self.dims, symbols), ("--shape", self.shapes, specs)):
             if unknown := [name for name in names if name not in known]:
                 raise InvalidInput(f"{option} names {listed(unknown)}, but the model has {listed(known)}")
         known_specs = program.optional_inputs | specs
-        feeds = read_inputs(model, self.entries)
-        if unknown := [name for name in feeds if name not in known_specs]:
+        read = read_inputs(model, self.entries)
+        if unknown := [name for name in read if name not in known_specs]:
             raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(specs)}")
-        feeds = {name: convert(name, known_specs[name], x) for name, x in feeds.items()}
+        feeds = {name: convert(name, known_specs[name], x) for name, x in read.items()}
         wanted = [name for name in specs if name not in feeds and specs[name].containers[:1] != ("optional",)]
         given = {name: x.shape for name, x in feeds.items() if name in specs and hasattr(x, "shape")}
-        shapes = _shapes(
-            {name: specs[name] for name in (*given, *wanted)}, {**self.shapes, **given}, self.dims
-        )
+        shapes = _shapes({name: specs[name] for name in (*given, *wanted)}, self.shapes | given, self.dims)
         rng, length = np.random.default_rng(self.seed), _time_length(specs, shapes)
         for name in wanted:
             values = _values(rng, name, specs[name], shapes[name], length, _table_size(program, name))
             feeds[name] = convert(name, specs[name], values)
-        return feeds, wanted
-
-
-def listing(feeds: Mapping[str, Any], generated: Sequence[str]) -> dict[str, dict[str, Any]]:
-    return {name: {"type": describe(x), "generated": name in generated} for name, x in feeds.items()}
-
-
-def summary(feeds: Mapping[str, Any], generated: Sequence[str]) -> str:
-    parts = [f"{name} {describe(x)}{' (generated)' * (name in generated)}" for name, x in feeds.items()]
-    return ", ".join(parts) or "none"
-
-
-@contextlib.contextmanager
-def advising(feeds: Mapping[str, Any], generated: Sequence[str]) -> Iterator[None]:
-    """A failure on made-up inputs is most likely their fault."""
-    try:
-        yield
-    except (InvalidInput, OracleFailed) as error:
-        if not generated:
-            raise
-        raise InvalidInput(f"{error} The inputs were: {summary(feeds, generated)}. {_ADVICE}") from None
+        return Feeds(feeds, wanted)
 
 
 def _shapes(
     specs: Mapping[str, Spec], given: Mapping[str, tuple[int, ...]], dims: Mapping[str, int]
 ) -> dict[str, tuple[int, ...]]:
-    sizes = dict(dims)
+    sizes, shapes = dict(dims), dict(given)
     for name, shape in given.items():
         pairs = zip(specs[name].shape or (), shape, strict=False) if name in specs else ()
         sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
@@ -108,10 +99,9 @@ def _shapes(
             return sizes[dim] if dim in sizes else _sum_of_sizes(dim, sizes)
         return _default_size(name, free[name], axis) if dim is None else dim
 
-    made = {
-        name: tuple(size(name, *pair) for pair in enumerate(spec.shape or ())) for name, spec in free.items()
-    }
-    return {**given, **made}
+    for name, spec in free.items():
+        shapes[name] = tuple(size(name, axis, dim) for axis, dim in enumerate(spec.shape or ()))
+    return shapes
 
 
 def _default_size(name: str, spec: Spec, axis: int) -> int:
@@ -136,10 +126,8 @@ def _sum_of_sizes(dim: str, sizes: Mapping[str, int]) -> int:
 
 def _time_length(specs: Mapping[str, Spec], shapes: Mapping[str, tuple[int, ...]]) -> int:
     """What an input of lengths refers to: the first symbolic axis after a batch."""
-    pairs = (
-        zip((specs[name].shape or ())[1:], shapes[name][1:], strict=False) for name in specs if name in shapes
-    )
-    return next((size for axes in pairs for dim, size in axes if not isinstance(dim, int)), 1)
+    pairs = ([*zip(specs[name].shape or (), shapes.get(name, ()), strict=False)] for name in specs)
+    return next((size for axes in pairs for dim, size in axes[1:] if not isinstance(dim, int)), 1)
 
 
 def _table_size(program: Program, name: str) -> int:
@@ -169,9 +157,8 @@ def _values(
     if words & {"sr", "rate"} and math.prod(shape) == 1:
         return np.full(shape, _SAMPLES).astype(dtype)
     if dtype.kind not in "iu":
-        return np.asarray(
-            rng.standard_normal(shape) > 0 if dtype.kind == "b" else rng.standard_normal(shape), dtype
-        )
+        noise = rng.standard_normal(shape)
+        return np.asarray(noise > 0 if dtype.kind == "b" else noise, dtype)
     if words & {"len", "lens", "length", "lengths"}:
         return np.full(shape, length).astype(dtype)
     if words & {"position", "positions"} and shape:

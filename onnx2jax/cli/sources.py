@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,11 +17,11 @@ from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.files.reading import HEAD, failed_download
 
 
-def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
+def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, object]:
     """By input: a value, the `Path` of an .npy file, or a `Recording`. Unnamed files go in order."""
     specs = model.inputs
-    found: dict[str, Any] = {}
-    unnamed: list[Any] = []
+    found: dict[str, object] = {}
+    unnamed: list[object] = []
     for name, source in (pair for entry in entries for pair in _sources(entry, specs)):
         if name is None:
             unnamed.append(source)
@@ -40,17 +39,16 @@ def find_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
     return found
 
 
-def whole(source: Any, spec: Spec | None) -> Any:
+def whole(source: object, spec: Spec | None) -> object:
     """All of what `find_inputs` found, in memory."""
     if isinstance(source, Recording):
         return source.whole(spec or Spec(None, None))
     return np.array(mapped(source)) if isinstance(source, Path) else source
 
 
-def read_inputs(model: Model, entries: Sequence[str]) -> dict[str, Any]:
-    return {
-        name: whole(source, model.inputs.get(name)) for name, source in find_inputs(model, entries).items()
-    }
+def read_inputs(model: Model, entries: Sequence[str]) -> dict[str, object]:
+    sources = find_inputs(model, entries)
+    return {name: whole(source, model.inputs.get(name)) for name, source in sources.items()}
 
 
 def mapped(path: Path) -> np.ndarray:
@@ -58,7 +56,7 @@ def mapped(path: Path) -> np.ndarray:
         return np.load(path, mmap_mode="r")
 
 
-def _sources(entry: str, specs: Mapping[str, Spec]) -> list[tuple[str | None, Any]]:
+def _sources(entry: str, specs: Mapping[str, Spec]) -> list[tuple[str | None, object]]:
     """What one argument gives, each with its input's name if it has one."""
     name, text = _split(entry, specs)
     if name is not None and not _is_path(text):
@@ -87,7 +85,7 @@ def _is_path(text: str, *, by_suffix: bool = True) -> bool:
     return looks_like_one or os.path.exists(os.path.expanduser(text))
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:

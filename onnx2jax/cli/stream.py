@@ -39,7 +39,7 @@ def stream_model(
         spools = {}
         for name, fact in stream.outputs.items():
             if fact.axis is not None:
-                with results.blaming(target):
+                with results.writing(target):
                     file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
                 dtype = results.portable(np.zeros(0, fact.dtype), model.outputs[name]).dtype
                 spools[name] = Spool(file, fact.shape, fact.axis, dtype)
@@ -47,58 +47,53 @@ def stream_model(
         for outputs in _run(stream, sources):
             for name, spool in spools.items():
                 spool.append(outputs[name])
-        arrays = {
-            name: spools.get(name) or results.portable(y, model.outputs[name]) for name, y in outputs.items()
-        }
-        keys = results.saved_names([(name, name) for name in arrays])
-        saved = dict(zip(keys, arrays.values(), strict=True))
+        arrays = {n: spools.get(n) or results.portable(y, model.outputs[n]) for n, y in outputs.items()}
+        saved = results.by_saved_name({(name, name): y for name, y in arrays.items()})
         results.save(target, saved, rate)
-    data: dict[str, Any] = stream_facts(stream) | {"file": str(target), "rate": rate}
+    facts = stream_facts(stream)
     for name, y in arrays.items():
-        data["outputs"][name] |= {"dtype": y.dtype.name, "shape": list(y.shape)}
+        facts["outputs"][name] |= {"dtype": y.dtype.name, "shape": list(y.shape)}
     lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in saved.items()])
+    data = {**facts, "file": str(target), "rate": rate}
     return Report(data, ["Outputs", *lines, f"Wrote {target}" + (f" at {rate} Hz" if rate else "")])
 
 
-def _run(stream: Stream, sources: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _run(stream: Stream, sources: Mapping[str, object]) -> Iterator[dict[str, np.ndarray]]:
     """The outputs of each block, and last those of closing the stream."""
     facts = stream.inputs
     fixed = {n: whole(sources[n], Spec(x.dtype, x.shape)) for n, x in facts.items() if x.axis is None}
     signals = {name: _signal(name, sources[name], x) for name, x in facts.items() if x.axis is not None}
     live = stream.open(fixed)
 
-    def named(outputs: Any) -> dict[str, Any]:
+    def named(outputs: Any) -> dict[str, np.ndarray]:
         return dict(zip(stream.outputs, outputs if len(stream.outputs) > 1 else [outputs], strict=True))
 
     count = max(count for count, _ in signals.values())
     nothing = {name: np.zeros(facts[name].shape_with(0), facts[name].dtype) for name in signals}
     with progress("Streaming", count) as advance:
         for _ in range(count):
-            yield named(
-                live.push({name: next(blocks, nothing[name]) for name, (_, blocks) in signals.items()})
-            )
+            piece = {name: next(blocks, nothing[name]) for name, (_, blocks) in signals.items()}
+            yield named(live.push(piece))
             advance(1)
         yield named(live.close())
 
 
-def _signal(name: str, source: Any, fact: Fact) -> tuple[int, Iterator[np.ndarray]]:
+def _signal(name: str, source: object, fact: Fact) -> tuple[int, Iterator[np.ndarray]]:
     """The number of an input's blocks, and the blocks."""
     assert fact.axis is not None and fact.size is not None
-    frames, spec = fact.size * _STEPS_PER_BLOCK, Spec(fact.dtype, fact.shape_with("time"))
+    frames = fact.size * _STEPS_PER_BLOCK
+    spec = Spec(fact.dtype, (*fact.shape[: fact.axis], "time", *fact.shape[fact.axis + 1 :]))
     if isinstance(source, Recording):
         return -(-source.frames // frames), source.blocks(spec, fact.axis, frames)
-    if not isinstance(source, Path):
-        source = convert(name, Spec(fact.dtype, None), source)
+    given = source if isinstance(source, Path) else convert(name, Spec(fact.dtype, None), source)
 
     def content() -> np.ndarray:
         """Mapped anew for each block, so that the pages of those before it are let go."""
-        x = mapped(source) if isinstance(source, Path) else source
+        x = mapped(given) if isinstance(given, Path) else given
         is_bare = x.ndim == 1 and fact.shape_with(1) == (1,) * len(fact.shape)
         x = x.reshape(fact.shape_with(len(x))) if is_bare else x
-        if x.ndim != len(fact.shape) or x.shape != fact.shape_with(x.shape[fact.axis or 0]):
-            raise InvalidInput(
-                f"input {name!r} must be {spec}, not {list(x.shape)}; --dim sets a symbolic size"
-            )
+        if x.ndim != len(fact.shape) or x.shape != fact.shape_with(fact.length_of(x)):
+            raise InvalidInput(f"input {name!r} must be {spec}, not {[*x.shape]}; --dim sets a symbolic size")
         return x
 
     starts = range(0, content().shape[fact.axis], frames)
@@ -106,7 +101,11 @@ def _signal(name: str, source: Any, fact: Fact) -> tuple[int, Iterator[np.ndarra
 
 
 def _sample_rate(
-    model: Model, stream: Stream, sources: Mapping[str, Any], spools: Mapping[str, Spool], given: int | None
+    model: Model,
+    stream: Stream,
+    sources: Mapping[str, object],
+    spools: Mapping[str, Spool],
+    given: int | None,
 ) -> int:
     if not spools:
         raise InvalidInput("the output has no time axis, so it is not sound; write a .npy file")

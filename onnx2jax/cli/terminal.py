@@ -4,9 +4,8 @@ import contextlib
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import typer
 from rich.console import Console
@@ -21,7 +20,7 @@ FAILED, USAGE = 1, 2
 class Report:
     """What a command found: `data` for programs, and `lines` for people."""
 
-    data: dict[str, Any]
+    data: Mapping[str, object]
     lines: Sequence[str]
     ok: bool = True
 
@@ -48,9 +47,9 @@ def note(message: str) -> None:
     print(plain(message), file=sys.stderr)
 
 
-def table(rows: Sequence[Sequence[Any]]) -> list[str]:
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """Indented lines with their columns aligned."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[plain(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
@@ -60,8 +59,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
     """A bar while the block runs, if a person is watching. It yields the function that advances it."""
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
-    ) as bar:
+    unwatched = not console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=unwatched, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,41 +12,42 @@ from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.results import as_arrays
 from onnx2jax.cli.terminal import Report, progress, table
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.values import Key, Value
 from onnx2jax.errors import Error, InvalidInput
 
+Findings = dict[str, object]
 _SMALLEST_PEAK = 1e-3  # an output that is all but zero holds only rounding
 
 
-def verify_model(path: Path, sampling: samples.InputMaker, tolerance: float, precision: str) -> Report:
+def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precision: str) -> Report:
     if not oracle.is_installed():
         raise InvalidInput(oracle.INSTALL)
     with progress("Loading"):
         model = compile(path, precision=precision)
         reference = oracle.Oracle(path, optimise=False)
-    feeds, generated = sampling.feeds(model)
-    rng = jax.random.key(sampling.seed)
-    with progress("Running both"), samples.advising(feeds, generated):
-        want = reference.run(oracle.for_oracle(feeds), list(model.outputs))
-        got = model.run(feeds, rng=rng)
+    feeds, rng = maker.feeds(model), jax.random.key(maker.seed)
+    with progress("Running both"), feeds.advising():
+        want = reference.run(oracle.for_oracle(feeds.values), list(model.outputs))
+        got = model.run(feeds.values, rng=rng)
     outputs = {name: compare(got[name], want[name], tolerance) for name in got}
     wrong = [name for name, outcome in outputs.items() if not outcome["ok"]]
-    data = {"ok": not wrong, "tolerance": tolerance, "inputs": samples.listing(feeds, generated)}
+    data = {"ok": not wrong, "tolerance": tolerance, "inputs": feeds.listing(), "outputs": outputs}
     rows = [(name, "ok" if o["ok"] else "MISMATCH", o["detail"]) for name, o in outputs.items()]
-    lines = [f"Inputs: {samples.summary(feeds, generated)}", *table(rows)]
+    lines = [f"Inputs: {feeds}", *table(rows)]
     if not wrong:
         verdict = f"All outputs match ONNX Runtime within {tolerance:g} of their peak."
-        return Report(data | {"outputs": outputs}, [*lines, verdict])
+        return Report(data, [*lines, verdict])
     try:
         with progress("Finding the first node that differs"):
-            node = _first_difference(path, model, wrong, feeds, rng, tolerance)
+            node = _first_difference(path, model, wrong, feeds.values, rng, tolerance)
         lines += _verdict(node)
     except Error as error:
         node = None
         lines.append(f"The first node that differs could not be found: {error}")
-    return Report(data | {"outputs": outputs, "first_difference": node}, lines, ok=False)
+    return Report(data | {"first_difference": node}, lines, ok=False)
 
 
-def compare(got: Any, want: Any, tolerance: float) -> dict[str, Any]:
+def compare(got: object, want: object, tolerance: float) -> Findings:
     """`error` is the largest difference over the peak; None where that has no meaning."""
     ours, theirs = as_arrays("", got), as_arrays("", want)
     if ours.keys() != theirs.keys():
@@ -76,8 +76,8 @@ def _difference(got: np.ndarray, want: np.ndarray) -> tuple[float, str]:
 
 
 def _first_difference(
-    path: Path, model: Model, wrong: Sequence[str], feeds: Mapping[str, Any], rng: Any, tolerance: float
-) -> dict[str, Any] | None:
+    path: Path, model: Model, wrong: Sequence[str], feeds: Mapping[str, Value], rng: Key, tolerance: float
+) -> Findings | None:
     """Runs both again, with every tensor of the main graph that leads to a wrong output as an output."""
     loaded = program_of(model).loaded
     kinds = {name: node.op_type for node in loaded.skeleton.proto.graph.node for name in node.output if name}
@@ -101,7 +101,7 @@ def _first_difference(
     return None
 
 
-def _verdict(node: dict[str, Any] | None) -> list[str]:
+def _verdict(node: Findings | None) -> list[str]:
     if node is None:
         return ["Node by node nothing differs: the mismatch comes from rounding in fused operators."]
     lines = [f"The first node that differs is {node['node']!r} ({node['operator']}): {node['detail']}."]

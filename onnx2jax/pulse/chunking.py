@@ -23,6 +23,13 @@ class WrongSize(NotStreamable):
 def make_plan(source: Source, ports: Mapping[str, Port], size: int, *, rates_given: bool) -> Plan:
     """`size` counts frames of the first streamed input."""
     try:
+        return _of_size(source, ports, size, rates_given)
+    except Refusal as refusal:  # the facts that it carries are for the search alone
+        raise NotStreamable(refusal.message) from None
+
+
+def _of_size(source: Source, ports: Mapping[str, Port], size: int, rates_given: bool) -> Plan:
+    try:
         return _rounded(source, ports, size)
     except (Misfit, Uneven) as refusal:
         smallest = _smallest(source, ports, rates_given)
@@ -47,13 +54,12 @@ def _rounded(source: Source, ports: Mapping[str, Port], size: int) -> Plan:
 
 
 def _smallest(source: Source, ports: Mapping[str, Port], rates_given: bool) -> Plan:
-    while True:
-        try:
-            return _smallest_at_these_rates(source, ports)
-        except Uneven as refusal:
-            if rates_given or (better := _other_rates(source, ports, refusal)) is None:
-                raise
-            ports = better
+    try:
+        return _smallest_at_these_rates(source, ports)
+    except Uneven as refusal:
+        if rates_given or (better := _other_rates(source, ports, refusal)) is None:
+            raise
+    return _smallest(source, better, rates_given)
 
 
 def _smallest_at_these_rates(source: Source, ports: Mapping[str, Port]) -> Plan:

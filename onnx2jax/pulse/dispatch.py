@@ -1,8 +1,7 @@
 """Walks a graph for one step, and finds each node's rule. A node that has none is refused."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -10,34 +9,27 @@ import jax
 import numpy as np
 
 from onnx2jax.core.call import Call
+from onnx2jax.core.context import Subgraph
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.labels import axes_of
+from onnx2jax.core.labels import Axes, axes_of
 from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
-from onnx2jax.core.tagged import Permuted, Wide
-from onnx2jax.core.values import is_static
+from onnx2jax.core.tagged import Permuted, Tensor, Wide
+from onnx2jax.core.values import Value, is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
 from onnx2jax.ops.tensor import shape
+from onnx2jax.pulse import timed
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
 from onnx2jax.pulse.refusals import Misfit, reworded
 from onnx2jax.pulse.step import Step, computed_on_host
-from onnx2jax.pulse.timed import (
-    Readable,
-    Running,
-    Signal,
-    Sizes,
-    Timed,
-    depends_on_time,
-    time_axes,
-    unwrapped,
-)
+from onnx2jax.pulse.timed import Readable, Running, Signal, Sizes, StreamValue, Timed, depends_on_time
 from onnx2jax.runtime.interpreter import Blocked, blaming, scope_name
 from onnx2jax.runtime.tags import propagate
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
-RULES: dict[Callable[..., object], Callable[[Step, Call], Any]] = {}
+RULES: dict[Callable[..., object], Callable[[Step, Call], object]] = {}
 rule = keyed_by_function(RULES)
 """Registers `(step, call) -> outputs` for the uses of time that the operators' axes do not keep."""
 _CHECKS: dict[Callable[..., object], Callable[[Step, Call], None]] = {}
@@ -68,27 +60,24 @@ def apply(step: Step, call: Call) -> list[Any]:
     """The outputs of one operator in this step."""
     bodies = [x for x in call.attributes.values() if isinstance(x, Body)]
     inputs = [*call.args, *(x for body in bodies for x in body.captured.values())]
-    if not any(map(depends_on_time, inputs)):
+    running = [x for x in inputs if isinstance(x, Running)]
+    if len(running) == sum(map(depends_on_time, inputs)):
         outputs = propagate(_plain(call))
-        if bodies or not any(isinstance(x, Readable) for x in inputs):
-            return outputs
-        return [_readable(step, call, index, y) for index, y in enumerate(outputs)]
-    running = next((x for x in inputs if isinstance(x, Running)), None)
-    if running is not None and all(isinstance(x, Running) or not depends_on_time(x) for x in inputs):
-        outputs = propagate(_plain(call))
-        return [
-            y if y is None or is_static(y) else Running(y, running.source, _edge(call, y)) for y in outputs
-        ]
+        if running:
+            source = running[0].source
+            return [y if y is None or is_static(y) else Running(y, source, _edge(call, y)) for y in outputs]
+        from_weights = not bodies and any(isinstance(x, Readable) for x in inputs)
+        return [_readable(step, call, index, y) if from_weights else y for index, y in enumerate(outputs)]
     given = [x for x in call.args if isinstance(x, Running)]
     if given and call.op.function is shape.concat and all(x.edge for x in given):
         return [RULES[shape.concat](step, call)]
-    if running is not None and (given or not bodies):
-        raise NotStreamable(f"it needs the result of {running.source}, which needs the whole sequence")
-    outputs = _timed(step, call, any(isinstance(x, Sizes) for x in call.args))
-    return outputs if isinstance(outputs, list) else [outputs]
+    if given:  # one that a subgraph captures is left to the nodes that read it
+        raise NotStreamable(f"it needs the result of {given[0].source}, which needs the whole sequence")
+    results = _along_time(step, call)
+    return results if isinstance(results, list) else [results]
 
 
-def _readable(step: Step, call: Call, index: int, y: object) -> object:
+def _readable(step: Step, call: Call, index: int, y: Any) -> Value:
     def content() -> np.ndarray | None:
         args = [step.content(x, {}) for x in call.args]
         return computed_on_host(call.args, args, lambda: replace(call, args=args, must_fold=True)()[index])
@@ -97,30 +86,28 @@ def _readable(step: Step, call: Call, index: int, y: object) -> object:
     return Readable(y, functools.cache(content)) if is_tensor else y
 
 
-def _edge(call: Call, y: Any) -> tuple[Signal, int] | None:
+def _edge(call: Call, y: Tensor) -> tuple[Signal, int] | None:
     """The frame that a running value still repeats after this operator."""
-    repeated = call.args if call.op.function is shape.concat else call.args[:1]
-    edges = {getattr(x, "edge", None) for x in repeated}
-    if (
-        call.op.function not in (shape.concat, shape.expand, shape.tile)
-        or len(edges) > 1
-        or (edge := edges.pop()) is None
-    ):
+    if call.op.function not in (shape.concat, shape.expand, shape.tile):
         return None
-    x = edge[0]
-    return edge if y.ndim == x.ndim and not np.delete(np.subtract(y.shape, x.shape), x.axis).any() else None
+    repeated = call.args if call.op.function is shape.concat else call.args[:1]
+    edge, *others = {getattr(x, "edge", None) for x in repeated}
+    if edge is None or others or y.ndim != (x := edge[0]).ndim:
+        return None
+    return edge if y.shape == timed.resized(x.shape, x.axis, y.shape[x.axis]) else None
 
 
-def _timed(step: Step, call: Call, has_sizes: bool) -> Any:
-    function, monoid = call.op.function, call.op.monoid
+def _along_time(step: Step, call: Call) -> object:
+    """Frame by frame if the operator keeps the time axes; else by its rule; else by its traits."""
+    function, monoid, x = call.op.function, call.op.monoid, call.args[0]
     if function is shape.identity:
-        return call.args[0]
-    has_frames = any(isinstance(x, Timed | tuple) and depends_on_time(x) for x in call.args)
-    axes = axes_of(call) if has_frames and not has_sizes else None
-    labels = (
-        [axes.of_input(i, axis) for i, x in enumerate(call.args) for axis in time_axes(x)] if axes else []
-    )
-    if axes and labels and all(map(axes.keeps, labels)):
+        return x
+    if isinstance(x, Sizes) and call.op.parameter(0).name in call.op.moves:
+        return size_arithmetic(step, call)
+    has_sizes = any(isinstance(x, Sizes) for x in call.args)
+    places = [(index, axis) for index, x in enumerate(call.args) for axis in timed.time_axes(x)]
+    axes = axes_of(call) if places and not has_sizes else None
+    if axes and all(axes.keeps(axes.of_input(*place)) for place in places):
         if function in _CHECKS:
             _CHECKS[function](step, call)
         return per_frame(step, within_domain(step, call), axes)
@@ -128,7 +115,7 @@ def _timed(step: Step, call: Call, has_sizes: bool) -> Any:
         return outputs
     if has_sizes:
         return size_arithmetic(step, call)
-    x, reduces = call.args[0], axes and len(labels) == 1 and labels[0] not in axes.outputs[0]
+    reduces = axes and len(places) == 1 and axes.of_input(*places[0]) not in axes.outputs[0]
     if reduces and monoid and isinstance(x, Timed) and (is_float(x.dtype) or not call.op.divides):
         return summary(step, call, step.unmerged(x), monoid)
     if isinstance(call.op.axes, str) and not call.op.elementwise:
@@ -139,13 +126,20 @@ def _timed(step: Step, call: Call, has_sizes: bool) -> Any:
 def _plain(call: Call) -> Call:
     """The call as the interpreter would make it, with running values as they stand."""
     attributes = {k: x.plain() if isinstance(x, Body) else x for k, x in call.attributes.items()}
-    return replace(call, args=list(map(unwrapped, call.args)), attributes=attributes)
+    return replace(call, args=list(map(timed.unwrapped, call.args)), attributes=attributes)
 
 
-def op(step: Step, like: Call, function: Callable[..., object], *args: Any, **attributes: Any) -> Any:
+def op(step: Step, like: Call, function: Callable[..., object], *args: object, **attributes: object) -> Any:
     """The result of another operator, for a rule that is put together from others."""
     ctx = replace(like.ctx, outputs=("y",), widens=False, carried=False)
     return apply(step, Call(BY_FUNCTION[function], args, attributes, ctx))[0]
+
+
+def on_other_axes(step: Step, call: Call, x: timed.StreamTensor, *others: object, **changed: object) -> Any:
+    """The operator with arguments that leave the time axes of its first input alone."""
+    call = replace(call, args=[x, *others], attributes={**call.attributes, **changed})
+    unchanged = Axes([range(x.ndim)], [range(x.ndim)])
+    return (per_frame(step, call, unchanged) if isinstance(x, Timed) else apply(step, call))[0]
 
 
 @dataclass(frozen=True)
@@ -155,13 +149,13 @@ class Body:
     step: Step
     node: Node
     name: str
-    captured: Mapping[str, Any]
+    captured: Mapping[str, StreamValue]
 
     @property
     def graph(self) -> Graph:
         return self.node.subgraphs[self.name]
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: StreamValue) -> list[StreamValue]:
         if len(inputs) != len(self.graph.inputs):
             raise InvalidModel(f"its subgraph has {len(self.graph.inputs)} inputs, but needs {len(inputs)}")
         values = {**self.captured, **dict(zip(self.graph.inputs, inputs, strict=True))}
@@ -169,27 +163,33 @@ class Body:
             values |= run_node(self.step, node, values)
         return [values[name] for name in self.graph.outputs]
 
-    def plain(self) -> Any:
-        values = {name: unwrapped(x) for name, x in self.captured.items()}
+    def plain(self) -> Subgraph:
+        values = {name: timed.unwrapped(x) for name, x in self.captured.items()}
         return self.step.interpreter.bind(self.node.replace(inputs=()), values).attributes[self.name]
 
 
-def run_node(step: Step, node: Node, values: Mapping[str, Any]) -> dict[str, Any]:
+def run_node(step: Step, node: Node, values: Mapping[str, Any]) -> dict[str, StreamValue]:
     call = step.interpreter.bind(node, values)
     bodies = {
         name: Body(step, node, name, {captured: values[captured] for captured in graph.captures})
         for name, graph in node.subgraphs.items()
     }
-    step.node = node.name
-    with _refusing(node), blaming(node, call.args), jax.named_scope(scope_name(node)):
-        node.op.check_inputs(call.args)
-        outputs = apply(step, replace(call, attributes={**call.attributes, **bodies}))
+    outer, step.node = step.node, node.name
+    try:
+        with blaming(node, call.args), jax.named_scope(scope_name(node)):
+            node.op.check_inputs(call.args)
+            outputs = apply(step, replace(call, attributes={**call.attributes, **bodies}))
         if any(node.outputs[len(outputs) :]):
             raise NotStreamable("there is no rule to stream all of its outputs")
+    except Blocked as blocked:
+        raise NotStreamable(f"{blocked.node.label} cannot stream: {blocked.reason}") from None
+    except NotStreamable as refusal:
+        raise reworded(refusal, f"{node.label} cannot stream: {refusal}") from None
+    step.node = outer  # tuning moves nodes out of a body, so a key must not depend on which ran last
     return {name: y for name, y in zip(node.outputs, outputs, strict=False) if name}
 
 
-def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Container[str]) -> list[Any]:
+def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Container[str]) -> list[object]:
     """The outputs of the main graph. A refusal gains advice on where to cut."""
     for index, node in enumerate(graph.nodes):
         try:
@@ -202,7 +202,7 @@ def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Contai
     return [values[name] for name in graph.outputs]
 
 
-def _signals_before(graph: Graph, node: Node, values: Mapping[str, Any]) -> list[str]:
+def _signals_before(graph: Graph, node: Node, values: Mapping[str, object]) -> list[str]:
     """The nearest tensors behind a node that could be a stream's outputs."""
     found, pending = {}, list(node.reads)
     while pending:
@@ -219,13 +219,3 @@ def _cuts(before: list[str], after: list[str]) -> str:
     if not ways:
         return "No cut with inputs= or outputs= leaves anything on its path to stream."
     return f"Cut the graph with compile(): {', or '.join(ways)}."
-
-
-@contextlib.contextmanager
-def _refusing(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except Blocked as blocked:
-        raise NotStreamable(f"{blocked.node.label} cannot stream: {blocked.reason}") from None
-    except NotStreamable as refusal:
-        raise reworded(refusal, f"{node.label} cannot stream: {refusal}") from None

@@ -1,21 +1,24 @@
 """Runs an operator that treats each frame alone, given where it puts each axis of its inputs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.labels import Axes
+from onnx2jax.core.tagged import Tensor
+from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Uneven
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes, unwrapped
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
+
+Dimensions = Sequence[int | Length]
+LabelledSpans = Mapping[Hashable, Span]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class SharedAxis:
     outer: int = 1
     delay: int | None = None
     counted: bool = False
+
+    @property
+    def least_delay(self) -> int:
+        return self.length.least_delay if self.delay is None else self.delay
 
     def joined(self, step: Step, other: "SharedAxis") -> "SharedAxis":
         if other.counted and not self.counted:
@@ -42,14 +49,17 @@ class SharedAxis:
 
 
 def shared_axes(
-    step: Step, args: Sequence[Any], axes: Axes, shape: Sequence[Any] = ()
+    step: Step, args: Sequence[object], axes: Axes, shape: Dimensions = ()
 ) -> dict[Hashable, SharedAxis]:
     """The time axes among a node's inputs, by label."""
-    found = [(label, SharedAxis(size)) for label, size in enumerate(shape) if isinstance(size, Length)]
-    shared: dict[Hashable, SharedAxis] = dict(found)
+    shared: dict[Hashable, SharedAxis] = {
+        label: SharedAxis(size) for label, size in enumerate(shape) if isinstance(size, Length)
+    }
     for index, x in enumerate(args):
-        for axis, length in time_axes(x).items():
-            own = SharedAxis(length, getattr(x, "outer", 1), x.delays.get(axis), _varies(x, axis))
+        if not isinstance(x, Timed):
+            continue
+        for axis, length in x.lengths.items():
+            own = SharedAxis(length, x.outer, x.delays.get(axis), isinstance(x, Signal) or axis in x.counted)
             label = axes.of_input(index, axis)
             shared[label] = own.joined(step, shared[label]) if label in shared else own
     for index, x in enumerate(args):
@@ -61,16 +71,12 @@ def shared_axes(
     return shared
 
 
-def _varies(x: Timed, axis: int) -> bool:
-    return isinstance(x, Signal) or axis in x.counted
-
-
-def routes(args: Sequence[Any], axes: Axes, spans: dict[Any, Span]) -> list[Spans]:
+def routes(args: Sequence[object], axes: Axes, spans: LabelledSpans) -> list[Spans]:
     """Each input's spans by axis, from spans by label."""
     return [{axis: spans[axes.of_input(i, axis)] for axis in time_axes(x)} for i, x in enumerate(args)]
 
 
-def per_frame(step: Step, call: Call, axes: Axes, shape: Sequence[Any] | None = None) -> list[Any]:
+def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = None) -> Sequence[Timed | None]:
     """`shape` is for the operator's input of that name: sizes, and a `Length` for each time axis.
 
     The output's labels are then the numbers of its axes.
@@ -89,19 +95,20 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Sequence[Any] | None = 
     if len(shared) > 1 or not signals:
         return _deferred(replace(call, args=args), axes, shared, shape)
     ((label, time),) = shared.items()
-    assert time.delay is not None
-    spans = {label: Span.step(time.length, time.delay, time.outer)}
+    spans = {label: Span.step(time.length, time.least_delay, time.outer)}
     frames = [step.read(x, own) for x, own in zip(args, routes(args, axes, spans), strict=True)]
     facts = {"outer": time.outer, "margins": margins, "silent": margins.before if margins else 0}
     return [
         None
         if y is None or not call.ctx.wants(i)
-        else step.signal(y, axes.of_output(i).index(label), time.length, time.delay, **facts)
+        else step.signal(y, axes.of_output(i).index(label), time.length, time.least_delay, **facts)
         for i, y in enumerate(_run(call, frames, spans, shape))
     ]
 
 
-def _run(call: Call, frames: Sequence[Any], spans: dict[Any, Span], shape: Sequence[Any] | None) -> list[Any]:
+def _run(
+    call: Call, frames: Sequence[object], spans: LabelledSpans, shape: Dimensions | None
+) -> list[Tensor]:
     if shape is not None:
         sizes = [spans[i].outer * spans[i].count if i in spans else size for i, size in enumerate(shape)]
         call = replace(call, attributes={**call.attributes, "shape": sizes})
@@ -110,12 +117,12 @@ def _run(call: Call, frames: Sequence[Any], spans: dict[Any, Span], shape: Seque
 
 
 def _deferred(
-    call: Call, axes: Axes, shared: dict[Any, SharedAxis], shape: Sequence[Any] | None
-) -> list[Any]:
+    call: Call, axes: Axes, shared: Mapping[Hashable, SharedAxis], shape: Dimensions | None
+) -> list[Field | None]:
     if any(time.outer > 1 for time in shared.values()):
         raise NotStreamable("it has two time axes, and one is merged with another axis")
 
-    def dry_run() -> list[Any]:
+    def dry_run() -> list[Array | None]:
         frames = [jnp.zeros(x.shape, x.dtype) if isinstance(x, Timed) else unwrapped(x) for x in call.args]
         spans = {label: Span.step(time.length, 0) for label, time in shared.items()}
         return [
@@ -123,23 +130,21 @@ def _deferred(
             for i, y in enumerate(_run(call, frames, spans, shape))
         ]
 
-    def compute(index: int, places: dict[Any, int], frames: Sequence[Any], spans: Spans) -> Any:
-        return _run(call, frames, {label: spans[axis] for label, axis in places.items()}, shape)[index]
+    def field(index: int, y: jax.ShapeDtypeStruct) -> Field:
+        labels = {axes.of_output(index).index(label): label for label in shared}
+        own = {axis: shared[labels[axis]] for axis in sorted(labels)}
 
-    def route(places: dict[Any, int], spans: Spans) -> list[Spans]:
-        return routes(call.args, axes, {label: spans[axis] for label, axis in places.items()})
+        def by_label(spans: Spans) -> LabelledSpans:
+            return {label: spans[axis] for axis, label in labels.items()}
 
-    def field(index: int, y: Any) -> Field:
-        places = {label: axes.of_output(index).index(label) for label in shared}
-        own = {places[label]: time for label, time in shared.items()}
         return Field(
             call.op,
             y.shape,
             y.dtype,
-            {axis: own[axis].length for axis in sorted(own)},
-            partial(compute, index, places),
+            {axis: time.length for axis, time in own.items()},
+            lambda frames, spans: _run(call, frames, by_label(spans), shape)[index],
             call.args,
-            partial(route, places),
+            lambda spans: routes(call.args, axes, by_label(spans)),
             {axis: time.delay for axis, time in own.items() if time.delay is not None},
             frozenset(axis for axis, time in own.items() if time.counted),
         )

@@ -1,9 +1,8 @@
 """The rules that follow from an operator's traits."""
 
-import itertools
 from dataclasses import replace
-from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +13,6 @@ from onnx2jax.core.traits import Monoid
 from onnx2jax.core.values import Array, is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math.reductions import reduce_product
-from onnx2jax.pulse.sizes import as_sizes, sizes_of
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Running, Signal, Sizes
 
@@ -30,7 +28,7 @@ def within_domain(step: Step, call: Call) -> Call:
         safe = call.op.safe_item(call.op.parameter(index).name, x.dtype)
         return x if safe is None else step.masked(x, safe)
 
-    return replace(call, args=list(itertools.starmap(harmless, enumerate(call.args))))
+    return replace(call, args=[harmless(index, x) for index, x in enumerate(call.args)])
 
 
 def real_frames(step: Step, x: Signal, monoid: Monoid) -> Array:
@@ -47,7 +45,7 @@ def summary(step: Step, call: Call, x: Signal, monoid: Monoid) -> Running:
     if call.op.divides:  # each part is a mean over a whole step
         seen = step.positions(x.span)[-1] + 1
         y = y * (x.length.rate / seen).astype(y.dtype)
-    return Running(y.astype(x.dtype), call.ctx.label)
+    return Running(y.astype(jax.dtypes.canonicalize_dtype(x.dtype)), call.ctx.label)
 
 
 def size_arithmetic(step: Step, call: Call) -> list[Sizes | np.ndarray]:
@@ -56,11 +54,10 @@ def size_arithmetic(step: Step, call: Call) -> list[Sizes | np.ndarray]:
         raise NotStreamable(USES_LENGTH)
     call, x = replace(call, must_fold=True), call.args[0]
     if call.op.elementwise:
-        outputs = call(
-            *(x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args)
-        )
+        operands = (x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args)
+        outputs = call(*operands)
     elif call.op.function is reduce_product and x.ndim == 1 and not call.get("noop_with_empty_axes"):
         outputs = [x.values.prod(0, keepdims=bool(call.get("keepdims")))]
-    elif not (outputs := call.moved(partial(sizes_of, step)) or []):
+    elif not (outputs := call.moved(step.sizes_of) or []):
         raise NotStreamable(USES_LENGTH)
-    return [as_sizes(step, y) for y in outputs]
+    return [step.as_sizes(y) for y in outputs]

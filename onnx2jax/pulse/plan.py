@@ -27,6 +27,8 @@ from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
 from onnx2jax.runtime.program import Program
 
 State = dict[str, Any]
+Arrays = Mapping[str, Array]
+StepResult = tuple[State, list[Array]]
 
 _INT32_MAX = 2**31 - 1
 _BLOCK_ITEMS = 2**17  # `scan` takes chunks together while its widest tensor stays in the cache
@@ -39,13 +41,9 @@ class Source:
     """What is streamed. `contents` has the weights in ONNX's layout, and `packed` their types in a step."""
 
     program: Program
-    contents: Mapping[str, Array]
+    contents: Arrays
     packed: Weights
     max_context: int | None
-
-    @cached_property
-    def output_names(self) -> tuple[str, ...]:
-        return self.program.graph.outputs
 
     @cached_property
     def required(self) -> frozenset[str]:
@@ -65,35 +63,36 @@ class Plan:
             if (share := size * port.ratio).denominator > 1:
                 raise Misfit(f"input {name!r} would have {share} frames in a step", share.denominator)
         self.inputs = {name: port.fact(size) for name, port in ports.items()}
-        self.streamed: dict[str, Any] = {name: x for name, x in self.inputs.items() if x.axis is not None}
+        self.streamed = {name: x for name, x in self.inputs.items() if x.axis is not None}
         self.fixed = {name: fact for name, fact in self.inputs.items() if fact.axis is None}
+        self.sizes = {name: int(size * ports[name].ratio) for name in self.streamed}
         self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
-        self.size = int(size * ports[self.fastest].ratio)
-        self._memo: dict[str, Any] = {}
+        self.size = self.sizes[self.fastest]
+        self._memo: dict[str, object] = {}
         weights = {
             name: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
             for name, x in source.contents.items()
         }
-        jax.eval_shape(self._plan, weights, self._zeros(self.inputs))
+        jax.eval_shape(self._plan, weights, _zeros(self.inputs))
         self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
         self.advance = jax.jit(self._advance, donate_argnums=1)
 
-    def _plan(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    def _plan(self, weights: Arrays, inputs: Arrays) -> None:
         readable = {
             name: Readable(x, partial(concrete, self.source.contents[name])) for name, x in weights.items()
         }
         step, results = self._trace(readable, None, inputs, Clock(jnp.int32(0), jnp.int32(0)), planning=True)
         self.timeline, self.priming_steps, self._widest = step.timeline, step.priming_steps, step.widest
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]
-        self.outputs = dict(zip(self.source.output_names, map(_fact, results), strict=True))
+        self.output_names = self.source.program.graph.outputs
+        self.outputs = dict(zip(self.output_names, map(_fact, results), strict=True))
         self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
         self._delays = step.delays
         state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
         self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
         # The counter stops short of overflow. That changes no mask, which only compares it with the end.
-        self._flush = 2 + max(
-            (abs(d) + int(np.abs(n.offsets).max())) // n.rate + 1 for n, d in step.delays.items()
-        )
+        lags = ((abs(delay) + int(np.abs(n.offsets).max())) // n.rate + 1 for n, delay in step.delays.items())
+        self._flush = 2 + max(lags)
         self._horizon = _INT32_MAX // max(length.rate for length in step.delays) - 2 * self._flush
         if self._horizon < 2 * self._flush:
             raise InvalidInput(f"a chunk of {self.first_size} frames is too large to count in 32 bits")
@@ -106,11 +105,11 @@ class Plan:
     @cached_property
     def given(self) -> Bundle:
         """A vector is read inside another kernel, but a matrix would first be copied out of its bundle."""
-        return Bundle((self.source.packed, self._zeros(self.fixed)), lambda x: x.ndim < 2)
+        return Bundle((self.source.packed, _zeros(self.fixed)), lambda x: x.ndim < 2)
 
     @cached_property
     def changing(self) -> Bundle:
-        state = jax.eval_shape(self.init, self.source.packed, self._zeros(self.fixed))
+        state = jax.eval_shape(self.init, self.source.packed, _zeros(self.fixed))
         return Bundle((state["clock"], state["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
 
     def _length(self, timeline: Timeline, name: str) -> Length:
@@ -119,36 +118,29 @@ class Plan:
         return timeline.length(scaled // share.denominator)
 
     def _trace(
-        self,
-        weights: Mapping[str, Any],
-        buffers: Any,
-        inputs: Mapping[str, Any],
-        clock: Clock,
-        planning: bool = False,
-    ) -> tuple[Step, list[Any]]:
+        self, weights: Weights, buffers: Arrays | None, inputs: Arrays, clock: Clock, planning: bool = False
+    ) -> tuple[Step, list[Signal | Array]]:
         source, program = self.source, self.source.program
         stages = program.lowered_for_streams.stages
-        graph, required = (
-            (program.prepared, source.required) if planning else (stages.graph, stages.static.required)
-        )
+        graph = program.prepared if planning else stages.graph
+        required = source.required if planning else stages.static.required
         interpreter = Interpreter(program.settings, required, jax.random.key(0))
-        step = Step(Timeline(self.size), interpreter, clock, buffers, source.max_context, self._memo)
+        timeline = Timeline(self.size)
+        step = Step(timeline, interpreter, clock, buffers, source.max_context, self._memo, planning)
         values = {**program.stored.constants, **weights, **inputs}
         with onnx_semantics(program.settings):
             for name, fact in self.streamed.items():
-                assert fact.axis is not None
-                values[name] = step.masked(
-                    step.signal(inputs[name], fact.axis, self._length(step.timeline, name), 0)
-                )
+                length = self._length(timeline, name)
+                values[name] = step.masked(step.signal(inputs[name], fact.axis or 0, length, 0))
             results = run_graph(step, graph, values, program.graph.producers)
-            return step, [_finished(step, *pair) for pair in zip(source.output_names, results, strict=True)]
+            return step, [_finished(step, *pair) for pair in zip(program.graph.outputs, results, strict=True)]
 
-    def _init(self, weights: Mapping[str, Any], fixed: Mapping[str, Any]) -> State:
-        silence, endless = self._zeros(self.streamed), jnp.int32(self._horizon * self.size)
+    def _init(self, weights: Weights, fixed: Arrays) -> State:
+        silence, endless = _zeros(self.streamed), jnp.int32(self._horizon * self.size)
         step, _ = self._trace(weights, None, {**fixed, **silence}, Clock(jnp.int32(0), endless))
         buffers = {name: slot.initial for name, slot in step.slots.items()}
 
-        def prime(buffers: Any, index: Any) -> tuple[Any, None]:
+        def prime(buffers: dict[str, Array], index: Array) -> tuple[dict[str, Array], None]:
             step, _ = self._trace(weights, buffers, {**fixed, **silence}, Clock(index, endless, priming=True))
             return _next_buffers(step), None
 
@@ -156,9 +148,7 @@ class Plan:
             buffers, _ = jax.lax.scan(prime, buffers, np.arange(-self.priming_steps, 0, dtype=np.int32))
         return {"clock": jnp.stack([jnp.int32(0), endless]), "buffers": buffers, "fixed": dict(fixed)}
 
-    def _step(
-        self, weights: Mapping[str, Any], state: State, chunk: Mapping[str, Any], valid: Any
-    ) -> tuple[State, list[Any]]:
+    def _step(self, weights: Weights, state: State, chunk: Arrays, valid: Array | None) -> StepResult:
         """`valid` is None for a whole chunk."""
         endless, last_open = self._horizon * self.size, self._horizon - self._flush
         is_open = state["clock"][1] >= endless
@@ -167,25 +157,23 @@ class Plan:
         if valid is not None:
             valid = jnp.clip(valid, 0, self.size).astype(jnp.int32)
             total = jnp.where(is_open & (valid < self.size), index * self.size + valid, total)
-        step, results = self._trace(
-            weights, state["buffers"], {**state["fixed"], **chunk}, Clock(index, total)
-        )
+        step, results = self._trace(weights, state["buffers"], state["fixed"] | chunk, Clock(index, total))
         outputs = [untagged(step.masked(y).array) if isinstance(y, Signal) else y for y in results]
         if (sound := self._is_sound(index, total)) is not None:
             outputs = [jnp.where(sound, y, np.nan if is_float(y.dtype) else lowest(y.dtype)) for y in outputs]
         clock = jnp.stack([index + 1, total])
         return {"clock": clock, "buffers": _next_buffers(step), "fixed": state["fixed"]}, outputs
 
-    def _advance(self, given: list[Any], changing: list[Any], chunk: list[Any], valid: Any) -> Any:
+    def _advance(self, given: list[Array], changing: list[Array], chunk: list[Array], valid: Array) -> object:
         """The step on few arguments. `given` bundles the weights and fixed inputs, `changing` the state."""
         (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
         state = {"clock": clock, "buffers": buffers, "fixed": fixed}
         state, outputs = self._step(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
         return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
 
-    def _is_sound(self, index: Any, total: Any) -> Any:
+    def _is_sound(self, index: Array, total: Array) -> Array | None:
         """`require`, for a step that cannot raise; None if every length works."""
-        timeline, tests = self.timeline, []
+        timeline, tests = self.timeline, list[Array]()
         if timeline.longest is not None:
             tests.append(jnp.minimum(total, (index + 1) * self.size) <= min(timeline.longest, _INT32_MAX))
         if timeline.shortest > 1:
@@ -194,21 +182,14 @@ class Plan:
             tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self._horizon * self.size))
         return jnp.stack(tests).all() if tests else None
 
-    def _scan(
-        self, weights: Mapping[str, Any], fixed: Mapping[str, Any], chunks: Mapping[str, Any], valid: Any
-    ) -> list[Any]:
+    def _scan(self, weights: Weights, fixed: Arrays, chunks: Arrays, valid: Array) -> list[Array]:
         """All steps' frames joined, or the last running value."""
-        _, outputs = jax.lax.scan(
-            lambda state, x: self._step(weights, state, *x), self._init(weights, fixed), (chunks, valid)
-        )
+        initial = self._init(weights, fixed)
+        _, outputs = jax.lax.scan(lambda state, x: self._step(weights, state, *x), initial, (chunks, valid))
         return [
             y[-1] if fact.axis is None else jnp.moveaxis(y, 0, fact.axis).reshape(fact.shape_with(-1))
             for y, fact in zip(outputs, self.outputs.values(), strict=True)
         ]
-
-    @staticmethod
-    def _zeros(facts: Mapping[str, Fact]) -> dict[str, Any]:
-        return {name: jnp.zeros(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in facts.items()}
 
     @cached_property
     def blocks(self) -> "Plan":
@@ -230,7 +211,7 @@ class Plan:
         total, timeline = totals[self.fastest], self.timeline
         self.require_at_most(total)
         for name, length in self.input_lengths.items():
-            if totals[name] != (expected := int(length.at(np.int64(total)))):
+            if totals[name] != (expected := length.frames(total)):
                 raise InvalidInput(
                     f"input {name!r} has {totals[name]} frames, "
                     f"but {total} of {self.fastest!r} go with {expected}"
@@ -248,26 +229,30 @@ class Plan:
 
     def steps_for(self, total: int) -> int:
         """How many steps give all results, the last input step included."""
-        ends = (-(-(int(n.at(np.int64(total))) + delay) // n.rate) for n, delay in self._delays.items())
+        ends = (-(-(n.frames(total) + delay) // n.rate) for n, delay in self._delays.items())
         return max(*ends, 1)
 
     def output_lengths(self, total: int) -> Sequence[int]:
         if total < self.timeline.shortest:
             return [0] * len(self.lengths)
-        return [0 if n is None else max(int(n.at(np.int64(total))), 0) for n in self.lengths]
+        return [0 if n is None else max(n.frames(total), 0) for n in self.lengths]
 
 
-def _finished(step: Step, name: str, y: Any) -> Any:
+def _zeros(facts: Mapping[str, Fact]) -> dict[str, Array]:
+    return {name: fact.zeros(jnp) for name, fact in facts.items()}
+
+
+def _finished(step: Step, name: str, y: Any) -> Signal | Array:
     """An output as a signal that starts no earlier than the first step, or as a plain array."""
     step.node = name
     if isinstance(y, Timed):
-        if len(y.lengths) > 1 or getattr(y, "outer", 1) > 1:
+        if len(y.lengths) > 1 or y.outer > 1:
             raise NotStreamable(
                 f"output {name!r} has two time axes, or time merged with an axis before it, so it is no "
                 "run of frames. Choose another with compile(..., outputs=)."
             )
         return step.delayed(step.as_signal(y), 0)
-    y = y.value if isinstance(y, Running) else y
+    y = y.array if isinstance(y, Running) else y
     if isinstance(y, Sizes | Stacked | PaddedTensor | tuple | None) or is_host_only(y):
         raise NotStreamable(
             f"output {name!r} is the total length, or no tensor of a fixed shape. "
@@ -276,11 +261,11 @@ def _finished(step: Step, name: str, y: Any) -> Any:
     return traced(untagged(y))
 
 
-def _fact(y: Any) -> Fact:
+def _fact(y: Signal | Array) -> Fact:
     if isinstance(y, Signal):
         return Fact(y.axis, y.length.rate, int(y.delay), tuple(y.shape), y.dtype)
     return Fact(None, None, 0, y.shape, y.dtype)
 
 
-def _next_buffers(step: Step) -> dict[str, Any]:
+def _next_buffers(step: Step) -> dict[str, Array]:
     return {name: slot.value.astype(slot.initial.dtype) for name, slot in step.slots.items()}

@@ -4,17 +4,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
+import jax
 import numpy as np
 
 from onnx2jax.api.signature import convert
+from onnx2jax.core.axes import along
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, is_static, narrowed
+from onnx2jax.core.values import TEXT, Array, Namespace, is_static, narrowed
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
-from onnx2jax.ops.nn import conv
-from onnx2jax.ops.nn import recurrent as recurrence
+from onnx2jax.ops.nn import conv, recurrent
+from onnx2jax.pulse.timed import resized
+
+Declared = int | str | None  # a dimension, as a file gives it
+Shape = tuple[Declared, ...]
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,19 @@ class Fact:
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def shape_with(self, frames: Any) -> tuple[Any, ...]:
-        return tuple(frames if axis == self.axis else size for axis, size in enumerate(self.shape))
+    def shape_with(self, frames: int) -> tuple[int, ...]:
+        return resized(self.shape, self.axis, frames)
 
-    def frames(self, x: Any, start: int, stop: int | None) -> Any:
-        return x[(slice(None),) * (self.axis or 0) + (slice(start, stop),)]
+    def length_of(self, x: Array) -> int:
+        return x.shape[self.axis or 0]
+
+    def frames(self, x: Array, start: int, stop: int | None) -> Array:
+        return x[along(self.axis or 0, slice(start, stop))]
+
+    def zeros(self, xp: Namespace, frames: int | None = None) -> Array:
+        """One step's worth by default, in the type that JAX has now."""
+        shape = self.shape if frames is None else self.shape_with(frames)
+        return xp.zeros(shape, jax.dtypes.canonicalize_dtype(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -47,14 +59,12 @@ class Port:
     ratio: Fraction = Fraction(1)
 
     def fact(self, size: int) -> Fact:
-        if self.axis is None:
-            return Fact(None, None, 0, self.shape, self.dtype)
         frames = int(size * self.ratio)
-        shape = (*self.shape[: self.axis], frames, *self.shape[self.axis + 1 :])
-        return Fact(self.axis, frames, 0, shape, self.dtype)
+        shape = resized(self.shape, self.axis, frames)
+        return Fact(self.axis, None if self.axis is None else frames, 0, shape, self.dtype)
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 
@@ -73,22 +83,18 @@ def find_ports(
     first = next(iter(lengths.values()))
     ports = {}
     for name, spec in specs.items():
-        assert spec.dtype is not None
-        if any(
-            isinstance(n, str) and n in lengths.values()
-            for i, n in enumerate(shapes[name])
-            if i != axes.get(name)
-        ):
+        others = (size for index, size in enumerate(shapes[name]) if index != axes.get(name))
+        if any(isinstance(size, str) and size in lengths.values() for size in others):
             raise NotStreamable(
                 f"input {name!r}, {spec}, has the stream's length on an axis that is not streamed. "
                 "Name every input that has a time axis in axis=; one with two cannot stream."
             )
         shape = tuple(n if isinstance(n, int) else int(dims.get(n or "", 1)) for n in shapes[name])
-        ports[name] = Port(shape, spec.dtype, axes.get(name), _ratio(lengths.get(name), first))
+        ports[name] = Port(shape, np.dtype(spec.dtype), axes.get(name), _ratio(lengths.get(name), first))
     return ports
 
 
-def _multiple(size: Any) -> tuple[Any, Fraction]:
+def _multiple(size: Declared) -> tuple[object, Fraction]:
     """A declared size such as 100, "T", "160*T" or "T//2", as a symbol and its factor."""
     if isinstance(size, int):
         return int, Fraction(size)
@@ -96,12 +102,12 @@ def _multiple(size: Any) -> tuple[Any, Fraction]:
     return (parts[2], Fraction(int(parts[1] or 1), int(parts[3] or 1))) if parts else (size, Fraction(1))
 
 
-def _ratio(size: Any, first: Any) -> Fraction:
+def _ratio(size: Declared, first: Declared) -> Fraction:
     (symbol, factor), (base, unit) = _multiple(size), _multiple(first)
     return factor / unit if symbol == base and factor and unit else Fraction(1)
 
 
-def _named_axes(shapes: Mapping[str, tuple[Any, ...]], axis: str, symbols: list[str]) -> dict[str, int]:
+def _named_axes(shapes: Mapping[str, Shape], axis: str, symbols: list[str]) -> dict[str, int]:
     axes = {
         name: index
         for name, shape in shapes.items()
@@ -116,7 +122,7 @@ def _named_axes(shapes: Mapping[str, tuple[Any, ...]], axis: str, symbols: list[
     return axes
 
 
-def _given_axes(shapes: Mapping[str, tuple[Any, ...]], axis: Mapping[str, int]) -> dict[str, int]:
+def _given_axes(shapes: Mapping[str, Shape], axis: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(axis, Mapping) or not axis:
         raise InvalidInput("axis must be the name of a dimension, or a dict from input names to axes")
     if unknown := [name for name in axis if name not in shapes]:
@@ -127,38 +133,38 @@ def _given_axes(shapes: Mapping[str, tuple[Any, ...]], axis: Mapping[str, int]) 
     return {name: int(axis[name]) % len(shapes[name]) for name in shapes if name in axis}
 
 
-def completed(name: str, spec: Spec, graph: Graph, tensors: Mapping[str, Any]) -> Spec:
+def completed(name: str, spec: Spec, graph: Graph, tensors: Mapping[str, Array]) -> Spec:
     """An input's type, with what the file leaves open filled in from the layer that reads it."""
     if spec.containers or spec.dtype == TEXT:
         raise NotStreamable(f"input {name!r} is a {spec}; a stream takes only tensors of numbers")
-    needed, dtype = _needed_shape(name, graph, tensors)
-    shape, dtype = needed if spec.shape is None else spec.shape, spec.dtype or dtype
+    needed = _needed_type(name, graph, tensors)
+    shape, dtype = needed.shape if spec.shape is None else spec.shape, spec.dtype or needed.dtype
     if shape is None or dtype is None:
         raise InvalidInput(f"the file does not say what type or rank input {name!r} has; declare it there")
-    if needed is not None and len(needed) == len(shape):
-        shape = tuple(a if isinstance(a, int) else b or a for a, b in zip(shape, needed, strict=True))
+    if needed.shape is not None and len(needed.shape) == len(shape):
+        shape = tuple(a if isinstance(a, int) else b or a for a, b in zip(shape, needed.shape, strict=True))
     return Spec(dtype, shape)
 
 
-def _needed_shape(name: str, graph: Graph, tensors: Mapping[str, Any]) -> tuple[Any, Any]:
+def _needed_type(name: str, graph: Graph, tensors: Mapping[str, Array]) -> Spec:
     for node in filter(None, graph.readers.get(name, ())):
         w = tensors.get(node.input("w")) if node.inputs[:1] == (name,) else None
         if w is not None and node.is_a(conv.conv, conv.conv_transpose):
             channels = w.shape[1] * node.get("group") if node.is_a(conv.conv) else w.shape[0]
-            return (None, channels, *[None] * (w.ndim - 2)), w.dtype
-        if w is not None and node.is_a(recurrence.rnn, recurrence.gru, recurrence.lstm):
-            return (None, None, w.shape[2]), w.dtype
+            return Spec(w.dtype, (None, channels, *[None] * (w.ndim - 2)))
+        if w is not None and node.is_a(recurrent.rnn, recurrent.gru, recurrent.lstm):
+            return Spec(w.dtype, (None, None, w.shape[2]))
         keeps_type = node.op.elementwise and len(node.inputs) == 1 and "to" not in node.attributes
-        if keeps_type and (found := _needed_shape(node.outputs[0], graph, tensors))[0] is not None:
+        if keeps_type and (found := _needed_type(node.outputs[0], graph, tensors)).shape is not None:
             return found
-    return None, None
+    return Spec(None, None)
 
 
-def by_name(facts: Mapping[str, Fact], given: Any, what: str) -> Mapping[str, Any]:
+def by_name(facts: Mapping[str, Fact], given: object, what: str) -> Mapping[str, object]:
     """One array, a tuple in graph order or a dict, as a dict with exactly these names."""
     if type(given) is not dict and not isinstance(given, Mapping):
-        several = isinstance(given, tuple) or (isinstance(given, list) and len(facts) > 1)
-        items = () if given is None else given if several else (given,)
+        several = (tuple, list) if len(facts) > 1 else (tuple,)
+        items = given if isinstance(given, several) else () if given is None else (given,)
         if len(items) != len(facts):
             raise InvalidInput(f"{what} takes {listed(facts)}, but got {len(items)} inputs")
         return dict(zip(facts, items, strict=True))
@@ -167,19 +173,14 @@ def by_name(facts: Mapping[str, Fact], given: Any, what: str) -> Mapping[str, An
     return given
 
 
-def checked(name: str, fact: Fact, value: Any, frames: int | None) -> Any:
+def checked(name: str, fact: Fact, value: object, frames: int | None = None) -> Array:
     """An input as an array with this many frames; None allows any number."""
     x = convert(name, Spec(fact.dtype, None), value)
-    if fact.axis is not None and frames is None and x.ndim == len(fact.shape):
-        frames = x.shape[fact.axis]
-    if x.shape != fact.shape_with(frames):
-        wanted = Spec(fact.dtype, fact.shape_with(frames))
-        others = x.ndim == len(fact.shape) and fact.axis is not None
-        short = others and x.shape == fact.shape_with(x.shape[fact.axis])
-        advice = (
-            "Pad a short chunk and give valid=, or use open()."
-            if short
-            else "dims= sets symbolic dimensions."
-        )
-        raise InvalidInput(f"input {name!r} must be {wanted}, but has shape {list(x.shape)}. {advice}")
+    has_time = fact.axis is not None and x.ndim == len(fact.shape)
+    own = fact.shape_with(fact.length_of(x)) if has_time else fact.shape
+    wanted = own if frames is None else fact.shape_with(frames)
+    if x.shape != wanted:
+        short, other = "Pad a short chunk and give valid=, or use open().", "dims= sets symbolic dimensions."
+        problem = f"input {name!r} must be {Spec(fact.dtype, wanted)}, but has shape {list(x.shape)}"
+        raise InvalidInput(f"{problem}. {short if x.shape == own else other}")
     return narrowed(x) if is_static(x) else x

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from onnx2jax.errors import NotStreamable
 
+BAKED = "it has the length baked in. Export the model with a dynamic time axis"
+
 
 @dataclass(eq=False)
 class Refusal(NotStreamable):

@@ -12,7 +12,7 @@ import numpy as np
 from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import is_static, is_tracer
+from onnx2jax.core.values import Array, Weights, is_static, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Live
@@ -47,10 +47,8 @@ def pulsify(
     if max_context is not None and not is_count(max_context):
         raise InvalidInput(f"max_context must be a positive integer, not {max_context!r}")
     program = program_of(model)
-    specs = {
-        name: completed(name, spec, program.graph, program.loaded.tensors)
-        for name, spec in model.inputs.items()
-    }
+    tensors = program.loaded.tensors
+    specs = {name: completed(name, spec, program.graph, tensors) for name, spec in model.inputs.items()}
     ports = find_ports(specs, axis, dims or {})
     streamed = [name for name, port in ports.items() if port.axis is not None]
     sizes = size if isinstance(size, Mapping) else dict.fromkeys(streamed, size)
@@ -78,7 +76,7 @@ class Stream:
     graph order or a dict by name; outputs come as from the model.
     """
 
-    def __init__(self, plan: Plan, weights: Mapping[str, Any]) -> None:
+    def __init__(self, plan: Plan, weights: Weights) -> None:
         self._plan, self._weights = plan, weights
 
     @property
@@ -94,15 +92,15 @@ class Stream:
         """
         return dict(self._plan.outputs)
 
-    def init(self, fixed: Any = None) -> State:
+    def init(self, fixed: object = None) -> State:
         """The state before the first chunk, a pytree of arrays. `fixed` has the inputs with no time axis."""
         facts = self._plan.fixed
         given = by_name(facts, fixed, "init, for the inputs with no time axis,")
         return self._plan.init(
-            self._weights, {name: checked(name, facts[name], x, None) for name, x in given.items()}
+            self._weights, {name: checked(name, facts[name], given[name]) for name in facts}
         )
 
-    def step(self, state: State, chunk: Any, valid: Any = None) -> tuple[State, Any]:
+    def step(self, state: State, chunk: object, valid: object = None) -> tuple[State, Any]:
         """The next state and one step's outputs. It is pure and jitted, and a `lax.scan` body as it stands.
 
         A `valid` below the chunk's size ends the stream after that many frames of the first streamed
@@ -115,71 +113,63 @@ class Stream:
         given = by_name(plan.streamed, chunk, "step")
         chunk = {name: checked(name, fact, given[name], fact.size) for name, fact in plan.streamed.items()}
         state, outputs = plan.step(self._weights, state, chunk, None if valid is None else self._valid(valid))
-        return state, one_or_many(plan.source.output_names, outputs)
+        return state, one_or_many(plan.output_names, outputs)
 
-    def _valid(self, valid: Any) -> Any:
+    def _valid(self, valid: object) -> Array:
         """In frames of the fastest input."""
         plan = self._plan
         each = isinstance(valid, Mapping | tuple)
-        count = by_name(plan.streamed, valid, "valid")[plan.fastest] if each else valid
+        given = by_name(plan.streamed, valid, "valid")[plan.fastest] if each else valid
         most = plan.size if each else plan.first_size
-        count = count if isinstance(count, jax.Array) else np.asarray(count)
+        count = given if isinstance(given, jax.Array) else np.asarray(given)
         if count.shape or count.dtype.kind not in "iu" or (is_static(count) and not 0 <= count <= most):
             raise InvalidInput(f"valid must be an integer from 0 to {most}, not {valid!r}")
         share, count = Fraction(plan.size, most), count.astype(np.int32)
         return count if share == 1 else count * share.numerator // share.denominator
 
-    def scan(self, inputs: Any) -> Any:
+    def scan(self, inputs: object) -> Any:
         """All of the model's inputs to its outputs, through `lax.scan` and many chunks at a time."""
-        given = by_name(self._plan.inputs, inputs, "scan")
-        given = {name: checked(name, fact, given[name], None) for name, fact in self._plan.inputs.items()}
-        total = self._plan.require(
-            {name: given[name].shape[x.axis] for name, x in self._plan.streamed.items()}
-        )
+        facts, named = self._plan.inputs, by_name(self._plan.inputs, inputs, "scan")
+        given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
+        total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
         plan = self._plan.blocks
         steps = plan.steps_for(total)
         chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
         valid = np.clip(total - plan.size * np.arange(steps), 0, plan.size).astype(np.int32)
         outputs = plan.scan(self._weights, {name: given[name] for name in plan.fixed}, chunks, valid)
-        results = [
-            y
-            if fact.axis is None
-            else jax.lax.slice_in_dim(y, fact.delay, fact.delay + n, axis=fact.axis)
-            if n
-            else fact.frames(y, 0, 0)
-            for y, fact, n in zip(outputs, plan.outputs.values(), plan.output_lengths(total), strict=True)
-        ]
-        return one_or_many(plan.source.output_names, results)
+        results = map(_without_delay, outputs, plan.outputs.values(), plan.output_lengths(total))
+        return one_or_many(plan.output_names, list(results))
 
-    def open(self, fixed: Any = None) -> Live:
+    def open(self, fixed: object = None) -> Live:
         """A stream with state of its own, which takes pieces of any length through `push` and `close`."""
         return Live(self._plan, self._weights, self.init(fixed))
 
     def __repr__(self) -> str:
         lines = [f"Stream with {self._plan.state_bytes:,} bytes of state"]
-        for title, facts, timeless in (
-            ("inputs", self.inputs, "fixed"),
-            ("outputs", self.outputs, "running value"),
-        ):
+        sides = ("inputs", self.inputs, "fixed"), ("outputs", self.outputs, "running value")
+        for title, facts, timeless in sides:
             lines.append(f"  {title}:")
             for name, x in facts.items():
-                timing = (
-                    timeless if x.axis is None else f"axis {x.axis}, {x.size} frames a step, delay {x.delay}"
-                )
+                timing = f"axis {x.axis}, {x.size} frames a step, delay {x.delay}" if x.size else timeless
                 lines.append(f"    {plain(name)}: {Spec(x.dtype, x.shape)}, {timing}")
         return "\n".join(lines)
 
-    def tree_flatten(self) -> tuple[tuple[Any], Plan]:
+    def tree_flatten(self) -> tuple[tuple[Weights], Plan]:
         return (self._weights,), self._plan
 
     @classmethod
-    def tree_unflatten(cls, plan: Plan, children: Iterable[Any]) -> "Stream":
+    def tree_unflatten(cls, plan: Plan, children: Iterable[Weights]) -> "Stream":
         return cls(plan, *children)
 
 
-def _in_chunks(x: Any, fact: Fact, steps: int) -> Any:
+def _in_chunks(x: Array, fact: Fact, steps: int) -> Array:
     """`[steps, *chunk]`, filled up with zeros."""
-    assert fact.axis is not None and fact.size is not None
-    xp, axis = np if is_static(x) else jnp, fact.axis
-    x = xp.pad(x, [(0, steps * fact.size - x.shape[axis] if own == axis else 0) for own in range(x.ndim)])
+    xp, axis = np if is_static(x) else jnp, fact.axis or 0
+    missing = steps * fact.shape[axis] - x.shape[axis]
+    x = xp.pad(x, [(0, missing if own == axis else 0) for own in range(x.ndim)])
     return xp.moveaxis(x.reshape(*x.shape[:axis], steps, *fact.shape[axis:]), axis, 0)
+
+
+def _without_delay(y: Array, fact: Fact, frames: int) -> Array:
+    start = fact.delay if frames else 0
+    return y if fact.axis is None else jax.lax.slice_in_dim(y, start, start + frames, axis=fact.axis)

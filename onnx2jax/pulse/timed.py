@@ -1,15 +1,14 @@
 """The values of a graph that depend on time. Any other value is what the interpreter makes it."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
 from onnx2jax.core.registry import Operator
-from onnx2jax.core.tagged import Tagged, untagged
-from onnx2jax.core.values import Array
+from onnx2jax.core.tagged import Tagged, Tensor, untagged
+from onnx2jax.core.values import Array, Value
 from onnx2jax.pulse.timeline import Length
 
 
@@ -24,7 +23,7 @@ class Span:
     delay: int
     count: int
     outer: int = 1
-    at: Any = None
+    at: Array | None = None
     relative: bool = False
 
     @classmethod
@@ -32,7 +31,7 @@ class Span:
         return cls(length, delay, length.rate, outer)
 
     @classmethod
-    def over(cls, length: Length, positions: Any) -> "Span":
+    def over(cls, length: Length, positions: Array) -> "Span":
         return cls(length, 0, len(positions), at=positions)
 
 
@@ -55,21 +54,10 @@ class Margins:
 
 
 @dataclass(frozen=True, eq=False)
-class Signal:
-    """This step's frames of a tensor with one time axis. Frames outside the sequence hold anything finite.
+class Holder:
+    """Has the shape and the type of the tensor that it holds."""
 
-    Attributes:
-        outer: Time is merged with an axis before it, so the axis holds this many runs of frames.
-        silent: The sequence starts with this many zeros, which a history need not be primed with.
-    """
-
-    array: Any
-    axis: int
-    length: Length
-    delay: int
-    outer: int = 1
-    silent: int = 0
-    margins: Margins | None = None
+    array: Tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,6 +71,23 @@ class Signal:
     def dtype(self) -> np.dtype:
         return self.array.dtype
 
+
+@dataclass(frozen=True, eq=False)
+class Signal(Holder):
+    """This step's frames of a tensor with one time axis. Frames outside the sequence hold anything.
+
+    Attributes:
+        outer: Time is merged with an axis before it, so the axis holds this many runs of frames.
+        silent: The sequence starts with this many zeros, which a history need not be primed with.
+    """
+
+    axis: int
+    length: Length
+    delay: int
+    outer: int = 1
+    silent: int = 0
+    margins: Margins | None = None
+
     @property
     def span(self) -> Span:
         return Span.step(self.length, self.delay, self.outer)
@@ -94,9 +99,6 @@ class Signal:
     @property
     def delays(self) -> dict[int, int]:
         return {self.axis: self.delay}
-
-    def replace(self, **changes: Any) -> "Signal":
-        return dataclasses.replace(self, **changes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,59 +121,36 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     lengths: Mapping[int, Length]
-    compute: Callable[[Sequence[Any], Spans], Any]
+    compute: Callable[[list[Any], Spans], Tensor]
     operands: Sequence[Any] = ()
     route: Callable[[Spans], Sequence[Spans]] = lambda spans: ()
     delays: Mapping[int, int] = field(default_factory=dict)
     counted: frozenset[int] = frozenset()
     normalised: int | None = None
+    outer: ClassVar[int] = 1
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
 
-@dataclass(frozen=True, eq=False)
-class Sizes:
+class Sizes(Holder):
     """Shape arithmetic that depends on the total length. `values` has one more axis, for the probes."""
 
-    values: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape[:-1]
-
-    @property
-    def ndim(self) -> int:
-        return self.values.ndim - 1
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.values.dtype
+    def __init__(self, values: np.ndarray) -> None:
+        super().__init__(values[..., -1])
+        self.values = values
 
 
 @dataclass(frozen=True, eq=False)
-class Running:
+class Running(Holder):
     """A summary of the frames so far, which is right only after the last. `source` names its node.
 
     If it only repeats the first or the last frame of a signal, `edge` has that signal and 0 or -1.
     """
 
-    value: Any
     source: str
     edge: tuple[Signal, int] | None = None
-
-    @property
-    def ndim(self) -> int:
-        return self.value.ndim
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.value.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.value.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,30 +170,32 @@ class Readable(Tagged):
         return untagged(self.array)
 
 
-Timed = Signal | Field
+Timed: TypeAlias = Signal | Field
+StreamTensor: TypeAlias = Tensor | Timed | Sizes | Running
+StreamValue: TypeAlias = "Value | StreamTensor | Stacked | tuple[StreamValue, ...]"
+"""What a graph's edge holds in a stream."""
 
 
-def depends_on_time(value: Any) -> bool:
+def depends_on_time(value: object) -> bool:
     if isinstance(value, tuple):
         return any(map(depends_on_time, value))
-    return isinstance(value, Signal | Field | Sizes | Running | Stacked)
+    return isinstance(value, Timed | Sizes | Running | Stacked)
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: object) -> Any:
     """A value with no time axis as the interpreter takes it, and a running one as it stands."""
-    return (
-        value.array if isinstance(value, Readable) else value.value if isinstance(value, Running) else value
-    )
+    if type(value) is tuple:  # a sequence, and not a packed weight's named tuple
+        return tuple(map(unwrapped, value))
+    return value.array if isinstance(value, Readable | Running) else value
 
 
-def time_axes(value: Any) -> Mapping[int, Length]:
+def time_axes(value: object) -> Mapping[int, Length]:
     return value.lengths if isinstance(value, Timed) else {}
 
 
-def is_positional(value: Any) -> TypeGuard[Field]:
+def is_positional(value: object) -> TypeGuard[Field]:
     return isinstance(value, Field) and not value.delays
 
 
-def shape_on(value: Any, spans: Spans) -> tuple[int, ...]:
-    sizes = {axis: span.outer * span.count for axis, span in spans.items()}
-    return tuple(sizes.get(axis, size) for axis, size in enumerate(value.shape))
+def resized(shape: Sequence[int], axis: int | None, size: int) -> tuple[int, ...]:
+    return tuple(size if index == axis else own for index, own in enumerate(shape))

@@ -4,11 +4,12 @@ A length is worked out at many input lengths at once, the *probes*: every short 
 far out. So the rules compute lengths with the operators' ordinary formulas, on vectors.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Misfit
 
@@ -24,11 +25,14 @@ class Length:
     offsets: np.ndarray
     values: np.ndarray
 
-    def at(self, total: Any, xp: Any = np) -> Any:
+    def at(self, total: Array, xp: Namespace = np) -> Array:
         size = len(self.offsets)
         if not self.rate % size and np.all(np.diff(self.offsets) == self.rate // size):
             return total * (self.rate // size) + int(self.offsets[0])
         return total // size * self.rate + xp.asarray(self.offsets.astype(np.int32))[total % size]
+
+    def frames(self, total: int) -> int:
+        return int(self.at(np.array(total, np.int64)))
 
     @property
     def least_delay(self) -> int:
@@ -51,7 +55,7 @@ class Timeline:
         self.why_longest = ""
         self._lengths: dict[tuple[int, bytes], Length] = {}
 
-    def length(self, values: Any) -> Length:
+    def length(self, values: np.ndarray) -> Length:
         """The length that has these values at the probes."""
         values = np.broadcast_to(values, self.probes.shape).astype(np.int64)
         far, size = values[-len(self._far) :], self.size
@@ -68,14 +72,30 @@ class Timeline:
                 break
         raise NotStreamable("a size here depends on the total length, and does not grow steadily with it")
 
-    def holds(self, truths: Any) -> bool:
+    def strided(self, source: Length, stride: int, counts: np.ndarray) -> Length:
+        """The length of a result that takes one frame in `stride`, and has `counts` frames in all."""
+        if (rate := source.rate) % stride:
+            reason = f"its stride of {stride} does not divide the {rate} frames that reach it in a step"
+            raise Misfit(reason, stride // math.gcd(rate, stride))
+        return self.length(counts)
+
+    def holds(self, truths: np.ndarray) -> bool:
         """Whether something is true at every input length that works."""
         return bool(np.all(truths | ~self._usable))
 
-    def constant(self, values: np.ndarray) -> Any:
+    def constant(self, values: np.ndarray) -> np.ndarray | None:
         """The value that all lengths give, or None. The probes are the last axis."""
         last = values[..., np.flatnonzero(self._usable)[-1]]
         return last if self.holds(values == last[..., None]) else None
+
+    def fixed(self, values: np.ndarray, what: str) -> int:
+        if (value := self.constant(values)) is None:
+            raise NotStreamable(f"{what} depends on the total length")
+        return int(value)
+
+    def dimension(self, values: np.ndarray) -> int | Length:
+        size = self.constant(values)
+        return self.length(values) if size is None else int(size)
 
     def require(self, truths: np.ndarray, reason: str) -> None:
         """Rules out the input lengths at which the whole model would fail."""
@@ -96,7 +116,7 @@ class Timeline:
             self.longest, self.why_longest = longest, why
 
     def most_frames(self, length: Length) -> int | None:
-        return None if self.longest is None else int(length.at(np.int64(self.longest)))
+        return None if self.longest is None else length.frames(self.longest)
 
     def _most_input(self, length: Length, most: int) -> int:
         return int(((most - length.offsets) // length.rate * self.size + np.arange(self.size)).max())

@@ -66,6 +66,13 @@ def test_the_attention_operator(mask, causal, delay):
     assert_streams(banded(body, -1, 3, opset=23), delay, max_context=None if mask else 23)
 
 
+def test_the_attention_operator_ignores_nan_past_the_end():
+    body = """q = Transpose<perm=[0,2,1]>(x) m = Reshape(q, squares) i = com.microsoft.Inverse(m)
+        r = Reshape(i, back) v = Tanh(r) y = Attention<is_causal=1, q_num_heads=1, kv_num_heads=1>(q, q, v)"""
+    model = streamable(body, x="float[1,4,T]", squares=ints(-1, 2, 2), back=ints(1, -1, 4), opset=23)
+    assert_streams(model, 0, lengths=[9], max_context=23)
+
+
 def test_attention_to_a_fixed_memory_is_per_frame():
     body = "q = Transpose<perm=[0,2,1]>(x) y = Attention<q_num_heads=1, kv_num_heads=1>(q, memory, memory)"
     assert_streams(streamable(body, memory="float[1,5,2]", opset=23), 0)

@@ -66,6 +66,12 @@ PER_FRAME = [
         y = ConcatFromSequence<axis=1>(q)""",
         0,
     ),
+    case(
+        "a weight that shared a sequence with the stream",
+        """p = SequenceConstruct(row, x) q = SequenceErase(p) c = ConcatFromSequence<axis=1>(q)
+        u = Unsqueeze(c, v2) y = Add(x, u)""",
+        0,
+    ),
 ]
 
 WINDOWS = [
@@ -130,6 +136,12 @@ WINDOWS = [
         within=ints(0, 1, 2, 3),
     ),
     case(
+        "overlap-add by ScatterND",
+        POSITIONS
+        + 'i = Unsqueeze(at, v1) t = Transpose<perm=[2,0,1]>(x) y = ScatterND<reduction="add">(t, i, t)',
+        0,
+    ),
+    case(
         "pixel shuffle",
         "s = SpaceToDepth<blocksize=2>(x) y = DepthToSpace<blocksize=2>(s)",
         0,
@@ -175,6 +187,8 @@ MARGINS = [
         x="float[1,1,3,T]",
         s=scales(2, 1.5),
     ),
+    case("upsample", "y = Upsample(x, s)", 0, s=scales(2), opset=9),
+    case("resize before opset 11", "y = Resize(x, s)", 0, s=scales(2), opset=10),
     case("resize down", 'y = Resize<mode="linear">(x, "", s)', 0, s=scales(0.5)),
     case("resize to sizes", 'd = Shape(x) s = Mul(d, by) y = Resize(x, "", "", s)', 0, by=ints(1, 1, 3)),
     case(
@@ -241,6 +255,16 @@ LOOPS = [
         0,
         outputs="y, last",
     ),
+    case(
+        "loop whose work on weights is hoisted",
+        POSITIONS
+        + """last, y = Loop(n, yes, row) <body = step (int64 i, bool go, float[1,2] h)
+        => (bool more, float[1,2] next, float[1,2] out) { u = Neg(w) f = Gather<axis=2>(x, i)
+        p = MatMul(f, u) next = Add(h, p) out = Neg(next) more = Identity(yes) }>""",
+        0,
+        w=normal(2, 2),
+    ),
+    case("running totals of int64", "i = Cast<to=7>(x) c = CumSum(i, s2) y = ReduceSum(c)", 0),
     case(
         "loop of layers",
         """y = Loop(s2, yes, x) <body = step (int64 i, bool go, float[] h) => (bool more, float[] next) {

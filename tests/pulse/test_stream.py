@@ -184,11 +184,27 @@ def test_printing_shows_rates_delays_and_state(stream):
         ("y = Reshape(x, to)", {"to": ints(2, 4)}, "baked in"),
         ("y = Add(x, table)", {"table": normal(4)}, "baked in"),
         ("y = Slice(x, v0, v8, v2)", {}, "baked in"),
+        ("y = ScatterElements<axis=1>(x, i, u)", {"i": ints([[0]]), "u": normal(1, 1, 1)}, "baked in"),
+        ("y = GatherElements<axis=1>(x, i)", {"i": ints([[0]])}, "baked in"),
+        (
+            """y = Loop(s2, yes, x) <body = step (int64 i, bool go, float[] h) => (bool more, float[] next) {
+            noise = RandomNormal<shape=[1]>() next = Add(h, noise) more = Identity(go) }>""",
+            {},
+            "same numbers in every trip",
+        ),
     ],
 )
 def test_what_needs_the_whole_sequence_is_refused(body, values, reason):
-    with pytest.raises(onnx2jax.NotStreamable, match=reason):
+    with pytest.raises(onnx2jax.NotStreamable, match=reason) as refusal:
         pulsified(streamable(body, **values))
+    assert refusal.type is onnx2jax.NotStreamable
+
+
+def test_a_quantised_position_table_ends_the_stream():
+    body = "e = com.microsoft.GatherBlockQuantized<bits=8, block_size=16>(codes, at, scales) y = Transpose(e)"
+    model = streamable(POSITIONS + body, codes=np.ones((10, 16), np.uint8), scales=normal(10, 1))
+    with pytest.raises(onnx2jax.InvalidInput, match="has 10 rows"):
+        assert_streams(model, lengths=[10]).scan(normal(1, 2, 11))
 
 
 def test_a_refusal_names_the_node_and_cuts_that_work():

@@ -4,9 +4,9 @@ Scores have two time axes, so they stay a `Field` until a product sums over the 
 the mask's band known, and with it the frames to compute.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +14,14 @@ import numpy as np
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import axes_of
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import activations, arithmetic, linalg
 from onnx2jax.ops.microsoft.fused import fused_matmul
 from onnx2jax.ops.nn.attention import attention, attention_axes
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.framewise import SharedAxis, routes, shared_axes
-from onnx2jax.pulse.rules.masks import HIDDEN, Attention, Interval
+from onnx2jax.pulse.rules.masks import HIDDEN, Mask, Sees
 from onnx2jax.pulse.rules.shapes import distances
 from onnx2jax.pulse.step import Step, select
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, time_axes
@@ -35,44 +35,26 @@ def softmax(step: Step, call: Call) -> Field | None:
         return None
     queries, keys = sorted(x.lengths, key=lambda axis: axis in axes.mixed)
 
-    def compute(operands: Sequence[Any], spans: Spans) -> Any:
+    def compute(operands: Sequence[Tensor], spans: Spans) -> Tensor:
         scores = select(step.real(spans[keys]), keys, operands[0], -np.inf)
         return call(select(step.real(spans[queries]), queries, scores, 0))[0]
 
     delays = {axis: x.delays.get(axis, length.least_delay) for axis, length in x.lengths.items()}
-    return Field(
-        call.op,
-        x.shape,
-        x.dtype,
-        x.lengths,
-        compute,
-        [x],
-        lambda spans: [spans],
-        delays,
-        frozenset(delays),
-        normalised=keys,
-    )
+    made = replace(x, op=call.op, compute=compute, operands=[x], route=lambda spans: [spans])
+    return replace(made, delays=delays, counted=frozenset(delays), normalised=keys)
 
 
 def _band(
-    step: Step,
-    call: Call,
-    weights: Field,
-    axes: tuple[int, int],
-    shared: Sequence[SharedAxis],
-    sees: Callable[[Interval], Any],
+    step: Step, call: Call, weights: Field, axes: Sequence[int], shared: Sequence[SharedAxis], sees: Sees
 ) -> tuple[Span, Span]:
-    """The queries that a step answers, and the keys that they need."""
+    """The queries that a step answers, and the keys that they need. Each pair has the queries first."""
     queries, keys = (time.length for time in shared)
-    first, second = (m.length.least_delay if m.delay is None else m.delay for m in shared)
+    delays = shared[0].least_delay, shared[1].least_delay
     why = f"max_context bounds the history of {call.ctx.label}"
     if step.max_context is not None and step.timeline.longest is not None:
         step.timeline.limit(keys, step.max_context, why)
-    reach, relative, bounded = step.recall(
-        "band", Attention(step, weights, *axes, (first, second), sees).reach
-    )
-    if bounded:
-        assert step.max_context is not None
+    reach, relative, bounded = step.recall("band", Mask(step, weights, axes[0], axes[1], delays, sees).reach)
+    if bounded and step.max_context is not None:
         step.timeline.limit(keys, step.max_context, why)
     step.widest = max(step.widest, int(np.prod(weights.shape)) * reach.count // keys.rate)
     return Span(queries, reach.delay, queries.rate, relative=relative), reach.span(keys, relative=relative)
@@ -81,35 +63,24 @@ def _band(
 @rule(linalg.matmul, linalg.einsum, linalg.gemm, fused_matmul)
 def weighted_sum(step: Step, call: Call) -> Signal | None:
     """A product that sums over one time axis and keeps another."""
-    if any(isinstance(x, Sizes) for x in call.args):
+    if any(isinstance(x, Sizes) for x in call.args) or (axes := axes_of(call)) is None:
         return None
-    axes = axes_of(call)
-    assert axes is not None
-    args: list[Any] = [step.unmerged(x) if isinstance(x, Signal) else x for x in call.args]
+    args = [step.unmerged(x) if isinstance(x, Signal) else x for x in call.args]
     shared, result = shared_axes(step, args, axes), axes.of_output(0)
-    pairs = [index for index, x in enumerate(args) if len(time_axes(x)) == 2]
+    pairs = [(index, x) for index, x in enumerate(args) if isinstance(x, Field) and len(x.lengths) == 2]
     kept, summed = ([label for label in shared if (label in result) == keep] for keep in (True, False))
     if len(kept) != 1 or len(summed) != 1 or not pairs:
         return None
-    weights, labels = args[pairs[0]], [*kept, *summed]
-    query_axis, key_axis = (list(axes.inputs[pairs[0]]).index(label) for label in labels)
-    queries, keys = _band(
-        step, call, weights, (query_axis, key_axis), [shared[label] for label in labels], _is_not_zero
-    )
+    (index, weights), labels = pairs[0], [*kept, *summed]
+    places = [list(axes.inputs[index]).index(label) for label in labels]
+    times = [shared[label] for label in labels]
+    queries, keys = _band(step, call, weights, places, times, lambda low, high: (low != 0) | (high != 0))
     frames = []
-    for x, spans in zip(
-        args, routes(args, axes, dict(zip(labels, (queries, keys), strict=True))), strict=True
-    ):
-        y = step.read(x, spans)
-        frames.append(
-            next((select(step.real(keys), a, y, 0) for a, span in spans.items() if span is keys), y)
-        )
+    for x, spans in zip(args, routes(args, axes, {kept[0]: queries, summed[0]: keys}), strict=True):
+        y, key_axes = step.read(x, spans), [axis for axis, span in spans.items() if span is keys]
+        frames.append(select(step.real(keys), key_axes[0], y, 0) if key_axes else y)
     y = propagate(replace(call, args=frames))[0]
     return step.signal(y, result.index(kept[0]), queries.length, queries.delay)
-
-
-def _is_not_zero(bounds: Interval) -> Any:
-    return (bounds[0] != 0) | (bounds[1] != 0)
 
 
 @rule(attention)
@@ -121,21 +92,17 @@ def fused_attention(step: Step, call: Call) -> Signal:
     q, k, v = (step.unmerged(x) for x in call.args[:3])
     mask = _whole_mask(step, call, q, k)
     axes = attention_axes(replace(call, args=[q, k, v, mask]), "key")
-    assert axes is not None
-    shared = shared_axes(step, [q, k, v, mask], axes)
+    shared = shared_axes(step, [q, k, v, mask], axes) if axes else {}
     if shared.keys() != {"query", "key"}:
         raise NotStreamable("its mask has time on another axis than those of the queries and the keys")
-    floor = HIDDEN if is_float(mask.dtype) else 0
-    pair = mask.ndim - 2, mask.ndim - 1
-    queries, keys = _band(
-        step, call, mask, pair, [shared["query"], shared["key"]], lambda b: ~(b[1] <= floor)
-    )
-    hidden = -np.inf if is_float(mask.dtype) else False
+    floor, hidden = (HIDDEN, -np.inf) if is_float(mask.dtype) else (0, False)
+    pair, times = (mask.ndim - 2, mask.ndim - 1), (shared["query"], shared["key"])
+    queries, keys = _band(step, call, mask, pair, times, lambda _, high: ~(high <= floor))
     visible = select(step.real(keys), pair[1], step.read(mask, {pair[0]: queries, pair[1]: keys}), hidden)
-    frames = [step.window(x, span) for x, span in ((q, queries), (k, keys), (v, keys))]
-    y = call(*frames, jnp.asarray(untagged(visible)), is_causal=0, left_window_size=-1, right_window_size=-1)[
-        0
-    ]
+    real = {x: step.masked(x) for x in dict.fromkeys((k, v))}  # a weight of zero does not hide a NaN
+    frames = step.window(q, queries), step.window(real[k], keys), step.window(real[v], keys)
+    unbanded = call.replaced(is_causal=0, left_window_size=-1, right_window_size=-1)
+    y = unbanded(*frames, jnp.asarray(untagged(visible)))[0]
     return step.signal(y, q.axis, queries.length, queries.delay)
 
 
@@ -144,23 +111,15 @@ def _whole_mask(step: Step, call: Call, q: Signal, k: Signal) -> Field:
     given, ahead = call.get("attn_mask"), distances(step, call, q.length, k.length)
     if given is not None and not (isinstance(given, Timed) and given.ndim - 1 in given.lengths):
         raise NotStreamable("its mask has the length baked in")
-    left, right = (
-        call.get("left_window_size"),
-        0 if call.get("is_causal") else call.get("right_window_size"),
-    )
-    band = op(step, call, arithmetic.less_equal, ahead, np.array(right if right >= 0 else 2**31 - 1))
+    left, right = call.get("left_window_size"), 0 if call.get("is_causal") else call.get("right_window_size")
+    run = partial(op, step, call)
+    band = run(arithmetic.less_equal, ahead, np.array(right if right >= 0 else 2**31 - 1))
     if left >= 0:
-        band = op(
-            step,
-            call,
-            arithmetic.logical_and,
-            band,
-            op(step, call, arithmetic.greater_equal, ahead, np.array(-left)),
-        )
+        band = run(arithmetic.logical_and, band, run(arithmetic.greater_equal, ahead, np.array(-left)))
     if given is None:
         return band
     if given.dtype == bool:
-        return op(step, call, arithmetic.logical_and, band, given)
+        return run(arithmetic.logical_and, band, given)
     if not is_float(given.dtype):
         raise NotStreamable("its mask must be boolean or float")
-    return op(step, call, arithmetic.where, band, given, np.array(-np.inf, given.dtype))
+    return run(arithmetic.where, band, given, np.array(-np.inf, given.dtype))

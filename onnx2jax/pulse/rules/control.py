@@ -1,7 +1,6 @@
 """If, Scan and Loop."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,22 +9,23 @@ from onnx2jax.core.axes import normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.control import branch
-from onnx2jax.ops.control import loop as looping
-from onnx2jax.ops.control import scan as scanning
+from onnx2jax.ops.control import branch, loop, scan
 from onnx2jax.ops.control.common import single_boolean
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.tensor import indexing
-from onnx2jax.pulse.dispatch import op, rule
+from onnx2jax.pulse.dispatch import Body, op, rule
 from onnx2jax.pulse.rules.sequences import stack
 from onnx2jax.pulse.rules.trips import TRUE, along_time, decided, loop_along_time, require_timeless
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Sizes, depends_on_time, time_axes
+from onnx2jax.pulse.timed import Sizes, StreamValue, depends_on_time, time_axes
+
+Rows = list[list[StreamValue]]  # the scan outputs of each trip
+_SCAN_LISTS = ("axes", "directions")
 
 
 @rule(branch.if_)
-def if_(step: Step, call: Call) -> list[Any]:
+def if_(step: Step, call: Call) -> list[StreamValue]:
     (condition,), branches = call.args, [call.get("then_branch"), call.get("else_branch")]
     if depends_on_time(condition):
         raise NotStreamable("its condition depends on the total length, or on the whole sequence")
@@ -36,44 +36,41 @@ def if_(step: Step, call: Call) -> list[Any]:
     pairs = list(zip(*(body() for body in branches), strict=True))
     if any(a.shape != b.shape or time_axes(a).keys() != time_axes(b).keys() for a, b in pairs):
         raise NotStreamable("its branches give different shapes, and its condition is not a constant")
-    lengths = [
-        (a.values, b.values)
-        for x, y in pairs
-        for a, b in zip(time_axes(x).values(), time_axes(y).values(), strict=True)
-    ]
-    if not all(step.timeline.holds(a == b) for a, b in lengths):
+    lengths = ((length, time_axes(b)[axis]) for a, b in pairs for axis, length in time_axes(a).items())
+    if not all(step.timeline.holds(a.values == b.values) for a, b in lengths):
         raise NotStreamable("its branches give different lengths, and its condition is not a constant")
     return [op(step, call, arithmetic.where, condition, a, b) for a, b in pairs]
 
 
-@rule(scanning.scan)
-def scan(step: Step, call: Call) -> list[Any]:
-    body, count = call.get("body"), call.get("num_scan_inputs")
+def _repeated_body(call: Call) -> Body:
+    body = call.get("body")
+    if drawing := [node for node in body.graph.walk() if node.op.random]:
+        raise NotStreamable(f"{drawing[0].label} in its body would draw the same numbers in every trip")
+    return body
+
+
+@rule(scan.scan)
+def scan_(step: Step, call: Call) -> list[StreamValue]:
+    body, count = _repeated_body(call), call.get("num_scan_inputs")
     state, inputs = list(call.args[:-count]), call.args[-count:]
     stacked = len(call.ctx.outputs) - len(state)
-    axes = [
-        normalise(axis, x.ndim)
-        for x, axis in zip(inputs, call.get("scan_input_axes") or [0] * count, strict=True)
-    ]
-    backward = call.get("scan_input_directions") or [0] * count
-    out_axes, out_backward = (
-        call.get(f"scan_output_{name}") or [0] * stacked for name in ("axes", "directions")
-    )
+    axes, backward = (call.get(f"scan_input_{key}") or [0] * count for key in _SCAN_LISTS)
+    out_axes, out_backward = (call.get(f"scan_output_{key}") or [0] * stacked for key in _SCAN_LISTS)
+    axes = [normalise(axis, x.ndim) for x, axis in zip(inputs, axes, strict=True)]
     if any(axis in time_axes(x) for x, axis in zip(inputs, axes, strict=True)):
         if any(backward) or any(out_backward):
             raise NotStreamable("it runs backward along time, so its first result needs the last frame")
         require_timeless([*state, *body.captured.values()])
-        plain = body.plain()
-        return along_time(step, call, lambda old, frames: plain(*old, *frames), state, inputs, axes, out_axes)
+        plain, scanned = body.plain(), list(zip(inputs, axes, strict=True))
+        return along_time(step, call, lambda old, frames: plain(*old, *frames), state, scanned, out_axes)
     trips, rows = inputs[0].shape[axes[0]], []
     limits.enforce(trips, limits.UNROLLED_TRIPS, "trips of a Scan unrolled in a stream")
     with in_nest(call.ctx) as history:
         for trip in range(trips):
             history.count_trace()
-            places = [np.array(trips - 1 - trip if back else trip) for back in backward]
             frames = [
-                op(step, call, indexing.gather, x, at, axis=axis)
-                for x, at, axis in zip(inputs, places, axes, strict=True)
+                op(step, call, indexing.gather, x, np.array(trips - 1 - trip if back else trip), axis=axis)
+                for x, back, axis in zip(inputs, backward, axes, strict=True)
             ]
             results = body(*state, *frames)
             state = results[: len(state)]
@@ -82,27 +79,26 @@ def scan(step: Step, call: Call) -> list[Any]:
 
 
 def _stacked(
-    step: Step, call: Call, rows: list[Any], first: int, axes: Sequence[int], backward: Sequence[int]
-) -> list[Any]:
+    step: Step, call: Call, rows: Rows, first: int, axes: Sequence[int], backward: Sequence[int]
+) -> list[StreamValue]:
     if not rows and any(call.ctx.outputs[first:]):
         raise NotStreamable("it runs no trips, so its scan outputs are empty")
+    columns = zip(zip(*rows, strict=True), axes, backward, strict=False)
     return [
-        stack(step, call, column[:: -1 if back else 1], axis) if call.ctx.wants(first + index) else None
-        for index, (column, axis, back) in enumerate(
-            zip(zip(*rows, strict=True), axes, backward, strict=False)
-        )
+        stack(step, call, column[::-1] if back else column, axis) if call.ctx.wants(index) else None
+        for index, (column, axis, back) in enumerate(columns, first)
     ]
 
 
-@rule(looping.loop)
-def loop(step: Step, call: Call) -> list[Any]:
-    trips, condition, *state = (*call.args, None, None)[: max(len(call.args), 2)]
-    body, going = call.get("body"), TRUE if condition is None else condition
+@rule(loop.loop)
+def loop_(step: Step, call: Call) -> list[StreamValue]:
+    (trips, condition), state = (*call.args, None, None)[:2], list(call.args[2:])
+    body, going = _repeated_body(call), TRUE if condition is None else condition
     if isinstance(trips, Sizes):
         return loop_along_time(step, call, body, step.timeline.length(trips.values.ravel()), going, state)
     if trips is not None and not is_static(trips):
         raise NotStreamable("its trip count is computed from data")
-    rows: list[Any] = []
+    rows: Rows = []
     with in_nest(call.ctx) as history:
         while (trips is None or len(rows) < trips.item()) and decided(going):
             history.count_trace()

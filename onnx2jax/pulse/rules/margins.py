@@ -3,70 +3,52 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import normalise, normalise_all, spread
 from onnx2jax.core.call import Call
-from onnx2jax.core.labels import Axes
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import is_static, traced
+from onnx2jax.core.values import Array, is_static, traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
-from onnx2jax.pulse.dispatch import apply, op, rule
-from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse import timed
+from onnx2jax.pulse.dispatch import on_other_axes, op, rule
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.rules.summaries import first_frames, last_frames
-from onnx2jax.pulse.sizes import as_sizes, fixed, sizes_of, whole_shape
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import (
-    Field,
-    Margins,
-    Running,
-    Signal,
-    Sizes,
-    Span,
-    Spans,
-    Timed,
-    is_positional,
-    time_axes,
-)
+from onnx2jax.pulse.timed import Field, Margins, Running, Signal, Sizes, Span, Spans, StreamValue, Timed
+from onnx2jax.pulse.timeline import Length
 
+Cut = tuple[int, np.ndarray, np.ndarray, int]  # an axis, the start and the end at each probe, and the stride
 _ENDLESS = 2**24  # an end this far out stands for "to the end", and is no baked-in length
 
 
-def on_other_axes(step: Step, call: Call, *args: Any, **attributes: Any) -> Any:
-    """The operator with arguments that leave the time axes of its first input alone."""
-    x, call = args[0], replace(call, args=args, attributes={**call.attributes, **attributes})
-    return (
-        per_frame(step, call, Axes([range(x.ndim)], [range(x.ndim)])) if time_axes(x) else apply(step, call)
-    )[0]
-
-
 @rule(slicing.pad)
-def pad(step: Step, call: Call) -> Any:
+def pad(step: Step, call: Call) -> StreamValue:
     x, value = call.args[0], call.given("value")
     if not isinstance(x, Timed) or isinstance(value, Timed | Sizes):
         return None
     axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
-    widths = sizes_of(step, call.given("pads")).reshape(2, len(axes), -1)
-    others = [
-        [0 if axis in x.lengths else fixed(step, side[i], "its padding") for i, axis in enumerate(axes)]
-        for side in widths
-    ]
-    if np.any(others):
-        x = on_other_axes(step, call, x, None, *call.args[2:], pads=[*others[0], *others[1]])
+    widths = step.sizes_of(call.given("pads")).reshape(2, len(axes), -1)
+    sides = zip(axes * 2, widths.reshape(2 * len(axes), -1), strict=True)
+    others = [0 if axis in x.lengths else step.timeline.fixed(width, "its padding") for axis, width in sides]
+    if any(others):
+        x = on_other_axes(step, call, x, None, *call.args[2:], pads=others)
+    value = (
+        untagged(value) if hasattr(value, "shape") else np.array(value or 0)
+    )  # an attribute, in old opsets
+    fill = value.reshape(()) if value.size else np.array(0)
     for index, axis in enumerate(axes):
         if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):
-            before = fixed(step, widths[0, index], "the padding before the first frame")
-            x = _pad_time(step, step.unmerged(x), before, widths[1, index], call.get("mode"), value)
+            before = step.timeline.fixed(widths[0, index], "the padding before the first frame")
+            x = _pad_time(step, step.unmerged(x), before, widths[1, index], call.get("mode"), fill)
     return x
 
 
-def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, value: Any) -> Signal:
+def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, fill: Array) -> Signal:
     if before < 0 or not step.timeline.holds(after >= 0):  # negative pads crop first
         kept = step.timeline.length(x.length.values + min(before, 0) + np.minimum(after, 0))
         if step.timeline.holds(after <= 0) and before <= 0:
@@ -76,10 +58,6 @@ def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, 
     length = step.timeline.length(x.length.values + before + after)
     if mode == "constant":
         step.timeline.require_frames(x.length, 0)
-        value = (
-            np.array(0 if value is None else value) if isinstance(value, float | None) else untagged(value)
-        )
-        fill = value.reshape(()) if value.size else np.array(0)
         frames = step.masked(x, fill, before=before > 0, after=not step.timeline.holds(after == 0)).array
         silent = x.silent + before if is_static(fill) and fill == 0 else 0
         return step.signal(frames, x.axis, length, x.delay - before, silent=silent)
@@ -91,7 +69,7 @@ def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, 
 
 
 @rule(shape.concat)
-def concat(step: Step, call: Call) -> Any:
+def concat(step: Step, call: Call) -> StreamValue:
     if any(isinstance(x, Running) for x in call.args):
         return _repeated_edges(step, call)
     places = [index for index, x in enumerate(call.args) if isinstance(x, Timed)]
@@ -100,10 +78,8 @@ def concat(step: Step, call: Call) -> Any:
     if len(places) > 1:
         raise NotStreamable("it puts one whole sequence after another")
     x = step.unmerged(call.args[places[0]])
-    parts = [
-        [traced(untagged(y)) for y in side if 0 not in y.shape]
-        for side in (call.args[: places[0]], call.args[places[0] + 1 :])
-    ]
+    sides = call.args[: places[0]], call.args[places[0] + 1 :]
+    parts = [[traced(untagged(y)) for y in side if 0 not in y.shape] for side in sides]
     prefix, suffix = (sum(y.shape[x.axis] for y in side) for side in parts)
     step.timeline.require_frames(x.length, 0)
     frames, at = untagged(x.array), step.offsets(x.span)
@@ -111,37 +87,30 @@ def concat(step: Step, call: Call) -> Any:
         if side:
             added = jnp.take(jnp.concatenate(side, x.axis), place, x.axis, mode="clip")
             frames = jnp.where(spread((place >= 0) & (place < count), x.axis, x.ndim), added, frames)
-    return step.signal(
-        frames, x.axis, step.timeline.length(x.length.values + prefix + suffix), x.delay - prefix
-    )
+    length = step.timeline.length(x.length.values + prefix + suffix)
+    return step.signal(frames, x.axis, length, x.delay - prefix)
 
 
 def _repeated_edges(step: Step, call: Call) -> Signal:
     """Edge padding, spelled out."""
-    x = next(x for x in call.args if not isinstance(x, Running))
-    place = next(index for index, part in enumerate(call.args) if part is x)
+    place, x = next((index, x) for index, x in enumerate(call.args) if not isinstance(x, Running))
     sides = call.args[:place], call.args[place + 1 :]
-    own = all(
-        getattr(part, "edge", None) == (x, end)
-        for side, end in zip(sides, (0, -1), strict=True)
-        for part in side
-    )
+    edges = [getattr(part, "edge", None) for side in sides for part in side]
+    own = edges == [(x, 0)] * len(sides[0]) + [(x, -1)] * len(sides[1])
     if not own or not isinstance(x, Signal) or normalise(call.get("axis"), x.ndim) != x.axis:
         raise NotStreamable("it joins a sequence to a frame that is not known until later")
     before, after = (sum(part.shape[x.axis] for part in side) for side in sides)
-    return _pad_time(step, x, before, np.array(after), "edge", None)
+    return _pad_time(step, x, before, np.array(after), "edge", np.array(0))
 
 
 @rule(shape.split_)
-def split(step: Step, call: Call) -> Any:
+def split(step: Step, call: Call) -> list[StreamValue]:
     x, given = call.args[0], call.given("split")
-    if isinstance(x, Sizes):
-        return None
     if given is None:
         raise NotStreamable("it cuts the sequence into a fixed number of parts")
-    axis, sizes = normalise(call.get("axis"), x.ndim), sizes_of(step, given)
-    step.timeline.require(sizes.sum(0) == whole_shape(step, x)[axis], "it has the length baked in")
-    edges = [as_sizes(step, edge[None]) for edge in np.cumsum([0 * sizes[0], *sizes], 0)]
+    axis, sizes = normalise(call.get("axis"), x.ndim), step.sizes_of(given)
+    step.timeline.require(sizes.sum(0) == step.whole_shape(x)[axis], "it has the length baked in")
+    edges = [step.as_sizes(edge[None]) for edge in np.cumsum([0 * sizes[0], *sizes], 0)]
     return [
         op(step, call, slicing.slice_, x, start, end, axes=[axis]) if call.ctx.wants(index) else None
         for index, (start, end) in enumerate(itertools.pairwise(edges))
@@ -149,33 +118,29 @@ def split(step: Step, call: Call) -> Any:
 
 
 @rule(slicing.slice_)
-def slice_(step: Step, call: Call) -> Any:
+def slice_(step: Step, call: Call) -> StreamValue:
     x = call.args[0]
-    if isinstance(x, Sizes):
-        return None
-    starts, ends = (sizes_of(step, call.given(name)) for name in ("starts", "ends"))
+    starts, ends = (step.sizes_of(call.given(name)) for name in ("starts", "ends"))
     axes = normalise_all(call.get("axes") or range(len(starts)), x.ndim)
-    cuts = list(zip(axes, starts, ends, call.get("steps") or [1] * len(axes), strict=True))
-    timed = []
-    for axis, start, end, stride in cuts:
+    varying = []
+    for cut in zip(axes, starts, ends, call.get("steps") or [1] * len(axes), strict=True):
+        axis, start, end, stride = cut
         first, last = step.timeline.constant(start), step.timeline.constant(end)
-        if axis in time_axes(x) or first is None or last is None:
-            timed.append((axis, start, end, stride))
-        else:
+        if axis not in timed.time_axes(x) and first is not None and last is not None:
             x = on_other_axes(step, call, x, first[None], last[None], np.array([axis]), np.array([stride]))
-    for axis, start, end, stride in timed:
-        if stride < 1:
+        elif stride < 1:
             raise NotStreamable("it runs backward along time")
-        cut = _slice_time if axis in time_axes(x) else _slice_table
-        x = cut(step, call, x, axis, start, end, stride)
+        else:
+            varying.append(cut)
+    for cut in varying:
+        x = (_slice_time if cut[0] in timed.time_axes(x) else _slice_table)(step, call, x, cut)
     return x
 
 
-def _slice_table(
-    step: Step, call: Call, x: Any, axis: int, start: np.ndarray, end: np.ndarray, stride: int
-) -> Any:
+def _slice_table(step: Step, call: Call, x: timed.StreamTensor, cut: Cut) -> StreamValue:
     """The rows of a table, up to the length."""
-    size, first = x.shape[axis], fixed(step, start, "the first row that it takes")
+    axis, start, end, stride = cut
+    size, first = x.shape[axis], step.timeline.fixed(start, "the first row that it takes")
     first = max(first + size, 0) if first < 0 else first
     if step.timeline.constant(np.minimum(end, size)) == size:
         return op(
@@ -186,10 +151,9 @@ def _slice_table(
     return op(step, call, indexing.gather, x, counter(step, length, first, stride), axis=axis)
 
 
-def _slice_time(
-    step: Step, call: Call, x: Any, axis: int, start: np.ndarray, end: np.ndarray, stride: int
-) -> Any:
-    timeline, frames = step.timeline, whole_shape(step, x)[axis]
+def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
+    axis, start, end, stride = cut
+    timeline, frames = step.timeline, step.whole_shape(x)[axis]
     last = timeline.constant(end)
     # What counts from the end does so at every length but the shortest, where nothing is left.
     start, end = (at + frames if at[-1] < 0 else at for at in (start, end))
@@ -199,19 +163,19 @@ def _slice_time(
             timeline.limit(x.lengths[axis], int(last), f"{call.ctx.label} ends at {last}")
     first = 0 if timeline.holds(start <= 0) else timeline.constant(start)
     if first is not None and last is not None and 0 <= last < _ENDLESS:
-        return first_frames(step, call, step.unmerged(x), range(first, last, stride))
+        return first_frames(step, call, step.unmerged(x), range(int(first), int(last), stride))
     end = np.minimum(end, frames)
     if first is None:
         back, short = timeline.constant(frames - start), timeline.constant(frames - end)
         if back is None or short is None:
             raise NotStreamable("the first frame that it takes depends on the total length")
-        return last_frames(step, call, step.unmerged(x), range(-back, -short, stride))
+        return last_frames(step, call, step.unmerged(x), range(-int(back), -int(short), stride))
     if not first and stride == 1 and timeline.holds(end == frames):
         return x
-    if getattr(x, "outer", 1) > 1:
+    if x.outer > 1:
         step.unmerged(x)
-    length = step.strided(x, axis, stride, -((first - end) // stride))
-    if is_positional(x):
+    length = step.timeline.strided(x.lengths[axis], stride, -((first - end) // stride))
+    if timed.is_positional(x):
         return _moved(step, x, axis, length, int(first), stride)
     x = step.unmerged(x)
     if stride == 1:
@@ -221,19 +185,12 @@ def _slice_time(
     return step.signal(y, axis, length, delay)
 
 
-def _moved(step: Step, x: Field, axis: int, length: Any, first: int, stride: int) -> Field:
+def _moved(step: Step, x: Field, axis: int, length: Length, first: int, stride: int) -> Field:
     def route(spans: Spans) -> Sequence[Spans]:
         return [{**spans, axis: Span.over(x.lengths[axis], first + stride * step.positions(spans[axis]))}]
 
-    sizes = (*x.shape[:axis], length.rate, *x.shape[axis + 1 :])
-    lengths = {**x.lengths, axis: length}
-    return Field(
-        BY_FUNCTION[slicing.slice_],
-        sizes,
-        x.dtype,
-        lengths,
-        lambda frames, _: frames[0],
-        [x],
-        route,
-        counted=x.counted | {axis},
+    sizes, lengths = timed.resized(x.shape, axis, length.rate), {**x.lengths, axis: length}
+    made = Field(
+        BY_FUNCTION[slicing.slice_], sizes, x.dtype, lengths, lambda frames, _: frames[0], [x], route
     )
+    return replace(made, counted=x.counted | {axis})

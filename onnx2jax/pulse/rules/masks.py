@@ -4,21 +4,22 @@ Whatever follows from positions is worked out exactly, and data is taken to be o
 So it does not matter how an exporter spelled the mask.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import arithmetic, unary
 from onnx2jax.ops.math.cast import cast, cast_like
 from onnx2jax.ops.math.randomness import dropout, dropout_at_inference, dropout_with_float_mask
-from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
-from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Field, Span, Spans, shape_on
+from onnx2jax.pulse.rules.reach import Periodic, Reach, covering_reads
+from onnx2jax.pulse.step import Contents, Step
+from onnx2jax.pulse.timed import Field, Span, Spans, StreamTensor
 from onnx2jax.pulse.timeline import Length
 
 HIDDEN = -1000  # a score this low has no weight in float32 or float64
@@ -30,6 +31,7 @@ _LONGEST_HISTORY = 2**17  # a stream that ends later than this needs max_context
 _UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
 
 Interval = tuple[np.ndarray, np.ndarray]
+Sees = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def _product(a: Interval, b: Interval) -> Interval:
@@ -48,14 +50,14 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     return _product(a, (np.where(signed, 1 / b[1], -1), np.where(signed, 1 / b[0], 1)))
 
 
-def _monotone(function: Callable[..., Any]) -> Callable[..., Interval]:
-    return lambda *terms: (function(*(x[0] for x in terms)), function(*(x[1] for x in terms)))
+def _monotone(function: np.ufunc) -> Callable[..., Interval]:
+    return lambda *terms: (reduce(function, [x[0] for x in terms]), reduce(function, [x[1] for x in terms]))
 
 
 _KEEP_FLOATS = (cast, cast_like, dropout, dropout_at_inference, dropout_with_float_mask)
 _INTERVALS: dict[Callable[..., object], Callable[..., Interval]] = {
     arithmetic.add: _monotone(np.add),
-    arithmetic.total: _monotone(lambda *terms: sum(terms)),
+    arithmetic.total: _monotone(np.add),
     arithmetic.subtract: lambda a, b: (a[0] - b[1], a[1] - b[0]),
     unary.negative: lambda a: (-a[1], -a[0]),
     arithmetic.multiply: _product,
@@ -64,8 +66,8 @@ _INTERVALS: dict[Callable[..., object], Callable[..., Interval]] = {
     arithmetic.logical_and: _monotone(np.minimum),
     arithmetic.logical_or: _monotone(np.maximum),
     unary.logical_not: lambda a: (1 - a[1], 1 - a[0]),
-    arithmetic.minimum: _monotone(lambda *terms: np.minimum.reduce(np.broadcast_arrays(*terms))),
-    arithmetic.maximum: _monotone(lambda *terms: np.maximum.reduce(np.broadcast_arrays(*terms))),
+    arithmetic.minimum: _monotone(np.minimum),
+    arithmetic.maximum: _monotone(np.maximum),
 }
 
 
@@ -78,27 +80,25 @@ class _Probe:
     keys: Span
     normalised: list[np.ndarray] = field(default_factory=list)  # what each softmax sums over
     positional: list[np.ndarray] = field(default_factory=list)
-    _contents: dict[Any, Any] = field(default_factory=dict)
-    _bounds: dict[Any, Interval] = field(default_factory=dict)
+    _contents: Contents = field(default_factory=dict)
+    _bounds: dict[Hashable, Interval] = field(default_factory=dict)
 
-    def bounds(self, value: Any, spans: Spans) -> Interval:
+    def bounds(self, value: StreamTensor, spans: Spans) -> Interval:
         if not isinstance(value, Field):
             return self._work_out(value, spans)
         if (key := (value, *spans.items())) not in self._bounds:
             self._bounds[key] = self._work_out(value, spans)
         return self._bounds[key]
 
-    def _work_out(self, value: Any, spans: Spans) -> Interval:
+    def _work_out(self, value: StreamTensor, spans: Spans) -> Interval:
         if (content := self.step.content(value, spans, self._contents)) is not None:
             self.positional.append(content)
             return (content.astype(np.float32),) * 2
         unknown = np.array(0 if value.dtype == bool else -1, np.float32), np.array(1, np.float32)
         if not isinstance(value, Field):
             return unknown
-        routes = [
-            (x, own) for x, own in zip(value.operands, value.route(spans), strict=True) if hasattr(x, "dtype")
-        ]
-        terms = [self.bounds(x, own) for x, own in routes]
+        routes = list(zip(value.operands, value.route(spans), strict=True))
+        terms = [self.bounds(x, own) for x, own in routes if hasattr(x, "dtype")]
         if value.normalised is not None:
             if spans[value.normalised] is not self.keys:
                 raise NotStreamable("its weights are normalised over the queries, not over the keys")
@@ -112,25 +112,25 @@ class _Probe:
             return terms[0]
         moves_first = op.foldable and op.places(op.moves, len(value.operands)) == [0]
         if moves_first and terms[0][1].ndim and all(x is None or is_static(x) for x in value.operands[1:]):
-            shape = shape_on(*routes[0])
-            low, high = (
-                value.compute([np.broadcast_to(x, shape), *value.operands[1:]], spans) for x in terms[0]
-            )
-            return low, high
+            (x, own), others = routes[0], value.operands[1:]
+            shape = [
+                own[axis].outer * own[axis].count if axis in own else n for axis, n in enumerate(x.shape)
+            ]
+            low, high = (value.compute([np.broadcast_to(end, shape), *others], spans) for end in terms[0])
+            return np.asarray(untagged(low)), np.asarray(untagged(high))
         return unknown
 
-    def table(self, truths: np.ndarray, value: Any, spans: Spans) -> np.ndarray:
+    def table(self, truths: np.ndarray, value: Field, spans: Spans) -> np.ndarray:
         """`[queries, keys]`: whether something holds for any head or item of the batch."""
         truths = truths.reshape((1,) * (value.ndim - truths.ndim) + truths.shape)
         axes = [next(a for a, own in spans.items() if own is span) for span in (self.queries, self.keys)]
         truths = np.moveaxis(truths, axes, (0, 1))
-        return np.broadcast_to(
-            truths.any(tuple(range(2, truths.ndim))), (self.queries.count, self.keys.count)
-        )
+        anywhere = truths.any(tuple(range(2, truths.ndim)))
+        return np.broadcast_to(anywhere, (self.queries.count, self.keys.count))
 
 
 @dataclass(frozen=True)
-class Attention:
+class Mask:
     """`weights` has a query axis and a key axis. `sees` tells from its bounds where a key counts."""
 
     step: Step
@@ -138,7 +138,7 @@ class Attention:
     query_axis: int
     key_axis: int
     delays: tuple[int, int]
-    sees: Callable[[Interval], np.ndarray]
+    sees: Sees
 
     @property
     def queries(self) -> Length:
@@ -163,47 +163,45 @@ class Attention:
             raise NotStreamable(_UNMASKED)
         own = self._keys_for(sparse)
         ahead, back = max((far_last - own).max(), 0), (own - far_first)[far_first > 0].max(initial=0)
-        count = min(
-            max(8 * (ahead + back) * self.queries.rate // self.keys.rate, 256), max(_DENSE_ROWS, 4 * back)
-        )
+        eight_bands = 8 * (ahead + back) * self.queries.rate // self.keys.rate
+        count = min(max(eight_bands, 256), max(_DENSE_ROWS, 4 * back))
         dense = np.arange(min(count, (rows or 2 * count) // 2))
         columns = np.arange(min(self._keys_for(len(dense)) + 2 * ahead + 64, keys - self.keys.rate))
         *ends, positional = self._ends(dense, columns)
-        first, last = (Pattern.of(end, self.queries, self.keys) for end in ends)
+        first, last = (Periodic.of(end, self.queries, self.keys) for end in ends)
         if last is None or np.any(last.at(sparse) < far_last):
             raise NotStreamable("how far its mask looks ahead follows no steady pattern")
         if first is None or np.any(first.at(sparse) > far_first):
             return self._from_the_start(last, rows), False, rows is None
-        every = covering_rows(self.queries, first, last)
-        reach = Reach.of(every, first.at(every), last.at(every), self.queries, self.keys, self.delays)
-        later = rows is None and self._ends(dense + self.queries.rate, columns + self.keys.rate)[2]
-        return reach, bool(later) and all(map(np.array_equal, positional, later or ())), False
+        reach = Reach.of(covering_reads(self.queries, first, last), self.queries, self.keys, self.delays)
+        later = self._ends(dense + self.queries.rate, columns + self.keys.rate)[2] if rows is None else []
+        return reach, bool(later) and all(map(np.array_equal, positional, later)), False
 
-    def _keys_for(self, queries: Any) -> Any:
-        return queries * self.keys.rate // self.queries.rate
+    def _keys_for(self, queries: np.ndarray | int) -> np.ndarray:
+        return np.asarray(queries) * self.keys.rate // self.queries.rate
 
     def _within(self, rows: np.ndarray, keys: int) -> Reach:
         """For a stream that is short enough to look at all of the mask."""
         first, last, _ = self._ends(rows, np.arange(keys))
         if last[0] == keys - 1 > 0:
             raise NotStreamable(_UNMASKED)
-        return Reach.of(rows, first, last, self.queries, self.keys, self.delays)
+        return Reach.of((rows, first, last), self.queries, self.keys, self.delays)
 
-    def _from_the_start(self, last: Pattern, most: int | None) -> Reach:
+    def _from_the_start(self, last: Periodic, most: int | None) -> Reach:
         if most is None and self.step.max_context is None:
             raise NotStreamable(
                 "its mask lets a query see back to the start, so its history would grow without end. "
                 "Bound it with pulsify(..., max_context=frames)"
             )
         rows = np.arange(most or -(-(self.step.max_context or 0) * self.queries.rate // self.keys.rate))
-        return Reach.of(rows, 0 * rows, last.at(rows), self.queries, self.keys, self.delays)
+        return Reach.of((rows, 0 * rows, last.at(rows)), self.queries, self.keys, self.delays)
 
     def _ends(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The first and last key that counts for each query, and all that came from positions."""
         probe = _Probe(self.step, Span.over(self.queries, rows), Span.over(self.keys, columns))
         spans = {self.query_axis: probe.queries, self.key_axis: probe.keys}
         with np.errstate(all="ignore"):
-            seen = probe.table(self.sees(probe.bounds(self.weights, spans)), self.weights, spans)
+            seen = probe.table(self.sees(*probe.bounds(self.weights, spans)), self.weights, spans)
         own = np.minimum(self._keys_for(rows) - columns[0], len(columns) - 1)
         for table in probe.normalised:
             if np.any(~table.any(1) | (table.argmax(1) > own)):

@@ -8,9 +8,12 @@ import numpy as np
 from onnx2jax.pulse.timed import Span
 from onnx2jax.pulse.timeline import Length
 
+Reads = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Some results, with the first frame and the last frame that each reads."""
+
 
 @dataclass(frozen=True)
-class Pattern:
+class Periodic:
     """A position for each result. Past those that were sampled, it repeats, `shift` further each `period`."""
 
     sample: np.ndarray
@@ -18,7 +21,7 @@ class Pattern:
     shift: int
 
     @classmethod
-    def of(cls, sample: np.ndarray, results: Length, frames: Length) -> "Pattern | None":
+    def of(cls, sample: np.ndarray, results: Length, frames: Length) -> "Periodic | None":
         """None unless the later half keeps pace with the input in a pattern that repeats."""
         tail, unit = sample[len(sample) // 2 :], results.rate // math.gcd(results.rate, frames.rate)
         for period in range(unit, len(tail) // 2 + 1, unit):
@@ -32,11 +35,10 @@ class Pattern:
         return self.sample[rows - repeats * self.period] + repeats * self.shift
 
 
-def covering_rows(results: Length, *patterns: Pattern) -> np.ndarray:
+def covering_reads(results: Length, first: Periodic, last: Periodic) -> Reads:
     """Enough results to meet every phase of the patterns at every place in a step."""
-    return np.arange(
-        len(patterns[0].sample) + math.lcm(results.rate, *(pattern.period for pattern in patterns))
-    )
+    rows = np.arange(len(first.sample) + math.lcm(results.rate, first.period, last.period))
+    return rows, first.at(rows), last.at(rows)
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,9 @@ class Reach:
     count: int
 
     @classmethod
-    def of(
-        cls,
-        rows: np.ndarray,
-        first: np.ndarray,
-        last: np.ndarray,
-        results: Length,
-        frames: Length,
-        delays: tuple[int, int],
-    ) -> "Reach":
-        """Result `rows[i]` reads frames `first[i]` to `last[i]`.
-
-        `delays` has the least delay of the results, and the delay of the input.
-        """
+    def of(cls, reads: Reads, results: Length, frames: Length, delays: tuple[int, int]) -> "Reach":
+        """`delays` has the least delay of the results, and the delay of the input."""
+        rows, first, last = reads
         arrives = (last + delays[1]) // frames.rate
         delay = max(int((arrives * results.rate - rows).max()), delays[0], results.least_delay)
         origins = (rows + delay) // results.rate * frames.rate

@@ -1,32 +1,27 @@
 """RNN, GRU and LSTM along time."""
 
-from dataclasses import replace
-from typing import Any
-
 import jax.numpy as jnp
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.nn import recurrent as recurrence
+from onnx2jax.ops.nn.recurrent import gru, lstm, rnn
 from onnx2jax.pulse.dispatch import mixing
 from onnx2jax.pulse.step import Step, select
 from onnx2jax.pulse.timed import Running, Signal, Sizes
 
 
-@mixing(recurrence.rnn, recurrence.gru, recurrence.lstm)
-def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
+@mixing(rnn, gru, lstm)
+def recurrent(step: Step, call: Call, x: Signal) -> list[Signal | Running] | None:
     layout = call.get("layout")
     if x.axis != layout:
         return None
     if call.get("direction") != "forward":
         raise NotStreamable("it runs backward along time, so its first result needs the last frame")
     step.prime(x)
-    batch, names = (
-        x.shape[1 - layout],
-        ["initial_h", "initial_c"][: 1 + (call.op.function is recurrence.lstm)],
-    )
+    batch = x.shape[1 - layout]
+    names = ["initial_h", "initial_c"] if call.op.function is lstm else ["initial_h"]
     hidden = step.recall("hidden size", lambda: call.given("r").shape[2])
     zeros = jnp.zeros((batch, 1, hidden) if layout else (1, batch, hidden), x.dtype)
     states = [step.slot(name, zeros if (given := call.given(name)) is None else given) for name in names]
@@ -38,7 +33,7 @@ def recurrent(step: Step, call: Call, x: Signal) -> list[Any] | None:
         step.counted.add(x.length)
         active &= step.offsets(x.span)[:, None] < traced(untagged(lengths))
     current = {name: state.value for name, state in zip(names, states, strict=True)}
-    y, *finals = replace(call, args=[x.array, *call.args[1:]])(sequence_lens=active, **current)
+    y, *finals = call(x.array, sequence_lens=active, **current)
     for state, final in zip(states, finals, strict=True):
         state.value = final
     if lengths is not None and not isinstance(lengths, Sizes):

@@ -1,8 +1,7 @@
 """Resize along time, and gathers and scatters at indices that follow from position."""
 
-from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,37 +10,28 @@ from onnx2jax.core.axes import normalise, normalise_all, spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.tagged import as_stored, permuted, untagged
-from onnx2jax.core.values import traced
+from onnx2jax.core.values import Array, traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
-from onnx2jax.ops.vision import resize as resizing
-from onnx2jax.ops.vision.resize import Sampling
-from onnx2jax.pulse.dispatch import op, rule
-from onnx2jax.pulse.rules.margins import on_other_axes
-from onnx2jax.pulse.rules.reach import Pattern, Reach, covering_rows
-from onnx2jax.pulse.sizes import as_sizes, fixed, sizes_of
+from onnx2jax.ops.vision.resize import Sampling, resize, upsample
+from onnx2jax.pulse.dispatch import on_other_axes, op, rule
+from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Signal, Span, Timed, is_positional
+from onnx2jax.pulse.timed import Field, Signal, Span, StreamValue, Timed, is_positional
 from onnx2jax.pulse.timeline import Length
 
 _SAMPLE = 4096
 _FAR_ROWS = np.array([10_007, 65_537, 262_147])
-_STEADY_COORDINATES = (
-    "asymmetric",
-    "half_pixel",
-    "pytorch_half_pixel",
-    "half_pixel_symmetric",
-    "tf_half_pixel_for_nn",
-)
+_STEADY = ("asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn")
 _IRREGULAR = "the frames that it reads follow no steady pattern along time"
 
 
-@rule(resizing.resize, resizing.upsample)
-def resize(step: Step, call: Call) -> Any:
+@rule(resize, upsample)
+def resize_(step: Step, call: Call) -> StreamValue:
     x = call.args[0]
     if not isinstance(x, Timed):
         return None
-    if call.get("keep_aspect_ratio_policy") != "stretch":
+    if call.get("keep_aspect_ratio_policy") not in (None, "stretch"):
         raise NotStreamable("its aspect ratio depends on the total length")
     if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NotStreamable("its region of interest is a share of the total length")
@@ -52,18 +42,14 @@ def resize(step: Step, call: Call) -> Any:
     index, sizes = axes.index(x.axis), call.given("sizes")
     frames = x.outer * x.length.values
     if sizes is not None and 0 not in sizes.shape:
-        wanted = sizes_of(step, sizes)
+        wanted = step.sizes_of(sizes)
         ratio = step.timeline.constant(wanted[index] / np.maximum(frames, 1))
         if ratio is None:
             raise NotStreamable("its scale depends on the total length, which may be baked into its sizes")
-        own = [
-            x.shape[a] if a == x.axis else fixed(step, n, "a size") for a, n in zip(axes, wanted, strict=True)
-        ]
-        x, scale, counts = (
-            on_other_axes(step, call, x, None, None, np.array(own)),
-            float(np.float32(ratio)),
-            wanted[index],
-        )
+        pairs = zip(axes, wanted, strict=True)
+        own = [x.shape[axis] if axis == x.axis else step.timeline.fixed(n, "a size") for axis, n in pairs]
+        x = on_other_axes(step, call, x, None, None, np.array(own))
+        scale, counts = float(np.float32(ratio)), wanted[index]
     else:
         scales = list(call.get("scales"))
         scale, scales[index] = scales[index], 1.0
@@ -73,7 +59,7 @@ def resize(step: Step, call: Call) -> Any:
 
 
 def _sampling(call: Call) -> Sampling:
-    if "nearest_mode" not in call.op.attributes:
+    if call.op.function is upsample:
         return Sampling(call.get("mode"), nearest_mode="before_opset_11")
     names = ("nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias")
     coordinates = call.get("coordinate_transformation_mode")
@@ -83,15 +69,14 @@ def _sampling(call: Call) -> Sampling:
 def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.ndarray) -> Signal:
     sampling, ratio = _sampling(call), Fraction(scale).limit_denominator(1024)
     ragged = sampling.coordinates == "half_pixel_symmetric" and ratio.denominator > 1
-    if sampling.coordinates not in _STEADY_COORDINATES or ragged:
+    if sampling.coordinates not in _STEADY or ragged:
         raise NotStreamable(f"with {sampling.coordinates}, every position depends on the total length")
     if sampling.mode != "nearest" and not is_float(x.dtype):
         raise NotStreamable("there is no rule to interpolate integers along time")
-    length = step.strided(x, x.axis, ratio.denominator, counts)
+    length = step.timeline.strided(x.length, ratio.denominator, counts)
     if sampling.coordinates == "pytorch_half_pixel" and scale < 2:  # it treats a single result apart
         step.timeline.require_frames(length, 2)
-    weights: Any
-    taps, weights = _taps(sampling, scale, ratio)
+    taps, shares = _taps(sampling, scale, ratio)
     rows = np.arange(length.rate + ratio.numerator)
 
     def taps_of(rows: np.ndarray) -> np.ndarray:
@@ -99,25 +84,20 @@ def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.nda
 
     # Near the end a tap falls back on the last frame, which is no earlier than the result's own place.
     first = np.minimum(taps_of(rows).min(1), rows * ratio.denominator // ratio.numerator)
-    reach = Reach.of(rows, first, taps_of(rows).max(1), length, x.length, (length.least_delay, x.delay))
+    reach = Reach.of((rows, first, taps_of(rows).max(1)), length, x.length, (length.least_delay, x.delay))
     rows = np.arange(length.rate) - reach.delay
-    at, weights = (
-        step.clock.index * x.length.rate + taps_of(rows).astype(np.int32),
-        weights[rows % ratio.numerator],
-    )
+    at = step.clock.index * x.length.rate + taps_of(rows).astype(np.int32)
+    weights: Array = shares[rows % ratio.numerator]
     nearest = jnp.clip(at, 0, step.end(x.length) - 1)
     if sampling.exclude_outside:
         weights = jnp.where(at == nearest, weights, 0)
         weights /= jnp.where((total := weights.sum(1, keepdims=True)) == 0, 1, total)
-    span = reach.span(x.length)
-    span = replace(span, count=x.length.rate - x.delay + span.delay)
+    span = Span(x.length, reach.back, x.length.rate - x.delay + reach.back)
     terms = [as_stored(step.pick(x, span, column)) for column in nearest.T]
     y, axes = terms[0]
     if sampling.mode != "nearest":
-        y = sum(
-            term * spread(weight, axes[x.axis], x.ndim)
-            for (term, _), weight in zip(terms, weights.T, strict=True)
-        )
+        columns = (spread(column, axes[x.axis], x.ndim) for column in weights.T)
+        y = reduce(jnp.add, (term * column for (term, _), column in zip(terms, columns, strict=True)))
     return step.signal(permuted(y.astype(x.dtype), axes), x.axis, length, reach.delay)
 
 
@@ -133,9 +113,8 @@ def _taps(sampling: Sampling, scale: float, ratio: Fraction) -> tuple[np.ndarray
         return taps[0][:, None], np.ones((period, 1), np.float32)
     taps, weights = sampling.taps(positions[:period].astype(float) + margin, 3 * margin, scale)
     heaviest = np.take_along_axis(taps, np.abs(weights).argmax(1)[:, None], 1)
-    return np.where(np.abs(weights) > 1e-6, taps, heaviest) - margin, weights.astype(
-        np.float32
-    )  # no wait for 0
+    taps = np.where(np.abs(weights) > 1e-6, taps, heaviest)  # a tap with no weight must not add to the delay
+    return taps - margin, weights.astype(np.float32)
 
 
 def _indices(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
@@ -147,52 +126,45 @@ def _indices(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
     return np.moveaxis(content, axis, 0).reshape(len(rows), -1)
 
 
-def _extremes(step: Step, indices: Field, frames: Length) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _extremes(step: Step, indices: Field, frames: Length) -> Reads:
     """Rows of `indices` that stand for all of them, with the least and the greatest index in each."""
     (length,) = indices.lengths.values()
     items = int(np.prod(indices.shape)) // length.rate
     sample = _indices(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
     far = _indices(step, indices, _FAR_ROWS)
-    first, last = (Pattern.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
-    if (
-        first is None
-        or last is None
-        or np.any((far.min(1) != first.at(_FAR_ROWS)) | (far.max(1) != last.at(_FAR_ROWS)))
-    ):
+    first, last = (Periodic.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
+    if first is None or last is None:
         raise NotStreamable(_IRREGULAR)
-    rows = covering_rows(length, first, last)
-    return rows, first.at(rows), last.at(rows)
+    if np.any((far.min(1) != first.at(_FAR_ROWS)) | (far.max(1) != last.at(_FAR_ROWS))):
+        raise NotStreamable(_IRREGULAR)
+    return covering_reads(length, first, last)
 
 
 def _repeats_each_step(step: Step, indices: Field, frames: Length) -> bool:
     (length,) = indices.lengths.values()
     rows = _FAR_ROWS[0] + np.arange(length.rate + 64)
-    return bool(
-        np.all(_indices(step, indices, rows + length.rate) - _indices(step, indices, rows) == frames.rate)
-    )
+    advance = _indices(step, indices, rows + length.rate) - _indices(step, indices, rows)
+    return bool(np.all(advance == frames.rate))
 
 
 @rule(indexing.gather)
-def gather(step: Step, call: Call) -> Any:
+def gather(step: Step, call: Call) -> StreamValue:
     x, indices = call.args
     axis = normalise(call.get("axis"), len(x.shape))
     if not isinstance(x, Timed) or axis not in x.lengths:
         return None
     if not isinstance(indices, Timed) and indices.ndim <= 1 and np.prod(indices.shape) == 1:
-        start = sizes_of(step, indices)
+        start = step.sizes_of(indices)
         end = np.where(start == -1, 2**63 - 1, start + 1)
-        frame = op(step, call, slicing.slice_, x, as_sizes(step, start), as_sizes(step, end), axes=[axis])
+        frame = op(step, call, slicing.slice_, x, step.as_sizes(start), step.as_sizes(end), axes=[axis])
         return frame if indices.ndim else op(step, call, shape.squeeze, frame, axes=[axis])
     if not is_positional(indices) or len(indices.lengths) > 1:
         return None
     x = step.unmerged(x)
     ((own, length),) = indices.lengths.items()
-
-    def find_reach() -> tuple[Reach, bool]:
-        reach = Reach.of(*_extremes(step, indices, x.length), length, x.length, (length.least_delay, x.delay))
-        return reach, _repeats_each_step(step, indices, x.length)
-
-    reach, relative = step.recall("reach", find_reach)
+    reads = step.recall("reads", lambda: _extremes(step, indices, x.length))
+    reach = Reach.of(reads, length, x.length, (length.least_delay, x.delay))
+    relative = step.recall("relative", lambda: _repeats_each_step(step, indices, x.length))
     at = as_array(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
     span = reach.span(x.length)
     y = jnp.take(untagged(step.window(x, span)), at - step.start(span), axis, mode="clip")
@@ -200,43 +172,30 @@ def gather(step: Step, call: Call) -> Any:
 
 
 @rule(indexing.scatter_elements, indexing.scatter_nd)
-def overlap_add(step: Step, call: Call) -> Any:
+def overlap_add(step: Step, call: Call) -> StreamValue:
     """Adds each frame of the updates to the frames that its indices name."""
     x, indices, updates = call.args
     if not (isinstance(x, Timed) and isinstance(updates, Timed) and is_positional(indices)):
         return None
     by_element = call.op.function is indexing.scatter_elements
-    axis = normalise(call.get("axis"), x.ndim)
-    if (
-        call.get("reduction") != "add"
-        or list(x.lengths) != [axis]
-        or not (by_element or indices.shape[-1] == 1)
-    ):
+    axis = normalise(call.get("axis"), x.ndim) if by_element else 0
+    names_frames = list(x.lengths) == [axis] and (by_element or indices.shape[-1] == 1)
+    if call.get("reduction") != "add" or not names_frames:
         return None
     updates = step.unmerged(updates)
     if list(indices.lengths) != [updates.axis] or (by_element and updates.axis != axis):
         return None
     x, frames = x if is_positional(x) else step.unmerged(x), updates.length
     length = x.lengths[axis]
-    step.timeline.require(
-        indices.lengths[updates.axis].values == frames.values, "its inputs differ in length"
-    )
-
-    def find_reach() -> tuple[Reach, bool]:
-        return _scattered_reach(step, indices, updates, length, x.delays.get(axis)), _repeats_each_step(
-            step, indices, length
-        )
-
-    reach, relative = step.recall("reach", find_reach)
+    equal = indices.lengths[updates.axis].values == frames.values
+    step.timeline.require(equal, "its inputs differ in length")
+    reach = step.recall("reach", lambda: _scattered_reach(step, indices, updates, length, x.delays.get(axis)))
+    relative = step.recall("relative", lambda: _repeats_each_step(step, indices, length))
     span, results = reach.span(frames, relative=relative), Span.step(length, reach.delay)
     at = traced(as_array(step.read(indices, {updates.axis: span}))) - step.start(results)
     inside = (at >= 0) & (at < length.rate)
-    added = untagged(step.window(step.masked(updates), span))
-    added = jnp.where(
-        inside.reshape(*at.shape[: None if by_element else -1], *[1] * (0 if by_element else x.ndim - 1)),
-        added,
-        0,
-    )
+    by_update = inside if by_element else inside.reshape(*at.shape[:-1], *[1] * (x.ndim - 1))
+    added = jnp.where(by_update, untagged(step.window(step.masked(updates), span)), 0)
     (y,) = call(step.read(x, {axis: results}), jnp.where(inside, at, 0), added)
     return step.signal(y, axis, length, reach.delay)
 
@@ -249,4 +208,4 @@ def _scattered_reach(step: Step, indices: Field, updates: Signal, length: Length
         raise NotStreamable(_IRREGULAR)
     first, last = np.searchsorted(highest, results), np.searchsorted(lowest, results, "right") - 1
     delays = (length.least_delay if delay is None else delay, updates.delay)
-    return Reach.of(results, np.minimum(first, last), last, length, updates.length, delays)
+    return Reach.of((results, np.minimum(first, last), last), length, updates.length, delays)

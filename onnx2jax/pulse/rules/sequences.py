@@ -1,7 +1,6 @@
 """Sequences of tensors that have a time axis: how exporters spell `chunk`, `unbind` and `stack`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,23 +10,22 @@ from onnx2jax.core.values import is_static
 from onnx2jax.ops.tensor import indexing, sequences, shape
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Sizes, Stacked, Timed
+from onnx2jax.pulse.timed import Sizes, Stacked, StreamValue, Timed
 
 
-def stack(step: Step, call: Call, items: Sequence[Any], axis: int) -> Any:
-    return op(
-        step, call, shape.concat, *(op(step, call, shape.unsqueeze, x, axes=[axis]) for x in items), axis=axis
-    )
+def stack(step: Step, call: Call, items: Sequence[StreamValue], axis: int) -> StreamValue:
+    rows = [op(step, call, shape.unsqueeze, x, axes=[axis]) for x in items]
+    return op(step, call, shape.concat, *rows, axis=axis)
 
 
 @rule(sequences.sequence_construct)
-def construct(step: Step, call: Call) -> Any:
+def construct(step: Step, call: Call) -> StreamValue:
     return tuple(call.args)
 
 
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
-def by_position(step: Step, call: Call) -> Any:
-    """The operator does its work on the items' numbers."""
+def by_position(step: Step, call: Call) -> StreamValue:
+    """The operator runs on a sequence of the items' numbers, which says where each goes."""
     sequence, *rest = call.args
     added, rest = (rest[:1], rest[1:]) if call.op.function is sequences.sequence_insert else ([], rest)
     if not isinstance(sequence, tuple) or not all(x is None or is_static(x) for x in rest):
@@ -41,7 +39,7 @@ def by_position(step: Step, call: Call) -> Any:
 
 
 @rule(sequences.split_to_sequence)
-def split(step: Step, call: Call) -> Any:
+def split(step: Step, call: Call) -> StreamValue:
     x, sizes = call.args[0], call.given("split")
     axis = normalise(call.get("axis"), x.ndim)
     if not isinstance(x, Timed) or axis in x.lengths or isinstance(sizes, Sizes):
@@ -51,17 +49,13 @@ def split(step: Step, call: Call) -> Any:
 
 
 @rule(sequences.concat_from_sequence)
-def join(step: Step, call: Call) -> Any:
-    (items,), axis = call.args, call.get("axis")
+def join(step: Step, call: Call) -> StreamValue:
+    (items,), axis, stacks = call.args, call.get("axis"), call.get("new_axis")
     if not isinstance(items, Stacked):
-        return (
-            stack(step, call, items, axis)
-            if call.get("new_axis")
-            else op(step, call, shape.concat, *items, axis=axis)
-        )
+        return stack(step, call, items, axis) if stacks else op(step, call, shape.concat, *items, axis=axis)
     x = items.frames
-    axis = normalise(axis, x.ndim - (not call.get("new_axis")))
+    axis = normalise(axis, x.ndim if stacks else x.ndim - 1)
     y = op(step, call, shape.transpose, x, perm=[*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
-    if call.get("new_axis"):
+    if stacks:
         return y
     return op(step, call, shape.reshape, y, np.array([*y.shape[:axis], -1, *y.shape[axis + 2 :]]))

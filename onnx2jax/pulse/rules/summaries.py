@@ -1,13 +1,13 @@
 """Running totals, and frames at fixed places."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.axes import along, spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math.reductions import cum_prod, cum_sum
 from onnx2jax.pulse.dispatch import mixing
@@ -27,10 +27,10 @@ def cumulative(step: Step, call: Call, x: Signal) -> Signal:
     total = step.slot("total", jnp.full_like(within[last], monoid.neutral(within.dtype)))
     y = monoid.combine(total.value, within)
     total.value = monoid.combine(y[last], frames[last]) if call.get("exclusive") else y[last]
-    return step.signal(y.astype(x.dtype), x.axis, x.length, x.delay)
+    return step.signal(y.astype(jax.dtypes.canonicalize_dtype(x.dtype)), x.axis, x.length, x.delay)
 
 
-def _kept(step: Step, x: Signal, span: Span, wanted: Any, usable: Any) -> Any:
+def _kept(step: Step, x: Signal, span: Span, wanted: Array, usable: Array) -> Array:
     """State that takes the frames at the positions `wanted` whenever `usable`, and else holds still."""
     step.prime(x)
     frames = untagged(step.pick(x, span, wanted))
@@ -47,11 +47,8 @@ def first_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
         )
     step.timeline.require_frames(x.length, wanted.stop)
     at = np.array(wanted, np.int32)
-    return Running(
-        _kept(step, x, x.span, at, (at >= step.start(x.span))),
-        call.ctx.label,
-        (x, 0) if list(wanted) == [0] else None,
-    )
+    edge = (x, 0) if list(wanted) == [0] else None
+    return Running(_kept(step, x, x.span, at, at >= step.start(x.span)), call.ctx.label, edge)
 
 
 def last_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
@@ -60,8 +57,5 @@ def last_frames(step: Step, call: Call, x: Signal, wanted: range) -> Running:
     start, end = step.start(x.span), step.end(x.length)
     at = jnp.minimum(start + x.length.rate, end) + np.array(wanted, np.int32)
     span = Span(x.length, x.delay - wanted.start - 1, x.length.rate - wanted.start - 1)
-    return Running(
-        _kept(step, x, span, at, (start < end)[None]),
-        call.ctx.label,
-        (x, -1) if list(wanted) == [-1] else None,
-    )
+    edge = (x, -1) if list(wanted) == [-1] else None
+    return Running(_kept(step, x, span, at, (start < end)[None]), call.ctx.label, edge)

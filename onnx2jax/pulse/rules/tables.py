@@ -1,21 +1,34 @@
-"""Ends a stream before its positions leave a table."""
+"""Checks on indices: they must cover the sequence, and the stream ends before they leave a table."""
 
 import numpy as np
 
 from onnx2jax.core.call import Call
+from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.microsoft import attention as contrib
+from onnx2jax.ops.microsoft.low_bit import gather_block_quantized
 from onnx2jax.ops.nn import attention
 from onnx2jax.ops.tensor import indexing
 from onnx2jax.pulse.dispatch import before_frames
+from onnx2jax.pulse.refusals import BAKED
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Span, is_positional
+from onnx2jax.pulse.timed import Span, is_positional, time_axes
 
 _LONGEST_PROBE = 2**20
 
 
-@before_frames(indexing.gather, indexing.gather_elements)
+@before_frames(indexing.gather, gather_block_quantized)
 def gather(step: Step, call: Call) -> None:
-    _limit_to_table(step, call, call.given("indices"), call.args[0].shape[call.get("axis")])
+    axis = call.get("axis" if call.op.function is indexing.gather else "gather_axis")
+    _limit_to_table(step, call, call.given("indices"), call.args[0].shape[axis])
+
+
+@before_frames(indexing.gather_elements, indexing.scatter_elements)
+def by_element(step: Step, call: Call) -> None:
+    """These indices do not broadcast: with one item along time, they are for the first frame alone."""
+    x, indices = call.args[:2]
+    if time_axes(x).keys() - time_axes(indices).keys():
+        raise NotStreamable(BAKED)
+    _limit_to_table(step, call, indices, x.shape[call.get("axis")])
 
 
 @before_frames(attention.rotary_embedding, contrib.rotary_embedding)

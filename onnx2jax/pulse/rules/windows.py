@@ -1,41 +1,42 @@
 """Windows that slide along time, and their transposes, which overlap and add."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from onnx2jax.core.axes import spread
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import lowest
-from onnx2jax.core.tagged import as_stored, permuted, untagged
+from onnx2jax.core.tagged import Permutable, Tensor, as_stored, permuted, untagged
+from onnx2jax.core.values import Array
 from onnx2jax.core.windows import Window, split_padding
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import signal
 from onnx2jax.ops.microsoft.fused import fused_conv
 from onnx2jax.ops.nn import conv, pooling
-from onnx2jax.ops.nn.conv import transposed_window
 from onnx2jax.ops.quantised.conv import conv_integer, dequantised_conv, qlinear_conv
 from onnx2jax.ops.tensor import shape
 from onnx2jax.ops.vision import sampling
 from onnx2jax.pulse.dispatch import mixing
-from onnx2jax.pulse.sizes import dimension, fixed, sizes_of
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Signal, Span
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
 
+Padding = tuple[int, np.ndarray | int]  # the frames added before the sequence and, at each probe, after it
 _CONVOLUTIONS = (conv.conv, conv_integer, qlinear_conv, dequantised_conv, fused_conv)
 _POOLS = (pooling.max_pool, pooling.average_pool, pooling.lp_pool)
 
 
-def _window(call: Call, kernel: Any) -> Window:
+def _window(call: Call, kernel: Sequence[int]) -> Window:
     return Window.of(kernel, call.get("strides"), call.get("dilations"), call.get("pads"))
 
 
 def _spatial(x: Signal, first: int = 2) -> int:
-    if x.axis < first:
+    """Which of the spatial axes time is. They start at `first`, and with channels last they end one early."""
+    if not first <= x.axis < first + x.ndim - 2:
         raise NotStreamable("time is its channel axis, whose length is baked into it")
     return x.axis - first
 
@@ -46,22 +47,19 @@ def _with_pads(window: Window, index: int, pads: tuple[int, int]) -> list[int]:
     return [int(pair[side]) for side in (0, 1) for pair in pairs]
 
 
-def _run(call: Call, frames: Any, **attributes: Any) -> Any:
-    return propagate(
-        replace(call, args=[frames, *call.args[1:]], attributes={**call.attributes, **attributes})
-    )[0]
+def _run(call: Call, frames: Tensor, **changed: object) -> Permutable:
+    call = replace(call, args=[frames, *call.args[1:]], attributes={**call.attributes, **changed})
+    return propagate(call)[0]
 
 
-def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> tuple[int, Any]:
-    """The frames added before the sequence and, at each probe, after it."""
+def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> Padding:
     mode = call.get("auto_pad")
     if not mode.startswith("SAME"):
         return (0, 0) if mode == "VALID" else window.pads[index]
     frames, stride = x.length.values, window.strides[index]
     before, after = split_padding(np.maximum(-frames % stride + window.extents[index] - stride, 0), mode)
-    return fixed(
-        step, before, f"with auto_pad={mode} and a stride, the padding before the first frame"
-    ), after
+    what = f"with auto_pad={mode} and a stride, the padding before the first frame"
+    return step.timeline.fixed(before, what), after
 
 
 @mixing(*_CONVOLUTIONS, *_POOLS, margins=True)
@@ -73,15 +71,13 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     first = 1 if call.get("channels_last") else 2
     kernel = call.get("kernel_shape") if call.op.function in _POOLS else call.given("w").shape[2:]
     index, window = _spatial(x, first), _window(call, kernel)
-    if index >= len(kernel):
-        raise NotStreamable("time is its channel axis, whose length is baked into it")
     extent, stride = window.extents[index], window.strides[index]
     before, after = _padding(step, call, x, window, index)
     room = x.length.values + before + after - extent
     last = room // stride
     if call.get("ceil_mode"):
         last = np.minimum(-(-room // stride), (x.length.values + before - 1) // stride)
-    length = step.strided(x, x.axis, stride, last + 1)
+    length = step.timeline.strided(x.length, stride, last + 1)
     if np.any(before + after >= extent) or call.get("ceil_mode"):
         step.timeline.require_frames(x.length, 0)
     if call.op.function in _POOLS and stride > 1 and not call.get("ceil_mode"):
@@ -95,7 +91,7 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     return step.signal(y, x.axis, length, delay)
 
 
-def _outside(call: Call, x: Signal) -> Any:
+def _outside(call: Call, x: Signal) -> Array | None:
     if call.op.function is pooling.max_pool:
         return lowest(x.dtype)
     zero = call.given("x_zero")
@@ -103,8 +99,8 @@ def _outside(call: Call, x: Signal) -> Any:
 
 
 def _averaged_over_real_frames(
-    step: Step, call: Call, x: Signal, y: Any, window: Window, starts: Any, pads: tuple[int, Any]
-) -> Any:
+    step: Step, call: Call, x: Signal, y: Permutable, window: Window, starts: Array, pads: Padding
+) -> Permutable:
     """The operator has divided by all the frames of each window, as it saw no padding."""
     first, end, index = 0, step.end(x.length), x.axis - 2
     if call.get("count_include_pad"):
@@ -121,14 +117,14 @@ def stft(step: Step, call: Call, x: Signal) -> Signal | None:
     extent = call.get("frame_length") or (None if window is None else window.shape[0])
     if x.axis != 1 or extent is None:
         return None
-    length = step.strided(x, 1, hop, (x.length.values - extent) // hop + 1)
+    length = step.timeline.strided(x.length, hop, (x.length.values - extent) // hop + 1)
     frames, delay = step.slide(x, length, extent, hop)
     return step.signal(_run(call, frames), 1, length, delay)
 
 
 def _overlap(
     step: Step, x: Signal, length: Length, extent: int, stride: int, crop: int
-) -> tuple[Any, int, tuple[int, int]]:
+) -> tuple[Tensor, int, tuple[int, int]]:
     """The frames that add up to one step's results, their delay, and what to crop from the full sum."""
     step.timeline.require_frames(x.length, 0)
     ready = x.delay * stride + crop
@@ -145,7 +141,9 @@ def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
     if call.get("output_shape"):
         raise NotStreamable("its output_shape has the length baked in")
     index, window = _spatial(x), _window(call, call.given("w").shape[2:])
-    window = transposed_window(window, x.shape[2:], call.get("auto_pad"), call.get("output_padding"), None)
+    window = conv.transposed_window(
+        window, x.shape[2:], call.get("auto_pad"), call.get("output_padding"), None
+    )
     extent, stride, crops = window.extents[index], window.strides[index], window.pads[index]
     length = step.timeline.length((x.length.values - 1) * stride + extent - sum(crops))
     frames, delay, crops = _overlap(step, x, length, extent, stride, crops[0])
@@ -155,13 +153,12 @@ def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
 
 @mixing(sampling.col2im)
 def fold(step: Step, call: Call, x: Signal) -> Signal | None:
-    sizes = [dimension(step, size) for size in sizes_of(step, call.args[1])]
-    timed = [index for index, size in enumerate(sizes) if isinstance(size, Length)]
+    sizes = [step.timeline.dimension(size) for size in step.sizes_of(call.args[1])]
+    timed = [(index, size) for index, size in enumerate(sizes) if isinstance(size, Length)]
     if len(timed) != 1:
         raise NotStreamable("its image_shape has the length baked in")
-    (index,), window = timed, _window(call, call.get("block_shape"))
-    length, extent, stride = sizes[index], window.extents[index], window.strides[index]
-    assert isinstance(length, Length)
+    ((index, length),), window = timed, _window(call, call.get("block_shape"))
+    extent, stride = window.extents[index], window.strides[index]
     one_block = [extent if axis == index else size for axis, size in enumerate(sizes)]
     if x.axis != 2 or math.prod(np.delete(window.output_sizes(one_block), index)) != 1:
         raise NotStreamable("its blocks move along other axes than time")
@@ -178,16 +175,15 @@ def fold(step: Step, call: Call, x: Signal) -> Signal | None:
 def depth_to_space(step: Step, call: Call, x: Signal) -> Signal:
     _spatial(x)
     block = call.get("blocksize")
-    return step.signal(
-        _run(call, x.array), x.axis, step.timeline.length(x.length.values * block), x.delay * block
-    )
+    length = step.timeline.length(x.length.values * block)
+    return step.signal(_run(call, x.array), x.axis, length, x.delay * block)
 
 
 @mixing(shape.space_to_depth)
 def space_to_depth(step: Step, call: Call, x: Signal) -> Signal:
     _spatial(x)
     block = call.get("blocksize")
-    length = step.strided(x, x.axis, block, x.length.values // block)
+    length = step.timeline.strided(x.length, block, x.length.values // block)
     step.timeline.require(x.length.values % block == 0, "its blocks never divide the length of its input")
     frames, delay = step.slide(x, length, block, block)
     return step.signal(_run(call, frames), x.axis, length, delay)

@@ -22,8 +22,7 @@ def register_op(
 
     `elementwise` promises that the inputs broadcast together, and that each item of a result depends on one
     item of each, wherever it lies: a value for each channel must be an input, not an attribute. The
-    operator then streams, follows a padded axis and keeps its input's layout. It also runs on padding,
-    whose results are dropped; a slope that is not finite there makes gradients NaN.
+    operator then streams, follows a padded axis and keeps its input's layout.
 
     ```python
     @onnx2jax.register_op("Swish", domain="acme")

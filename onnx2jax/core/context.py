@@ -75,10 +75,11 @@ class Context:
         """Whether anything reads this output. For one that nothing reads, return None or leave it out."""
         return index < len(self.outputs) and bool(self.outputs[index])
 
-    def key(self) -> Array:
-        """This node's own random key. The operator must be registered with `random=True`."""
+    def key(self, seed: float | None) -> Key:
+        """This node's random key. A `seed` replaces its names, so nodes with one seed draw alike."""
         assert self.rng is not None
-        return jax.random.fold_in(self.rng, np.uint32(zlib.crc32("\0".join(self.outputs).encode())))
+        own = "\0".join(self.outputs).encode() if seed is None else np.float64(seed).tobytes()
+        return jax.random.fold_in(self.rng, np.uint32(zlib.crc32(own)))
 
     def content(self, value: object) -> np.ndarray:
         """An `AsIs` input as a NumPy array, for an operator that runs on the host if it has no bound."""

@@ -7,6 +7,8 @@ and layout need to know of most operators.
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from onnx2jax.core.axes import normalise, normalise_all
 from onnx2jax.core.call import Call
 from onnx2jax.core.values import rank_of
@@ -52,6 +54,8 @@ Labelling = Callable[[Call], Axes | None]
 def axes_of(call: Call) -> Axes | None:
     """None if this use of the operator keeps no axis."""
     if call.op.elementwise:
+        if any(np.size(call.attributes.get(parameter.name, 0)) > 1 for parameter in call.op.inputs):
+            return None  # an attribute in place of an input broadcasts too, and no rule would see it
         ranks = [rank_of(x) * call.op.broadcasts(index) for index, x in enumerate(call.args)]
         return Axes([range(max(ranks) - rank, max(ranks)) for rank in ranks], [range(max(ranks))])
     return None if isinstance(call.op.axes, str) else call.op.axes(call)

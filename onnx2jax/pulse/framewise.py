@@ -2,17 +2,19 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.core.call import Call
 from onnx2jax.core.labels import Axes
+from onnx2jax.core.registry import is_custom
 from onnx2jax.core.tagged import Tensor
 from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Uneven
-from onnx2jax.pulse.step import Step, as_array
+from onnx2jax.pulse.step import Step, as_array, select
 from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes, unwrapped
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
@@ -86,7 +88,7 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = Non
     lengths = [size for size in shape or () if isinstance(size, Length)]
     # Filling in margins commutes with anything that is done to each frame alike.
     alike = len(signals) == len(timed) and len({(x.margins, x.delay, x.length) for x in signals}) == 1
-    margins = signals[0].margins if alike and len(lengths) < 2 else None
+    margins = signals[0].margins if alike and len(lengths) < 2 and not is_custom(call.op) else None
     args = [step.as_signal(x) if isinstance(x, Signal) and not margins else x for x in call.args]
     shared = shared_axes(step, args, axes, shape or ())
     if margins and len(shared) > 1:
@@ -97,13 +99,25 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = Non
     ((label, time),) = shared.items()
     spans = {label: Span.step(time.length, time.least_delay, time.outer)}
     frames = [step.read(x, own) for x, own in zip(args, routes(args, axes, spans), strict=True)]
+    outputs = (
+        _on_real_frames(call, frames, axes.of_output(0).index(label), step.real(spans[label]))
+        if is_custom(call.op)
+        else _run(call, frames, spans, shape)
+    )
     facts = {"outer": time.outer, "margins": margins, "silent": margins.before if margins else 0}
     return [
         None
         if y is None or not call.ctx.wants(i)
         else step.signal(y, axes.of_output(i).index(label), time.length, time.least_delay, **facts)
-        for i, y in enumerate(_run(call, frames, spans, shape))
+        for i, y in enumerate(outputs)
     ]
+
+
+def _on_real_frames(call: Call, frames: Sequence[Any], axis: int, real: Array) -> list[Tensor]:
+    """A user's operator may be singular anywhere, so no value or derivative passes outside the sequence."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in frames if x is not None))
+    inputs = [x if x is None else select(real, axis, jnp.broadcast_to(untagged(x), shape), 1) for x in frames]
+    return [y if y is None else select(real, axis, y, 0) for y in call(*inputs)]
 
 
 def _run(

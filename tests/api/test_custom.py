@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import onnx2jax
@@ -70,6 +71,11 @@ def after_convolution(node, function, outputs="y"):
     return onnx2jax.compile(graph(f"c = Conv(x, w) {node}", f"c, {outputs}", **values))(normal(1, 3, 3, 3))
 
 
+def test_an_attribute_in_place_of_an_input_broadcasts_as_the_input_would():
+    c, y = after_convolution("y = local.F<gains=[1.0, 2.0, 3.0]>(c)", lambda x, gains: x * gains)
+    assert_close(y, c * jnp.array([1.0, 2.0, 3.0]))
+
+
 def test_a_result_that_lacks_the_shape_of_the_broadcast_is_refused():
     with pytest.raises(onnx2jax.InvalidInput, match="elementwise=True"):
         after_convolution("y, z = local.F(c, b)", lambda x, b: (x + b, -b), "y, z")
@@ -89,3 +95,16 @@ def test_any_other_operator_does_not_stream():
     onnx2jax.register_op("Relu")(lambda x: x - x.mean())
     with pytest.raises(onnx2jax.NotStreamable, match="say so in register_op"):
         onnx2jax.pulsify(onnx2jax.compile(streamable("y = Relu(x)")), axis="T", size=4)
+
+
+def test_an_operator_that_is_singular_at_the_filler_keeps_its_gradients():
+    onnx2jax.register_op("F", domain="local", elementwise=True)(lambda x, w: w / (x * (x - 1)))
+    x, keep, w = normal(1, 2, 9), np.arange(9) % 2 == 0, normal(2, 1)
+    streamed = onnx2jax.compile(graph("y = local.F(x, w)", x="float[1,2,T]", w=w))
+    proto = graph("k = Compress<axis=2>(x, keep) y = local.F(k, w)", x="float[1,2,9]", keep="bool[9]", w=w)
+    padded = onnx2jax.compile(proto, bounds={"k": 9})
+
+    slope = jax.grad(lambda model: onnx2jax.pulsify(model, axis="T", size=4).scan(x).sum())(streamed)
+    assert_close(slope.params["w"], (1 / (x * (x - 1))).sum((0, 2))[:, None])
+    slope = jax.jit(jax.grad(lambda model: model(x, keep).array.sum()))(padded)
+    assert_close(slope.params["w"], (1 / (x * (x - 1)))[..., keep].sum((0, 2))[:, None])

@@ -184,8 +184,12 @@ def test_printing_shows_rates_delays_and_state(stream):
         ("y = Reshape(x, to)", {"to": ints(2, 4)}, "baked in"),
         ("y = Add(x, table)", {"table": normal(4)}, "baked in"),
         ("y = Slice(x, v0, v8, v2)", {}, "baked in"),
-        ("y = ScatterElements<axis=1>(x, i, u)", {"i": ints([[0]]), "u": normal(1, 1, 1)}, "baked in"),
-        ("y = GatherElements<axis=1>(x, i)", {"i": ints([[0]])}, "baked in"),
+        (
+            "y = ScatterElements<axis=1>(x, i, u)",
+            {"i": ints([[0]]), "u": normal(1, 1, 1)},
+            "across the time axis",
+        ),
+        ("y = GatherElements<axis=1>(x, i)", {"i": ints([[0]])}, "across the time axis"),
         (
             """y = Loop(s2, yes, x) <body = step (int64 i, bool go, float[] h) => (bool more, float[] next) {
             noise = RandomNormal<shape=[1]>() next = Add(h, noise) more = Identity(go) }>""",

@@ -53,7 +53,7 @@ def decided(condition: Value) -> bool:
     return bool(value)
 
 
-def carriable(values: Sequence[Value]) -> list[Value]:
+def carriable(values: Sequence[Value]) -> list[Any]:
     """A subgraph's results in the form that `lax.cond` and `lax.scan` can hand on."""
     arrays = [traced(untagged(x)) for x in values]
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), arrays)  # none is weakly typed
@@ -66,7 +66,7 @@ def carriable_state(values: Sequence[Value]) -> list[Value]:
     return carriable(values)
 
 
-def whole(value: Tensor) -> Array:
+def trimmed(value: Tensor) -> Array:
     """An ordinary tensor from an iteration that ran by itself."""
     return value.trim() if isinstance(value, PaddedTensor) and value.is_concrete else untagged(value)
 
@@ -79,7 +79,7 @@ def layout_of(values: Sequence[Value]) -> object:
 
 def stacked(ctx: Context, rows: Sequence[Any], index: int) -> Array:
     """One scan output, from iterations that ran one by one."""
-    rows = [whole(row) for row in rows]
+    rows = [trimmed(row) for row in rows]
     if not all(map(is_static, rows)):
         rows = list(traced(tuple(rows)))
     if not any(isinstance(row, jax.core.Tracer | tuple) or row is None for row in rows):

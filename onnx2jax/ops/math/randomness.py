@@ -1,6 +1,5 @@
 """Random operators. They follow the standard's distributions, but not ONNX Runtime's stream of draws."""
 
-import zlib
 from collections.abc import Callable, Sequence
 
 import jax
@@ -21,13 +20,6 @@ _Seed = float | None
 _Type = np.dtype | int
 
 
-def _key(ctx: Context, seed: _Seed) -> Array:
-    """A `seed` takes the place of the node's name, so nodes with one seed draw alike."""
-    if seed is None:
-        return ctx.key()
-    return jax.random.fold_in(ctx.rng, np.uint32(zlib.crc32(np.float64(seed).tobytes())))
-
-
 def _float_types(dtype: _Type) -> tuple[np.dtype, np.dtype]:
     """The type to give, and the one to draw in: half types have too few values between 0 and 1."""
     given = available(jnp, dtype)
@@ -45,7 +37,7 @@ def _distribution(name: str, standard: _Function, scaled: _Function) -> _Functio
         ctx: Context, *, shape: Sequence[int], dtype: _Type = 1, seed: _Seed = None, **law: float
     ) -> Array:
         given, drawn = _float_types(dtype)
-        return scaled(standard(_key(ctx, seed), tuple(shape), drawn), **law).astype(given)
+        return scaled(standard(ctx.key(seed), tuple(shape), drawn), **law).astype(given)
 
     @op(f"{name}Like", random=True, axes=DRAWS)
     @forwards(to=scaled)
@@ -71,7 +63,7 @@ random_uniform_like = _distribution("RandomUniform", jax.random.uniform, _unifor
 
 @op("Bernoulli", since=15, random=True, axes=DRAWS)
 def bernoulli(ctx: Context, p: Array, *, dtype: int | None = None, seed: _Seed = None) -> Array:
-    drawn = jax.random.bernoulli(_key(ctx, seed), p.astype(_float_types(p.dtype)[1]))
+    drawn = jax.random.bernoulli(ctx.key(seed), p.astype(_float_types(p.dtype)[1]))
     return drawn.astype(available(jnp, dtype or p.dtype))
 
 
@@ -87,7 +79,7 @@ def multinomial(
     if logits.ndim != 2:
         raise InvalidInput("the input must have the shape [batch, classes]")
     rows = logits[:, None].astype(_float_types(logits.dtype)[1])
-    drawn = jax.random.categorical(_key(ctx, seed), rows, shape=(logits.shape[0], sample_size))
+    drawn = jax.random.categorical(ctx.key(seed), rows, shape=(logits.shape[0], sample_size))
     return drawn.astype(available(jnp, dtype))
 
 
@@ -112,7 +104,7 @@ def dropout(
         return dropout_at_inference(jnp, x)
     drawn = _float_types(x.dtype)[1]
     rate = jnp.where(traced(training_mode), 0.5 if ratio is None else ratio, 0).reshape(()).astype(drawn)
-    kept = jax.random.uniform(_key(ctx, seed), x.shape, drawn) >= rate
+    kept = jax.random.uniform(ctx.key(seed), x.shape, drawn) >= rate
     return [jnp.where(kept, x.astype(drawn) / (1 - rate), 0).astype(x.dtype), kept]
 
 

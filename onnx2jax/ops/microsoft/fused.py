@@ -88,7 +88,14 @@ def _pack_b(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatc
     return products.pack_matrix(xp, ctx, _arranged(xp, b, transB, transBatchB))
 
 
-@op("FusedMatMul", domain=MICROSOFT, axes=product_axes(), ignores=zero, learns=("a", "b"))
+@op(
+    "FusedMatMul",
+    domain=MICROSOFT,
+    axes=product_axes(),
+    ignores=zero,
+    learns=("a", "b"),
+    arithmetic="multiplies",
+)
 def fused_matmul(
     ctx: Context,
     a: Array,
@@ -104,7 +111,14 @@ def fused_matmul(
 alias("TransposeMatMul", fused_matmul, MICROSOFT)
 
 
-@op("FusedGemm", domain=MICROSOFT, axes=product_axes("c"), ignores=zero, learns=("a", "b", "c"))
+@op(
+    "FusedGemm",
+    domain=MICROSOFT,
+    axes=product_axes("c"),
+    ignores=zero,
+    learns=("a", "b", "c"),
+    arithmetic="multiplies",
+)
 @forwards(to=linalg.activated_gemm)
 def fused_gemm(
     ctx: Context,
@@ -122,7 +136,7 @@ def fused_gemm(
     return linalg.activated_gemm(ctx, a, b, c, activate, **scaling)
 
 
-@op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), learns=("w", "b"))
+@op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), learns=("w", "b"), arithmetic="multiplies")
 @forwards(to=conv.Geometry)
 def fused_conv(
     ctx: Context,

@@ -47,7 +47,7 @@ def _by_column(xp: Namespace, x: Array | None, *, N: int) -> Array | None:
 ByColumn = Annotated[Array, PackedBy(_by_column)]
 
 
-@op("MatMulNBits", domain=MICROSOFT, axes=across(-1), learns=("bias",))
+@op("MatMulNBits", domain=MICROSOFT, axes=across(-1), learns=("bias",), arithmetic="multiplies")
 def matmul_n_bits(
     ctx: Context,
     a: Array,

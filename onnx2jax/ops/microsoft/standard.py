@@ -94,7 +94,14 @@ def _pack_channels_last_kernel(
 _NhwcFilters = Annotated[Filters, PackedBy(_pack_channels_last_kernel)]
 
 
-@op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)}, axes=leading(1), learns=("w", "b"))
+@op(
+    "NhwcConv",
+    domain=MICROSOFT,
+    ranks={"x": at_least(3)},
+    axes=leading(1),
+    learns=("w", "b"),
+    arithmetic="multiplies",
+)
 @forwards(to=conv.Geometry)
 def nhwc_conv(ctx: Context, x: Array, w: _NhwcFilters, b: Array | None = None, **geometry: Any) -> Array:
     return channels_last(conv.conv(ctx, channels_first(x), w, b, **geometry))

@@ -91,7 +91,8 @@ def average_pool(ctx: Context, x: Permutable, *, count_include_pad: int = 0, **g
     geometry = PoolGeometry(**given)
     declared, window = geometry.declared(x), geometry.window(x)
     stored, axes = as_stored(x)
-    total, count = pool(ctx, stored, axes[2:], window, SUM), 1
+    total = pool(ctx, stored, axes[2:], window, SUM)
+    count: int | Array = 1
     for index, axis in enumerate(axes[2:]):
         before, after = declared.pads[index]
         first, end = (-before, stored.shape[axis] + after) if count_include_pad else (0, stored.shape[axis])

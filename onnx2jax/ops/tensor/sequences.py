@@ -15,7 +15,7 @@ from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, AsIs, Namespace, PreferStatic, Shaped, Static, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.control.common import whole
+from onnx2jax.ops.control.common import trimmed
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.tensor.indexing import checked
 from onnx2jax.ops.tensor.shape import Untagged, pieces
@@ -114,7 +114,7 @@ def sequence_map(
             history.count_trace()
             rest = (other[index] if isinstance(other, tuple) else other for other in others)
             rows.append(body(item, *rest, step=index))
-    return [tuple(whole(row[index]) for row in rows) for index in range(body.output_count)]
+    return [tuple(trimmed(row[index]) for row in rows) for index in range(body.output_count)]
 
 
 @op("Optional", axes=NO_TENSORS)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of
+from onnx2jax.core.registry import is_custom
 from onnx2jax.core.tagged import PaddedTensor, Tensor, untagged
 from onnx2jax.core.values import NeedsValue, Value, is_static, rank_of
 from onnx2jax.runtime.tags.padding import base, dims
@@ -72,7 +73,7 @@ def _operand(call: Call, axes: Axes, sizes: Mapping[Hashable, Dim], index: int, 
         ]
         x = base.matched(call, x, exact)
         x = base.stretched(call, x, _by_label(labels, x, sizes))
-    if op.elementwise and name in op.singular and not is_static(x):
+    if op.elementwise and (name in op.singular or is_custom(op)) and not (x is None or is_static(x)):
         # Broadcast first: the gradient of a smaller operand sums over the padding too.
         result = dims.broadcast_dims(*(sizes_of(y) for y in call.args if y is not None))
         x = sized(jnp.broadcast_to(untagged(base.with_padding(x)), list(map(padded_size, result))), result)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from onnx2jax.core.call import Call
 from onnx2jax.core.labels import Axes
 from onnx2jax.core.registry import is_custom
-from onnx2jax.core.tagged import Tensor
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Uneven
@@ -113,7 +113,7 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = Non
     ]
 
 
-def _on_real_frames(call: Call, frames: Sequence[Any], axis: int, real: Array) -> list[Tensor]:
+def _on_real_frames(call: Call, frames: Sequence[Any], axis: int, real: Array) -> list[Any]:
     """A user's operator may be singular anywhere, so no value or derivative passes outside the sequence."""
     shape = jnp.broadcast_shapes(*(x.shape for x in frames if x is not None))
     inputs = [x if x is None else select(real, axis, jnp.broadcast_to(untagged(x), shape), 1) for x in frames]

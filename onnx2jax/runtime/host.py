@@ -16,7 +16,8 @@ from onnx2jax.errors import NotStatic
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
-from onnx2jax.runtime.stages import Known, Progress, Stages, can_be_known, together
+from onnx2jax.runtime.known import Known, can_be_known
+from onnx2jax.runtime.stages import Progress, Stages, together
 
 _HOST_ONLY = "XLA cannot hold"
 _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program

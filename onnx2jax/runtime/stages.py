@@ -7,9 +7,8 @@ so a new value never meets an old program.
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,28 +16,10 @@ import numpy as np
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Wide, untagged
-from onnx2jax.core.values import Key, Role, Value, Weights, is_host_only, is_static, is_tracer, traced
+from onnx2jax.core.values import Key, Value, Weights, is_host_only, traced
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
-
-# A larger input is data: what a shape needs of it is computed on the device, in a stage of its own.
-_LARGEST_HOSTED_INPUT = 2**16
-
-
-class Known(dict[str, np.ndarray]):
-    """Static values by name, hashed by content so that they can be part of a stage's cache key."""
-
-    def _content(self) -> tuple[object, ...]:
-        return tuple(
-            (name, x.dtype, x.shape, tuple(x.flat) if x.dtype.kind in "OT" else x.tobytes())
-            for name, x in self.items()
-        )
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(self._content())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Known) and self._content() == other._content()
+from onnx2jax.runtime.known import Known, can_be_known, hosted_values
 
 
 @jax.tree_util.register_static
@@ -66,20 +47,8 @@ class Stages:
         self.stage = jax.jit(self._trace, static_argnums=(0, 1))
         self._parts: dict[Graph | str, Stages] = {}
 
-    def hosted(self, inputs: Mapping[str, object]) -> Known:
-        """What shapes and branches need of concrete inputs, worked out in NumPy before any tracing."""
-        if not self.static.hosted:
-            return Known()
-        prelude = self.static.prelude
-        values = {name: _as_hosted(inputs[name]) for name in prelude.inputs}
-        values |= {name: self.constants[name] for name in prelude.captures}
-        interpreter = Interpreter(self.settings, self.static.required)
-        for node in prelude.nodes:
-            if all(_is_readable(node, index, values) for index in range(len(node.inputs))):
-                with suppress(Blocked):
-                    values |= interpreter.apply(node, values)
-        found = {name: values.get(name) for name in self.static.hosted}
-        return Known({name: np.array(x) for name, x in found.items() if can_be_known(x)})
+    def hosted(self, inputs: Mapping[str, Value]) -> Known:
+        return hosted_values(self.static, self.constants, self.settings, inputs)
 
     def part(self, key: Graph | str, make: Callable[[], Graph]) -> "Stages":
         """The stages of a subgraph, or of the nodes behind one value."""
@@ -133,23 +102,3 @@ def _returnable(value: Value) -> Value:
     if isinstance(value, PaddedTensor):
         return value.cleared()
     return value if isinstance(value, Wide) else traced(untagged(value))
-
-
-def can_be_known(value: object) -> TypeGuard[np.ndarray]:
-    return is_static(value) and not is_host_only(value)
-
-
-def _as_hosted(value: object) -> object:
-    if isinstance(value, jax.Array) and (is_tracer(value) or not value.is_fully_addressable):
-        return value
-    if not (isinstance(value, jax.Array) or can_be_known(value)):
-        return value
-    small = value.size <= _LARGEST_HOSTED_INPUT
-    return np.asarray(value) if small else jax.ShapeDtypeStruct(value.shape, value.dtype)
-
-
-def _is_readable(node: Node, index: int, values: Mapping[str, object]) -> bool:
-    name = node.inputs[index]
-    if name and node.op.parameter(index).role is Role.SHAPED:
-        return hasattr(values.get(name), "shape") and not isinstance(values[name], PaddedTensor)
-    return not name or is_static(values.get(name))

@@ -1,6 +1,7 @@
 """The static values that a stage is traced with, and that so belong to its cache key."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TypeGuard
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from onnx2jax.core.context import Settings
 from onnx2jax.core.graph import Node
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import Role, Value, is_host_only, is_static, is_tracer
+from onnx2jax.core.values import Role, is_host_only, is_static, is_tracer
 from onnx2jax.passes.analysis.static import StaticFacts
 from onnx2jax.runtime.interpreter import Blocked, Interpreter
 
@@ -54,7 +55,7 @@ def _is_readable(node: Node, index: int, values: Mapping[str, object]) -> bool:
 
 
 def hosted_values(
-    static: StaticFacts, constants: Mapping[str, np.ndarray], settings: Settings, inputs: Mapping[str, Value]
+    static: StaticFacts, constants: Mapping[str, np.ndarray], settings: Settings, inputs: Mapping[str, object]
 ) -> Known:
     """What shapes and branches need of concrete inputs, worked out in NumPy before any tracing."""
     if not static.hosted:

@@ -47,7 +47,7 @@ class Stages:
         self.stage = jax.jit(self._trace, static_argnums=(0, 1))
         self._parts: dict[Graph | str, Stages] = {}
 
-    def hosted(self, inputs: Mapping[str, Value]) -> Known:
+    def hosted(self, inputs: Mapping[str, object]) -> Known:
         return hosted_values(self.static, self.constants, self.settings, inputs)
 
     def part(self, key: Graph | str, make: Callable[[], Graph]) -> "Stages":

@@ -20,6 +20,7 @@ from onnx2jax.core.spec import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.pulse import Stream
 from onnx2jax.pulse.ports import Fact
+from onnx2jax.pulse.timed import resized
 
 _LEAST_SIZE = 256
 _STEPS_PER_BLOCK = 32
@@ -82,7 +83,7 @@ def _signal(name: str, source: object, fact: Fact) -> tuple[int, Iterator[np.nda
     """The number of an input's blocks, and the blocks."""
     assert fact.axis is not None and fact.size is not None
     frames = fact.size * _STEPS_PER_BLOCK
-    spec = Spec(fact.dtype, (*fact.shape[: fact.axis], "time", *fact.shape[fact.axis + 1 :]))
+    spec = Spec(fact.dtype, resized(fact.shape, fact.axis, "time"))
     if isinstance(source, Recording):
         return -(-source.frames // frames), source.blocks(spec, fact.axis, frames)
     given = source if isinstance(source, Path) else convert(name, Spec(fact.dtype, None), source)

@@ -99,7 +99,7 @@ def _edge(call: Call, y: Tensor) -> tuple[Signal, int] | None:
 
 def _along_time(step: Step, call: Call) -> object:
     """Frame by frame if the operator keeps the time axes; else by its rule; else by its traits."""
-    function, monoid, x = call.op.function, call.op.monoid, call.args[0]
+    function, monoid, x = call.op.function, call.op.monoid, next(iter(call.args), None)
     if function is shape.identity:
         return x
     if isinstance(x, Sizes) and call.op.parameter(0).name in call.op.moves:

@@ -181,6 +181,7 @@ def checked(name: str, fact: Fact, value: object, frames: int | None = None) -> 
     wanted = own if frames is None else fact.shape_with(frames)
     if x.shape != wanted:
         short, other = "Pad a short chunk and give valid=, or use open().", "dims= sets symbolic dimensions."
-        problem = f"input {name!r} must be {Spec(fact.dtype, wanted)}, but has shape {list(x.shape)}"
+        spec = Spec(fact.dtype, wanted if has_time else resized(fact.shape, fact.axis, frames))
+        problem = f"input {name!r} must be {spec}, but has shape {list(x.shape)}"
         raise InvalidInput(f"{problem}. {short if x.shape == own else other}")
     return narrowed(x) if is_static(x) else x

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias, TypeGuard
+from typing import Any, ClassVar, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from onnx2jax.core.registry import Operator
 from onnx2jax.core.tagged import Tagged, Tensor, untagged
 from onnx2jax.core.values import Array, Value
 from onnx2jax.pulse.timeline import Length
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,5 +199,5 @@ def is_positional(value: object) -> TypeGuard[Field]:
     return isinstance(value, Field) and not value.delays
 
 
-def resized(shape: Sequence[int], axis: int | None, size: int) -> tuple[int, ...]:
+def resized(shape: Sequence[int], axis: int | None, size: T) -> tuple[int | T, ...]:
     return tuple(size if index == axis else own for index, own in enumerate(shape))

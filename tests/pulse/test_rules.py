@@ -264,6 +264,12 @@ LOOPS = [
         0,
         w=normal(2, 2),
     ),
+    case(
+        "loop with no inputs",
+        """y = Loop("", "") <body = step (int64 i, bool go) => (bool more, float[1,2,T] out) {
+         more = Less(i, s1) out = Neg(x) }>""",
+        0,
+    ),
     case("running totals of int64", "i = Cast<to=7>(x) c = CumSum(i, s2) y = ReduceSum(c)", 0),
     case(
         "loop of layers",

@@ -245,6 +245,7 @@ def test_a_length_that_the_model_rejects_raises_or_gives_nan():
         (lambda s: s.step(s.init(H), normal(1, 2, 4), valid=5), "from 0 to 4"),
         (lambda s: s.step(normal(1, 2, 4), s.init(H)), "state"),
         (lambda s: s.open(H).push(normal(2, 2, 4)), "dims="),
+        (lambda s: s.open(H).push(normal(2, 9)), r"must be float32\[1, 2, \?\]"),
     ],
 )
 def test_misuse_says_what_to_do(stream, misuse, message):

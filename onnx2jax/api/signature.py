@@ -88,7 +88,8 @@ def as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # a torch tensor; NumPy takes neither its gradient nor its bfloat16
         value = value.detach()
         value = value.float() if "bfloat16" in str(value.dtype) else value
-    if isinstance(value, jax.Array) or hasattr(value, "__jax_array__") or _holds_tracers(value):
+    holds_tracers = isinstance(value, list | tuple) and any(map(is_tracer, jax.tree.leaves(value)))
+    if isinstance(value, jax.Array) or hasattr(value, "__jax_array__") or holds_tracers:
         return jnp.asarray(value)
     array = np.asarray(value)
     if array.dtype.kind not in "OSU":
@@ -97,10 +98,6 @@ def as_array(value: Any) -> Array:
         raise TypeError(f"got {type(value).__name__}")
     texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
     return np.array(texts, TEXT).reshape(array.shape)
-
-
-def _holds_tracers(value: object) -> bool:
-    return isinstance(value, list | tuple) and any(map(is_tracer, jax.tree.leaves(value)))
 
 
 def _expected(specs: Specs) -> str:

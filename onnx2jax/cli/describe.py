@@ -93,7 +93,7 @@ def _has_computed_size(node: Node, origins: Mapping[str, Origin]) -> bool:
         return stacks and Role.PREFER_STATIC in computed
     if any(parameter.role is Role.PREFER_STATIC for parameter in node.op.inputs):  # Range, Slice
         return Role.PREFER_STATIC in computed
-    return any(origin & (Origin.DATA | Origin.INPUT) for _, origin in inputs)
+    return any(origin.is_computed for _, origin in inputs)
 
 
 def _makes_text(node: Node) -> bool:

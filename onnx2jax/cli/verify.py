@@ -81,10 +81,8 @@ def _first_difference(
     """Runs both again, with every tensor of the main graph that leads to a wrong output as an output."""
     loaded = program_of(model).loaded
     kinds = {name: node.op_type for node in loaded.skeleton.proto.graph.node for name in node.output if name}
-    needed = loaded.graph.ancestors(wrong)
-    nodes = [node for node in loaded.graph.nodes if node in needed]
-    read = {*wrong, *(name for node in nodes for name in node.reads)}
-    names = [name for node in nodes for name in node.outputs if name in kinds and name in read]
+    part = loaded.graph.behind(wrong)
+    names = [name for node in part.nodes for name in node.outputs if name in kinds and name in part.readers]
     probe = compile(path, outputs=names, precision=program_of(model).settings.precision)
     usable = program_of(probe).inputs | program_of(probe).optional_inputs
     got = probe.run({name: x for name, x in feeds.items() if name in usable}, rng=rng)

@@ -258,10 +258,8 @@ def _stretch(attributes: Mapping[str, object]) -> int:
 
 def _literal(value: object) -> np.ndarray:
     """An attribute that stands in for a tensor input."""
-    items = value if isinstance(value, list) else [value]
-    return (
-        np.array(value, np.float32) if any(isinstance(x, float) for x in items) else values.sizes_array(value)
-    )
+    has_floats = any(isinstance(x, float) for x in (value if isinstance(value, list) else [value]))
+    return np.array(value, np.float32) if has_floats else values.sizes_array(value)
 
 
 def _is_half_tensor(value: object) -> TypeGuard[Tensor]:

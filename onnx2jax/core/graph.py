@@ -124,6 +124,11 @@ class Graph:
                     pending += (name for graph in node.subgraphs.values() for name in graph.outputs)
         return found
 
+    def behind(self, names: Sequence[str]) -> "Graph":
+        """The nodes that compute `names`, unchanged, as a graph that captures all that they read."""
+        needed = self.ancestors(names)
+        return Graph((), tuple(node for node in self.nodes if node in needed), tuple(names))
+
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return Graph(self.inputs, tuple(nodes), self.outputs)
 

@@ -19,8 +19,10 @@ from onnx2jax.errors import NotStatic
 
 
 @dataclass(frozen=True, eq=False)
-class Tagged:
-    array: Array
+class Holder:
+    """Has the shape and the type of the tensor that it holds."""
+
+    array: "Tensor"
 
     @property
     def dtype(self) -> np.dtype:
@@ -33,6 +35,11 @@ class Tagged:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Tagged(Holder):
+    array: Array
 
     def plain(self) -> Array:
         """The ordinary tensor that this stands for."""

@@ -62,7 +62,7 @@ class Traits:
         grows: From the inputs and attributes, the shape of a result that can dwarf its inputs.
         upcast: float16 and bfloat16 inputs arrive as float32, and float32 results go back.
         host: Runs in NumPy, outside the compiled program.
-        random: Draws on `ctx.key()`, so it never folds.
+        random: Draws on `ctx.key`, so it never folds.
         bounded: The size of its result, or its trip count, can be limited with `bounds=`.
         pads: Its result is padded even with no bound.
         ranks: By input, the rank that it must have, or `at_least(rank)`.

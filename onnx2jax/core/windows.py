@@ -75,17 +75,12 @@ class Window:
         counts = self.output_sizes([x.shape[axis] for axis in axes])
         x = self.padded(x, axes, fill)
         for position in itertools.product(*map(range, self.kernel)):
-            yield self.tap(x, axes, position, counts)
-
-    def tap(
-        self, padded: Array, axes: Sequence[int], position: Sequence[int], counts: Sequence[int]
-    ) -> Array:
-        starts, stops, steps = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
-        by_axis = zip(axes, position, self.dilations, self.strides, counts, strict=True)
-        for axis, offset, gap, stride, count in by_axis:
-            starts[axis], steps[axis] = offset * gap, stride
-            stops[axis] = starts[axis] + (count - 1) * stride + 1
-        return jax.lax.slice(padded, starts, stops, steps)
+            starts, stops, steps = [0] * x.ndim, list(x.shape), [1] * x.ndim
+            by_axis = zip(axes, position, self.dilations, self.strides, counts, strict=True)
+            for axis, offset, gap, stride, count in by_axis:
+                starts[axis], steps[axis] = offset * gap, stride
+                stops[axis] = starts[axis] + (count - 1) * stride + 1
+            yield jax.lax.slice(x, starts, stops, steps)
 
 
 def split_padding(total: Any, auto_pad: str) -> tuple[Any, Any]:

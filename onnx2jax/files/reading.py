@@ -87,8 +87,7 @@ def _read_path(path: Path) -> tuple[onnx.ModelProto, Lifted]:
 
 def _read_stream(stream: IO[bytes]) -> bytes:
     try:
-        empty = stream.read(0)
-        if not isinstance(empty, str):
+        if not isinstance(stream.read(0), str):
             return stream.read()
     except (OSError, ValueError) as error:
         raise InvalidModel(f"cannot read the open file: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 
 from onnx2jax.core.registry import Operator
-from onnx2jax.core.tagged import Tagged, Tensor, untagged
+from onnx2jax.core.tagged import Holder, Tagged, Tensor, untagged
 from onnx2jax.core.values import Array, Value
 from onnx2jax.pulse.timeline import Length
 
@@ -53,25 +53,6 @@ class Margins:
     before: int
     inner: Length
     after: int
-
-
-@dataclass(frozen=True, eq=False)
-class Holder:
-    """Has the shape and the type of the tensor that it holds."""
-
-    array: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.array.ndim
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.array.dtype
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,8 @@ class _Run:
             if pending := progress.pending:
                 pending = self._resolve(progress)
                 self.values = {name: x for name, x in self.values.items() if name in progress.live}
-        return [self._output(name) for name in self.stages.graph.outputs]
+        outputs = ((name, self._find(name, self.values, self.known)) for name in self.stages.graph.outputs)
+        return [self._trimmed(name, None) if isinstance(y, Uncut) else y for name, y in outputs]
 
     @cached_property
     def _is_staged_out(self) -> bool:
@@ -62,10 +63,6 @@ class _Run:
 
     def _find(self, name: str, *first: Mapping[str, Any]) -> Value:
         return next(table[name] for table in (*first, self.weights, self.stages.constants) if name in table)
-
-    def _output(self, name: str) -> Value:
-        value = self._find(name, self.values, self.known)
-        return self._trimmed(name, None) if isinstance(value, Uncut) else value
 
     def _resolve(self, progress: Progress) -> tuple[Node, ...]:
         """Clears a stage's obstacles on the host, and returns the nodes that are left."""
@@ -125,11 +122,10 @@ class _Run:
         interpreter = Interpreter(stages.settings, stages.static.required, self.rng, self._drive)
         while True:
             current = together(self.values, self.known)
+            read = {name: self._find(name, current) for name in node.reads}
             try:
                 with onnx_semantics(stages.settings):
-                    outputs = interpreter.apply(
-                        node, {name: self._find(name, current) for name in node.reads}
-                    )
+                    outputs = interpreter.apply(node, read)
                 break
             except Blocked as blocked:
                 if blocked.wanted is None:

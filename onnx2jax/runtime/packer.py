@@ -1,7 +1,7 @@
 """Runs the packing graph: from a model's params and buffers to the arguments of its program."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ class Packer:
                 self._from_buffers[key] = self._on_host(fixed, {}, place)
         packed = {name: to_device(params[name]) for name in self._graph.outputs if name in params}
         wanted = [name for name in self._graph.outputs if name in self._trained and name not in params]
-        graph = self._part(wanted)
+        graph = self._graph.behind(wanted)
         sources = {name: params[name] for name in graph.captures if name in params}
         if all(map(_is_on_one_cpu, sources.values())):
             packed |= self._on_host(wanted, sources, placement_of(sources.values()))
@@ -49,13 +49,9 @@ class Packer:
             packed |= self._traced(tuple(wanted), jax.tree.map(to_device, sources | buffers))
         return packed | self._from_buffers[key]
 
-    def _part(self, outputs: Sequence[str]) -> Graph:
-        needed = self._graph.ancestors(outputs)
-        return Graph((), tuple(node for node in self._graph.nodes if node in needed), tuple(outputs))
-
     def _on_host(self, outputs: list[str], params: Weights, place: Sharding | None) -> dict[str, object]:
         """NumPy needs no compilation, and one weight at a time keeps the peak memory low."""
-        graph = self._part(outputs)
+        graph = self._graph.behind(outputs)
         values: dict[str, object] = {**self._constants, **self._buffers}
         values |= {name: np.asarray(x) for name, x in params.items()}
         packed = {name: to_device(values[name], place) for name in outputs if name in values}
@@ -76,7 +72,7 @@ class Packer:
     def _trace(self, outputs: tuple[str, ...], sources: Weights) -> Weights:
         interpreter, values = Interpreter(self._settings), {**self._constants, **sources}
         with onnx_semantics(self._settings):
-            for node in self._part(outputs).nodes:
+            for node in self._graph.behind(outputs).nodes:
                 values |= _results(interpreter, node, values)
         return {name: jax.tree.map(traced, values[name]) for name in outputs}
 

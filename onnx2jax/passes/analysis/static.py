@@ -61,10 +61,8 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
         if node not in inner and not required.isdisjoint(node.outputs):
             frontier.update(content_inputs(node))
     kept = tuple(name for name in hosted if name in frontier)
-    needed = graph.ancestors(kept)
-    nodes = tuple(node for node in graph.nodes if node in needed)
-    read = {*kept, *(name for node in nodes for name in node.reads)}
-    prelude = Graph(tuple(name for name in graph.inputs if name in read), nodes, kept)
+    part = graph.behind(kept)
+    prelude = Graph(tuple(name for name in graph.inputs if name in part.captures), part.nodes, kept)
     return StaticFacts(origins, frozenset(required), kept, prelude)
 
 

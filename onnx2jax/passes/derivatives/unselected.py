@@ -96,13 +96,11 @@ class _Rewriter:
                 pending += (node.inputs[index] for index in _operands(node))
         arm, tainted = [], set[str]()
         for node in (nodes[position] for position in sorted(found)):
-            if has_nan or self._is_singular(node) or not tainted.isdisjoint(node.inputs):
+            is_singular = any(node.input(name) in self.varying for name in node.op.singular)
+            if has_nan or is_singular or not tainted.isdisjoint(node.inputs):
                 arm.append(node)
                 tainted.update(node.outputs)
         return arm
-
-    def _is_singular(self, node: Node) -> bool:
-        return any(node.input(name) in self.varying for name in node.op.singular)
 
     def _copies(
         self, arm: list[Node], condition: str, when: bool, tag: str, names: dict[str, str]

@@ -53,7 +53,7 @@ def _band(
     why = f"max_context bounds the history of {call.ctx.label}"
     if step.max_context is not None and step.timeline.longest is not None:
         step.timeline.limit(keys, step.max_context, why)
-    reach, relative, bounded = step.recall("band", Mask(step, weights, axes[0], axes[1], delays, sees).reach)
+    reach, relative, bounded = step.recall("band", Mask(step, weights, axes, delays, sees).reach)
     if bounded and step.max_context is not None:
         step.timeline.limit(keys, step.max_context, why)
     step.widest = max(step.widest, int(np.prod(weights.shape)) * reach.count // keys.rate)

@@ -37,9 +37,7 @@ def pad(step: Step, call: Call) -> StreamValue:
     others = [0 if axis in x.lengths else step.timeline.fixed(width, "its padding") for axis, width in sides]
     if any(others):
         x = on_other_axes(step, call, x, None, *call.args[2:], pads=others)
-    value = (
-        untagged(value) if hasattr(value, "shape") else np.array(value or 0)
-    )  # an attribute, in old opsets
+    value = untagged(value) if hasattr(value, "shape") else np.array(value or 0)  # once an attribute
     fill = value.reshape(()) if value.size else np.array(0)
     for index, axis in enumerate(axes):
         if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):

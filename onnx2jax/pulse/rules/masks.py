@@ -4,7 +4,7 @@ Whatever follows from positions is worked out exactly, and data is taken to be o
 So it does not matter how an exporter spelled the mask.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -20,7 +20,6 @@ from onnx2jax.ops.math.randomness import dropout, dropout_at_inference, dropout_
 from onnx2jax.pulse.rules.reach import Periodic, Reach, covering_reads
 from onnx2jax.pulse.step import Contents, Step
 from onnx2jax.pulse.timed import Field, Span, Spans, StreamTensor
-from onnx2jax.pulse.timeline import Length
 
 HIDDEN = -1000  # a score this low has no weight in float32 or float64
 
@@ -129,24 +128,18 @@ class _Probe:
         return np.broadcast_to(anywhere, (self.queries.count, self.keys.count))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mask:
-    """`weights` has a query axis and a key axis. `sees` tells from its bounds where a key counts."""
+    """`weights` has queries and keys along its `axes`. `sees` tells from its bounds where a key counts."""
 
     step: Step
     weights: Field
-    query_axis: int
-    key_axis: int
+    axes: Sequence[int]
     delays: tuple[int, int]
     sees: Sees
 
-    @property
-    def queries(self) -> Length:
-        return self.weights.lengths[self.query_axis]
-
-    @property
-    def keys(self) -> Length:
-        return self.weights.lengths[self.key_axis]
+    def __post_init__(self) -> None:
+        self.queries, self.keys = (self.weights.lengths[axis] for axis in self.axes)
 
     def reach(self) -> tuple[Reach, bool, bool]:
         """The band; whether it is the same in every step; and whether only `max_context` bounds it."""
@@ -199,7 +192,7 @@ class Mask:
     def _ends(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The first and last key that counts for each query, and all that came from positions."""
         probe = _Probe(self.step, Span.over(self.queries, rows), Span.over(self.keys, columns))
-        spans = {self.query_axis: probe.queries, self.key_axis: probe.keys}
+        spans = dict(zip(self.axes, (probe.queries, probe.keys), strict=True))
         with np.errstate(all="ignore"):
             seen = probe.table(self.sees(*probe.bounds(self.weights, spans)), self.weights, spans)
         own = np.minimum(self._keys_for(rows) - columns[0], len(columns) - 1)

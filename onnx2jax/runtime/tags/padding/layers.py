@@ -28,9 +28,8 @@ def _arg_extreme(call: Call) -> list[Value]:
     (y,), length = generic.follow(call), sizes_of(call.args[0])[call.get("axis")]
     if not isinstance(length, Size):
         return [y]
-    inside = jnp.minimum(
-        base.with_padding(y), length.value - 1
-    )  # the padding can tie with the last real item
+    # The padding can tie with the last real item.
+    inside = jnp.minimum(base.with_padding(y), length.value - 1)
     return [sized(base.require_at_run_time(call, inside, length.value > 0, "the axis is empty"), sizes_of(y))]
 
 

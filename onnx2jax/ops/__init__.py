@@ -1,4 +1,4 @@
-"""Operators, one module per family. They know arrays, never nodes or graphs."""
+"""Operators, in a folder for each family. They know arrays, never nodes or graphs."""
 
 import importlib
 import pkgutil

@@ -18,10 +18,14 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 from onnx2jax.ops.tensor.indexing import checked
 
+# The fused forms of these operators have the same traits.
+MATMUL_TRAITS = {"axes": product_axes(), "ignores": zero, "arithmetic": "multiplies", "learns": ("a", "b")}
+GEMM_TRAITS = MATMUL_TRAITS | {"axes": product_axes("c"), "learns": ("a", "b", "c")}
+
 PackedFactor = Annotated[Array, PackedBy(products.pack_matrix)]
 
 
-@op("MatMul", axes=product_axes(), ignores=zero, arithmetic="multiplies", learns=("a", "b"))
+@op("MatMul", **MATMUL_TRAITS)
 def matmul(ctx: Context, a: Array, b: PackedFactor) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
     return products.dense(ctx, a, b)
@@ -55,7 +59,7 @@ def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0)
 GemmFactor = Annotated[Array, PackedBy(_pack_gemm_matrix)]
 
 
-@op("Gemm", axes=product_axes("c"), ignores=zero, arithmetic="multiplies", learns=("a", "b", "c"))
+@op("Gemm", **GEMM_TRAITS)
 @forwards(to=activated_gemm)
 def gemm(ctx: Context, a: Array, b: GemmFactor, c: Array | None = None, **scaling: Any) -> Array:
     return activated_gemm(ctx, a, b, c, None, **scaling)

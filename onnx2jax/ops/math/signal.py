@@ -12,6 +12,7 @@ from onnx2jax import limits
 from onnx2jax.core.axes import along, normalise
 from onnx2jax.core.call import Call
 from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import FROM_SIZES, Axes, leading, working_across
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, Static, is_symbolic, surely_at_most, to_namespace
@@ -118,20 +119,23 @@ def stft(
     return _spectrum(frames, frame_length, 2, onesided)
 
 
-def _cosine_sum(xp: Namespace, size: int, terms: Sequence[float], periodic: int, datatype: int) -> Array:
+def _cosine_sum(
+    xp: Namespace, size: int, terms: Sequence[float], *, output_datatype: int = 1, periodic: int = 1
+) -> Array:
     if size < 0:
         raise InvalidInput(f"the size is negative: {size}")
     limits.enforce(size, limits.FOLDED_ELEMENTS, "the length of a window")
     with np.errstate(invalid="ignore"):
         angles = math.tau * np.arange(size) / (size if periodic else size - 1)
     window = np.sum([term * np.cos(order * angles) for order, term in enumerate(terms)], 0)
-    return to_namespace(xp, window.astype(from_onnx(datatype)))
+    return to_namespace(xp, window.astype(from_onnx(output_datatype)))
 
 
 def _window(name: str, *terms: float) -> None:
     @op(name, axes=FROM_SIZES)
-    def window(xp: Namespace, size: Static[int], *, output_datatype: int = 1, periodic: int = 1) -> Array:
-        return _cosine_sum(xp, size, terms, periodic, output_datatype)
+    @forwards(to=_cosine_sum)
+    def window(xp: Namespace, size: Static[int], **options: int) -> Array:
+        return _cosine_sum(xp, size, terms, **options)
 
 
 _window("HannWindow", 0.5, -0.5)
@@ -140,16 +144,11 @@ _window("HammingWindow", 25 / 46, -21 / 46)
 
 
 @op("HammingWindow", since=29, axes=FROM_SIZES)
+@forwards(to=_cosine_sum)
 def hamming_window(
-    xp: Namespace,
-    size: Static[int],
-    *,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    output_datatype: int = 1,
-    periodic: int = 1,
+    xp: Namespace, size: Static[int], *, alpha: float = 0.54, beta: float = 0.46, **options: int
 ) -> Array:
-    return _cosine_sum(xp, size, [alpha, -beta], periodic, output_datatype)
+    return _cosine_sum(xp, size, [alpha, -beta], **options)
 
 
 @op("MelWeightMatrix", axes=FROM_SIZES)

@@ -21,6 +21,7 @@ from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
 
 PACKS_SEQUENCES = "its masks, lengths and caches tie the sequences of a batch to their places"
+_MULTI_HEAD_TRAITS = {"ranks": {"cache_indirection": 3}, "axes": PACKS_SEQUENCES, "learns": ("bias",)}
 
 
 def _visible(mask: Array, batch: int, queries: int, keys: int, offset: Array | int) -> Array:
@@ -200,13 +201,7 @@ def _from_beams(cache: Array, indirection: Array, length: Array | int) -> Array:
     return jnp.take_along_axis(by_beam, source[:, :, None, :, None], 1).reshape(cache.shape)
 
 
-@op(
-    "MultiHeadAttention",
-    domain=MICROSOFT,
-    ranks={"cache_indirection": 3},
-    axes=PACKS_SEQUENCES,
-    learns=("bias",),
-)
+@op("MultiHeadAttention", domain=MICROSOFT, **_MULTI_HEAD_TRAITS)
 @forwards(to=_masked_attention)
 def multi_head_attention(
     ctx: Context,
@@ -244,13 +239,7 @@ def multi_head_attention(
     return outputs
 
 
-@op(
-    "DecoderMaskedMultiHeadAttention",
-    domain=MICROSOFT,
-    ranks={"cache_indirection": 3},
-    axes=PACKS_SEQUENCES,
-    learns=("bias",),
-)
+@op("DecoderMaskedMultiHeadAttention", domain=MICROSOFT, **_MULTI_HEAD_TRAITS)
 def decoder_masked_multi_head_attention(
     ctx: Context,
     query: Array,

@@ -12,7 +12,6 @@ from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, across, leading, product_axes
 from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
-from onnx2jax.core.traits import zero
 from onnx2jax.core.values import Array, Namespace, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 from onnx2jax.kernels import products
@@ -88,14 +87,7 @@ def _pack_b(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0, transBatc
     return products.pack_matrix(xp, ctx, _arranged(xp, b, transB, transBatchB))
 
 
-@op(
-    "FusedMatMul",
-    domain=MICROSOFT,
-    axes=product_axes(),
-    ignores=zero,
-    learns=("a", "b"),
-    arithmetic="multiplies",
-)
+@op("FusedMatMul", domain=MICROSOFT, **linalg.MATMUL_TRAITS)
 def fused_matmul(
     ctx: Context,
     a: Array,
@@ -111,14 +103,7 @@ def fused_matmul(
 alias("TransposeMatMul", fused_matmul, MICROSOFT)
 
 
-@op(
-    "FusedGemm",
-    domain=MICROSOFT,
-    axes=product_axes("c"),
-    ignores=zero,
-    learns=("a", "b", "c"),
-    arithmetic="multiplies",
-)
+@op("FusedGemm", domain=MICROSOFT, **linalg.GEMM_TRAITS)
 @forwards(to=linalg.activated_gemm)
 def fused_gemm(
     ctx: Context,
@@ -136,7 +121,7 @@ def fused_gemm(
     return linalg.activated_gemm(ctx, a, b, c, activate, **scaling)
 
 
-@op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), learns=("w", "b"), arithmetic="multiplies")
+@op("FusedConv", domain=MICROSOFT, axes=leading(1, "z"), **conv.CONV_TRAITS)
 @forwards(to=conv.Geometry)
 def fused_conv(
     ctx: Context,

@@ -19,18 +19,14 @@ from onnx2jax.ops.quantised.codes import dequantised
 from onnx2jax.ops.tensor.indexing import gather
 
 _EMBEDDING_RANKS = {"input_ids": 2, "position_embedding": 2}
+_SKIP_AXES = across(-1, others=["skip"])
 
 
 def _summed(x: Array, skip: Array, bias: Array | None) -> Array:
     return x + skip if bias is None else x + skip + bias
 
 
-@op(
-    "SkipLayerNormalization",
-    domain=MICROSOFT,
-    axes=across(-1, others=["skip"]),
-    learns=("gamma", "beta", "bias"),
-)
+@op("SkipLayerNormalization", domain=MICROSOFT, axes=_SKIP_AXES, learns=("gamma", "beta", "bias"))
 def skip_layer_normalization(
     x: Array,
     skip: Array,
@@ -45,12 +41,7 @@ def skip_layer_normalization(
     return [y.astype(x.dtype), mean, inverse, total.astype(x.dtype)]
 
 
-@op(
-    "SkipSimplifiedLayerNormalization",
-    domain=MICROSOFT,
-    axes=across(-1, others=["skip"]),
-    learns=("gamma", "bias"),
-)
+@op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, axes=_SKIP_AXES, learns=("gamma", "bias"))
 def skip_simplified_layer_normalization(
     x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> list[Array]:

@@ -23,7 +23,7 @@ from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.nn import pooling
 from onnx2jax.ops.quantised.codes import as_float, dequantised, divide, encode, in_steps, single
-from onnx2jax.ops.tensor.shape import joining
+from onnx2jax.ops.tensor.shape import joining, reducing_given_axes
 
 Zero = Single | None
 
@@ -159,9 +159,8 @@ def qlinear_softmax(
     opset: int,
     axis: int = -1,
 ) -> Array:
-    axis = normalise(axis, x.ndim)
-    shape = x.shape if opset >= 13 else (*x.shape[:axis], math.prod(x.shape[axis:]))
-    y = activations.softmax(dequantised(x, x_scale, x_zero).reshape(shape), axis=axis).reshape(x.shape)
+    softmax = activations.softmax if opset >= 13 else activations.softmax_before_opset_13
+    y = softmax(dequantised(x, x_scale, x_zero), axis=axis)
     steps_in_one = jnp.floor(divide(jnp, jnp.float32(1), single(y_scale)))
     return encode(jnp, y * steps_in_one, _zero(y_zero), y_zero.dtype, ctx.carried)
 
@@ -191,11 +190,7 @@ def qlinear_average_pool(
     return _in_layout(permuted(y, axes), channels_last)
 
 
-def _mean_axes(call: Call) -> Axes | None:
-    return Along("axes", reduces=True)(call) if call.get("axes") else None
-
-
-@op("QLinearReduceMean", domain=MICROSOFT, gives_codes=True, axes=_mean_axes)
+@op("QLinearReduceMean", domain=MICROSOFT, gives_codes=True, axes=reducing_given_axes)
 def qlinear_reduce_mean(
     ctx: Context,
     x: Codes,

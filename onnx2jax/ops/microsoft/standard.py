@@ -11,7 +11,6 @@ from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import channels_first, channels_last
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Array, Namespace, PackedBy, Static
-from onnx2jax.core.windows import Ints
 from onnx2jax.errors import InvalidInput, Unsupported
 from onnx2jax.kernels.windows import Filters
 from onnx2jax.ops.math import generators
@@ -62,13 +61,7 @@ def linear_attention(
     return stateful.attend_linearly(ctx, query, key, value, past_state, decay, beta, counts, scale)[:2]
 
 
-@op(
-    "CausalConvWithState",
-    domain=MICROSOFT,
-    upcast=True,
-    axes=leading(1, "past_state"),
-    learns=("weight", "bias"),
-)
+@op("CausalConvWithState", domain=MICROSOFT, **stateful.CAUSAL_CONV_TRAITS)
 @lacks(channels_last=0, input_channel_offset=0, input_channels=0, ndim=1)
 @lacks(state_channels_last=-1, state_length=0, state_update_capacity=0, state_window=0)
 @forwards(to=stateful.causal_conv_with_state)
@@ -85,23 +78,15 @@ def causal_conv_with_state(
     return stateful.causal_conv_with_state(x, weight, bias, past_state, **options)
 
 
-def _pack_channels_last_kernel(
-    xp: Namespace, ctx: Context, w: Array, *, group: int = 1, strides: Ints = None, dilations: Ints = None
-) -> Filters:
-    return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), group=group, strides=strides, dilations=dilations)
+@forwards(to=conv.pack_kernel)
+def _pack_channels_last_kernel(xp: Namespace, ctx: Context, w: Array, **geometry: Any) -> Filters:
+    return conv.pack_kernel(xp, ctx, xp.moveaxis(w, -1, 1), **geometry)
 
 
 _NhwcFilters = Annotated[Filters, PackedBy(_pack_channels_last_kernel)]
 
 
-@op(
-    "NhwcConv",
-    domain=MICROSOFT,
-    ranks={"x": at_least(3)},
-    axes=leading(1),
-    learns=("w", "b"),
-    arithmetic="multiplies",
-)
+@op("NhwcConv", domain=MICROSOFT, ranks={"x": at_least(3)}, axes=leading(1), **conv.CONV_TRAITS)
 @forwards(to=conv.Geometry)
 def nhwc_conv(ctx: Context, x: Array, w: _NhwcFilters, b: Array | None = None, **geometry: Any) -> Array:
     return channels_last(conv.conv(ctx, channels_first(x), w, b, **geometry))

@@ -24,9 +24,8 @@ _MODE_CODES = {"LEAF": _LEAF} | {name: code for code, name in enumerate(MODES)}
 
 
 def aggregated(forest: Forest, x: Array, aggregate_function: str) -> Array:
-    scores, _ = evaluate(
-        tables.on_device(forest), x, choice("aggregate_function", aggregate_function, AGGREGATES)
-    )
+    combine = choice("aggregate_function", aggregate_function, AGGREGATES)
+    scores, _ = evaluate(tables.on_device(forest), x, combine)
     return divide_exactly(scores, forest.roots.size) if aggregate_function == "AVERAGE" else scores
 
 

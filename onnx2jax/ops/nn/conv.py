@@ -17,6 +17,8 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import windows
 from onnx2jax.kernels.windows import Filters
 
+CONV_TRAITS = {"arithmetic": "multiplies", "learns": ("w", "b")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
@@ -62,7 +64,7 @@ def pack_kernel(
 PackedFilters = Annotated[Filters, PackedBy(pack_kernel)]
 
 
-@op("Conv", axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
+@op("Conv", axes=leading(1), **CONV_TRAITS)
 @forwards(to=Geometry)
 def conv(ctx: Context, x: Permutable, w: PackedFilters, b: Array | None = None, **given: Any) -> Permutable:
     geometry = Geometry(**given)
@@ -98,7 +100,7 @@ def transposed_window(
     return replace(window, pads=tuple((a, b - extra) for (a, b), extra in zip(crops, extras, strict=True)))
 
 
-@op("ConvTranspose", axes=leading(1), arithmetic="multiplies", learns=("w", "b"))
+@op("ConvTranspose", axes=leading(1), **CONV_TRAITS)
 @forwards(to=Geometry)
 def conv_transpose(
     ctx: Context,

@@ -21,6 +21,7 @@ UPDATE_RULES = {
     "delta": (False, True),
     "gated_delta": (True, True),
 }
+CAUSAL_CONV_TRAITS = {"upcast": True, "axes": leading(1, "past_state"), "learns": ("weight", "bias")}
 
 
 def require_rule(name: str, decay: Array | None, beta: Array | None) -> None:
@@ -103,7 +104,7 @@ def attend_linearly(
     return [*outputs, states.swapaxes(0, 1)] if ctx.wants(2) else outputs
 
 
-@op("CausalConvWithState", since=27, upcast=True, axes=leading(1, "past_state"), learns=("weight", "bias"))
+@op("CausalConvWithState", since=27, **CAUSAL_CONV_TRAITS)
 def causal_conv_with_state(
     x: Array,
     weight: Array,

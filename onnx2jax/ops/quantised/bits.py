@@ -5,6 +5,7 @@ import onnx
 
 from onnx2jax.core.axes import normalise
 from onnx2jax.core.dtypes import from_onnx
+from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Along
 from onnx2jax.core.registry import op
 from onnx2jax.core.values import Array, Namespace, Static
@@ -35,7 +36,9 @@ def _join_bits(xp: Namespace, bits: Array, dtype: np.dtype | type) -> Array:
     return xp.sum(_in_groups(xp, bits, size).astype(dtype) << np.arange(size, dtype=dtype), -1, dtype)
 
 
-def _spelling(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
+def _spelling(
+    *, bits: int | None = None, group_size: int | None = None, radix: int | None = None
+) -> tuple[int, int, int]:
     """The radix, the codes in a group, and the bits that a group takes."""
     if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
         return 2**bits, 1, bits
@@ -59,17 +62,11 @@ def _rebased(xp: Namespace, digits: Array, base: int, new_base: int, count: int)
 
 
 @op("Pack", axes=Along())
+@forwards(to=_spelling)
 def pack(
-    xp: Namespace,
-    x: Array,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    group_size: int | None = None,
-    output_type: int = onnx.TensorProto.UINT8,
-    radix: int | None = None,
+    xp: Namespace, x: Array, *, axis: int = -1, output_type: int = onnx.TensorProto.UINT8, **spelling: int
 ) -> Array:
-    radix, group_size, width = _spelling(bits, radix, group_size)
+    radix, group_size, width = _spelling(**spelling)
     if x.dtype != np.uint8 or from_onnx(output_type) not in (np.uint8, np.uint32):
         raise InvalidModel("it packs uint8 codes into uint8 or uint32 words")
     groups = _in_groups(xp, xp.moveaxis(x, normalise(axis, x.ndim), -1), group_size)
@@ -79,17 +76,9 @@ def pack(
 
 
 @op("Unpack", axes=Along())
-def unpack(
-    xp: Namespace,
-    x: Array,
-    count: Static[int],
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    group_size: int | None = None,
-    radix: int | None = None,
-) -> Array:
-    radix, group_size, width = _spelling(bits, radix, group_size)
+@forwards(to=_spelling)
+def unpack(xp: Namespace, x: Array, count: Static[int], *, axis: int = -1, **spelling: int) -> Array:
+    radix, group_size, width = _spelling(**spelling)
     if x.dtype not in (np.uint8, np.uint32):
         raise InvalidModel("it unpacks uint8 or uint32 words")
     words, groups = xp.moveaxis(x, normalise(axis, x.ndim), -1), -(-count // group_size)

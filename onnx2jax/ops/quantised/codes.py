@@ -82,11 +82,10 @@ def dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     return rounded_product(jnp, centred(jnp, codes, zero), as_float(jnp, single(scale)))
 
 
-def dynamic_codes(xp: Namespace, x: Array, axis: int | None = None) -> tuple[Array, Array, Array]:
+def dynamic_codes(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
     """Carried uint8 codes that span the values of `x` and zero, with their scale and zero point."""
     fixed = x if xp is np else jax.lax.stop_gradient(x)
-    kept = axis is not None
-    low, high = xp.min(fixed, axis, keepdims=kept, initial=0), xp.max(fixed, axis, keepdims=kept, initial=0)
+    low, high = xp.min(fixed, initial=0), xp.max(fixed, initial=0)
     scale = xp.where(high == low, np.float32(1), divide(xp, high - low, xp.asarray(255, np.float32)))
     zero = xp.rint(xp.clip(divide(xp, -low, scale), 0, 255))
     steps = in_steps(xp, x, scale)

@@ -53,12 +53,12 @@ def flatten(xp: Namespace, x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def _squeeze_axes(call: Call) -> Axes | None:
-    """With no axes given, the sizes decide which go."""
+def reducing_given_axes(call: Call) -> Axes | None:
+    """For an operator whose empty `axes` does not mean all: Squeeze then lets the sizes decide which go."""
     return Along("axes", reduces=True)(call) if call.get("axes") else None
 
 
-@op("Squeeze", axes=_squeeze_axes, moves=("x",))
+@op("Squeeze", axes=reducing_given_axes, moves=("x",))
 def squeeze(xp: Namespace, x: Array, axes: Static[list[int]] | None = None) -> Array:
     if axes:
         return x.squeeze(tuple({normalise(axis, x.ndim) for axis in axes}))

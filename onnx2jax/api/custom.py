@@ -5,8 +5,9 @@ from functools import wraps
 
 import jax.numpy as jnp
 
-from onnx2jax.core.registry import Function, custom_name, op
-from onnx2jax.core.values import Value, describe
+from onnx2jax.core import Value, op
+from onnx2jax.core.registry import Function, custom_name
+from onnx2jax.core.values import describe
 from onnx2jax.errors import InvalidInput
 
 
@@ -31,10 +32,10 @@ def register_op(
     ```
     """
     unknown = "nothing is known of its axes. If it is elementwise, say so in register_op"
-    traits = {"elementwise": bool(elementwise), "axes": unknown, "takes_anything": True}
+    domain = "" if domain == "ai.onnx" else domain
 
     def decorate(function: Function) -> Function:
-        @op(custom_name(name), domain="" if domain == "ai.onnx" else domain, since=since, **traits)
+        @op(custom_name(name), domain=domain, since=since, elementwise=bool(elementwise), axes=unknown)
         @wraps(function)
         def listing_outputs(*inputs: Value, **attributes: object) -> list[Value]:
             result = function(*inputs, **attributes)

@@ -16,11 +16,10 @@ from onnx2jax.api import sharding
 from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.api.signature import bind, convert_all, convert_key
-from onnx2jax.core.context import FAILED_CHECK, Settings
+from onnx2jax.core import Array, Settings, Spec, Value
+from onnx2jax.core.context import FAILED_CHECK
 from onnx2jax.core.placement import placement_of
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.tracing import is_top_level
-from onnx2jax.core.values import Array, Key, Value, Weights, fits_32_bits, is_static, x64_enabled
+from onnx2jax.core.values import Key, Weights, fits_32_bits, is_static, is_top_level, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files import ModelSource, load, saving
 from onnx2jax.runtime.host import run_stages

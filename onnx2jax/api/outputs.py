@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Array
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import Array, fits_32_bits, is_static, is_text, is_wide, traced
+from onnx2jax.core.values import fits_32_bits, is_static, is_text, is_wide, traced
 from onnx2jax.errors import listed
 
 

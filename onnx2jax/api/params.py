@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from onnx2jax.api.signature import as_array, without_stale_width
+from onnx2jax.core import Array
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.placement import to_device
-from onnx2jax.core.values import Array, is_static, is_wide, x64_enabled
+from onnx2jax.core.values import is_static, is_wide, x64_enabled
 from onnx2jax.errors import InvalidInput, listed
 
 

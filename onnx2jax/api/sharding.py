@@ -11,9 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 from jax.sharding import AbstractMesh, AxisType, get_abstract_mesh, reshard, use_abstract_mesh
 
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.tracing import is_top_level
-from onnx2jax.core.values import Value
+from onnx2jax.core import Spec, Value
+from onnx2jax.core.values import is_top_level
 
 T = TypeVar("T")
 Part: TypeAlias = str | tuple[str, ...] | None

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.api.outputs import Padded
+from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.core.placement import private_copy
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, Array, Key, Value, is_tracer, is_wide, warn_narrowed, x64_enabled
+from onnx2jax.core.values import TEXT, Key, is_tracer, is_wide, warn_narrowed, x64_enabled
 from onnx2jax.errors import InvalidInput, listed
 
 Specs: TypeAlias = Mapping[str, Spec]

@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 
 from onnx2jax.cli.terminal import note
-from onnx2jax.core.spec import Spec
+from onnx2jax.core import Spec
 from onnx2jax.errors import InvalidInput
 
 _UNKNOWN_SIZE = 2**31 - 2**16  # from here up: what recorders declare when they write to a pipe

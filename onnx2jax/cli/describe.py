@@ -9,9 +9,7 @@ from typing import Any
 from onnx2jax.api.model import compile
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.core.context import Settings
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.spec import Spec
+from onnx2jax.core import Graph, Node, Settings, Spec
 from onnx2jax.core.values import TEXT, Role
 from onnx2jax.errors import Error, listed
 from onnx2jax.files import Loaded, load

@@ -12,8 +12,8 @@ from typing import IO, TypeVar
 import numpy as np
 
 from onnx2jax.cli.spool import Spool
+from onnx2jax.core import Spec
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.spec import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.files.saving import replacing
 

@@ -14,9 +14,9 @@ from onnx2jax.api.signature import convert
 from onnx2jax.cli import options
 from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
+from onnx2jax.core import Spec, Value
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, Value, describe
+from onnx2jax.core.values import TEXT, describe
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.tensor.indexing import gather

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2jax.api.model import Model
 from onnx2jax.cli.audio import Recording
-from onnx2jax.core.spec import Spec
+from onnx2jax.core import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.files.reading import HEAD, failed_download
 

@@ -16,7 +16,7 @@ from onnx2jax.cli.pulsing import Pulsing, stream_facts
 from onnx2jax.cli.sources import find_inputs, mapped, whole
 from onnx2jax.cli.spool import Spool
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.core.spec import Spec
+from onnx2jax.core import Spec
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.pulse import Stream
 from onnx2jax.pulse.ports import Fact

@@ -11,8 +11,8 @@ from onnx2jax.api.model import Model, compile, program_of
 from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.results import as_arrays
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.values import Key, Value
+from onnx2jax.core import Graph, Value
+from onnx2jax.core.values import Key
 from onnx2jax.errors import Error, InvalidInput
 
 Findings = dict[str, object]

@@ -123,7 +123,7 @@ class Operator(Traits):
             expected[parameter.name] = False
             expected.update(parameter.packer.attributes if parameter.packer else {})
         omitted = [index for index in range(len(self.inputs), len(present)) if not present[index]]
-        if omitted and self.parameter(omitted[0]).required and not self.takes_anything:
+        if omitted and self.parameter(omitted[0]).required and not is_custom(self):
             raise InvalidModel(f"its input {omitted[0]} is missing")
         if missing := [name for name, required in expected.items() if required and name not in attributes]:
             raise InvalidModel(f"it lacks the attribute {listed(missing)}")
@@ -139,7 +139,7 @@ class Operator(Traits):
             parameter = self.parameter(index)
             name = parameter.name
             is_tensor = parameter.role is Role.ARRAY and jax.Array in _options(parameter.annotation)
-            if isinstance(x, tuple | dict) and is_tensor and not self.takes_anything:
+            if isinstance(x, tuple | dict) and is_tensor and not is_custom(self):
                 raise InvalidInput(f"{name} must be a tensor, not a {describe(x)}")
             if not hasattr(x, "shape"):
                 continue
@@ -242,6 +242,7 @@ def custom_name(name: str) -> str:
 
 
 def is_custom(operator: Operator) -> bool:
+    """A user's operator may get sequences, maps or omitted inputs, whatever its annotations."""
     return operator.name.startswith(custom_name(""))
 
 

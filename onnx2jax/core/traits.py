@@ -68,7 +68,6 @@ class Traits:
         ranks: By input, the rank that it must have, or `at_least(rank)`.
         integers: The inputs that must be integers, besides the static ones annotated so.
         positive: The attributes that must be 1 or more.
-        takes_anything: Its inputs may be sequences, maps or omitted, whatever their annotations.
     """
 
     elementwise: bool = False
@@ -94,7 +93,6 @@ class Traits:
     ranks: Mapping[str, int | range] = field(default_factory=dict)
     integers: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
-    takes_anything: bool = False
 
     @property
     def neutral(self) -> Callable[[np.dtype], np.ndarray] | None:

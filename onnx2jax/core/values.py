@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 from onnx2jax.errors import Error, PrecisionWarning
@@ -118,6 +119,15 @@ _NARROWED = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32, "com
 
 def is_static(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray)
+
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+def is_top_level() -> bool:
+    """Whether this is a plain call, under no JAX transformation."""
+    return bool(get_opaque_trace_state() == _TOP_LEVEL)
 
 
 def is_tracer(value: object) -> bool:

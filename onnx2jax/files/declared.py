@@ -6,8 +6,8 @@ import onnx
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
 
+from onnx2jax.core import Spec
 from onnx2jax.core.dtypes import from_onnx
-from onnx2jax.core.spec import Spec
 from onnx2jax.files.order import subgraphs
 from onnx2jax.files.tensors import text
 

@@ -13,9 +13,8 @@ from numpy.typing import DTypeLike
 from onnx import AttributeProto
 
 from onnx2jax import limits
-from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.core import Graph, Node, Spec, make_node
 from onnx2jax.core.schemas import schema_of
-from onnx2jax.core.spec import Spec
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel, plain
 from onnx2jax.files import opsets

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 import onnx2jax.ops  # noqa: F401 (registers the operators)
-from onnx2jax.core.registry import ML, Operator, custom_name, define, find
+from onnx2jax.core import ML, Operator
+from onnx2jax.core.registry import custom_name, define, find
 from onnx2jax.core.schemas import schema_of
 from onnx2jax.core.values import AsIs
 from onnx2jax.errors import InvalidModel, Unsupported, plain

@@ -15,9 +15,10 @@ import jax
 import numpy as np
 import onnx
 
+from onnx2jax.core import Array
 from onnx2jax.core.dtypes import bits_of_type
 from onnx2jax.core.placement import ALIGNMENT
-from onnx2jax.core.values import Array, concrete
+from onnx2jax.core.values import concrete
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import Loaded
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.values import Array
+from onnx2jax.core import Array, Context
 from onnx2jax.kernels.exponentials import masked_softmax, softmax
 from onnx2jax.kernels.products import dense
 from onnx2jax.kernels.variants import Kernel

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Array, Namespace
 from onnx2jax.core.derivatives import straight_through
-from onnx2jax.core.values import Array, Namespace
 
 Dimensions = int | tuple[int, ...]
 

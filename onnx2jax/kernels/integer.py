@@ -17,10 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, Window
 from onnx2jax.core.derivatives import differentiated_as
-from onnx2jax.core.values import Array, Namespace
-from onnx2jax.core.windows import Window
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels.products import is_on_mesh, unfused
 from onnx2jax.kernels.variants import Kernel

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace
 from onnx2jax.core.derivatives import differentiated_as
 from onnx2jax.core.dtypes import is_float, is_half
 from onnx2jax.core.tagged import Permutable, Tensor, untagged
-from onnx2jax.core.values import Array, Namespace
 from onnx2jax.kernels.variants import Kernel
 
 _FUSES_WRONGLY = jaxlib.__version__ == "0.10.2"

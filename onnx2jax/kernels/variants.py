@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Context
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

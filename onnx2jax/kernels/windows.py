@@ -8,12 +8,9 @@ from functools import partial
 import jax
 import numpy as np
 
-from onnx2jax.core.axes import spread
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, Window, spread
 from onnx2jax.core.tagged import Permutable, untagged
 from onnx2jax.core.traits import SUM, Monoid
-from onnx2jax.core.values import Array, Namespace
-from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products
 from onnx2jax.kernels.variants import Kernel
 

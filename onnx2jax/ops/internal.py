@@ -6,15 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import spread
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import INTERNAL, Array, Call, Context, Namespace, op, spread
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import Axes, labelled
-from onnx2jax.core.registry import INTERNAL, op
 from onnx2jax.core.tagged import PaddedTensor, Permutable
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, AsIs, Namespace, rank_of
+from onnx2jax.core.values import AsIs, rank_of
 from onnx2jax.errors import Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx2jax.core.graph import Graph
+from onnx2jax.core import Graph
 from onnx2jax.files.importer import Loaded
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.derivatives.straight_through import carry_codes

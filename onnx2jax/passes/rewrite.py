@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.graph import Graph, Node, derived, make_node
 from onnx2jax.core.values import is_text
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from onnx2jax.core.values import Array, Namespace
+from onnx2jax.core import Array, Namespace
 
 
 class Bundle:

@@ -8,14 +8,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Subgraph
+from onnx2jax.core import Call, Graph, Node, Subgraph, Value
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.labels import Axes, axes_of
 from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
 from onnx2jax.core.tagged import Permuted, Tensor, Wide
-from onnx2jax.core.values import Value, is_static
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
 from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import timed

@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, is_custom
 from onnx2jax.core.labels import Axes
-from onnx2jax.core.registry import is_custom
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Uneven
 from onnx2jax.pulse.step import Step, as_array, select

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call
 from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.traits import Monoid
-from onnx2jax.core.values import Array, is_static
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math.reductions import reduce_product
 from onnx2jax.pulse.step import Step

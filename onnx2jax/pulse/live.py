@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from onnx2jax.api.outputs import one_or_many
-from onnx2jax.core.values import Array, Weights, is_tracer
+from onnx2jax.core import Array
+from onnx2jax.core.values import Weights, is_tracer
 from onnx2jax.errors import InvalidInput
 from onnx2jax.pulse.plan import Plan, State
 from onnx2jax.pulse.ports import by_name, checked

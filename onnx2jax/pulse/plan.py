@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Array
 from onnx2jax.core.dtypes import is_float, lowest
 from onnx2jax.core.tagged import PaddedTensor, untagged
-from onnx2jax.core.values import Array, Weights, concrete, is_host_only, traced
+from onnx2jax.core.values import Weights, concrete, is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.pulse import rules  # noqa: F401

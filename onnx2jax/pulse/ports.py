@@ -9,10 +9,8 @@ import jax
 import numpy as np
 
 from onnx2jax.api.signature import convert
-from onnx2jax.core.axes import along
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import TEXT, Array, Namespace, is_static, narrowed
+from onnx2jax.core import Array, Graph, Namespace, Spec, along
+from onnx2jax.core.values import TEXT, is_static, narrowed
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
 from onnx2jax.ops.nn import conv, recurrent
 from onnx2jax.pulse.timed import resized

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import spread
+from onnx2jax.core import Array, spread
 from onnx2jax.core.tagged import Permutable, Permuted, Tensor, Wide, as_stored, permuted, untagged
-from onnx2jax.core.values import Array, is_static, static, traced
+from onnx2jax.core.values import is_static, static, traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse import timed
 from onnx2jax.pulse.timed import Field, Readable, Signal, Sizes, Span, Spans, StreamTensor, Timed

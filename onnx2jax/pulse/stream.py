@@ -11,8 +11,8 @@ import numpy as np
 
 from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
-from onnx2jax.core.spec import Spec
-from onnx2jax.core.values import Array, Weights, is_static, is_tracer
+from onnx2jax.core import Array, Spec
+from onnx2jax.core.values import Weights, is_static, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Live

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
-from onnx2jax.core.registry import Operator
+from onnx2jax.core import Array, Operator, Value
 from onnx2jax.core.tagged import Holder, Tagged, Tensor, untagged
-from onnx2jax.core.values import Array, Value
 from onnx2jax.pulse.timeline import Length
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2jax.core.values import Array, Namespace
+from onnx2jax.core import Array, Namespace
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import Misfit
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from onnx2jax.core.graph import Node
-from onnx2jax.core.registry import is_custom
+from onnx2jax.core import Node, is_custom
 from onnx2jax.core.values import describe
 from onnx2jax.errors import Bug, Error, InvalidInput, Unsupported, plain
 

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core import values
+from onnx2jax.core import Array, Graph, Node, Value, values
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Uncut, Wide, untagged
-from onnx2jax.core.values import Array, Key, Value, Weights, concrete, is_host_only, is_tracer
+from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_tracer
 from onnx2jax.errors import NotStatic
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.prepare.prune import prune

@@ -10,12 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context, Settings
+from onnx2jax.core import Array, Call, Context, Graph, Node, Settings, Value
 from onnx2jax.core.derivatives import standard_promotion
-from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Tagged
-from onnx2jax.core.values import Array, Failed, Key, NeedsHost, NeedsValue, Role, Value
+from onnx2jax.core.values import Failed, Key, NeedsHost, NeedsValue, Role
 from onnx2jax.errors import Error, InvalidModel, NotStreamable
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.runtime.blame import Located, is_located, located

@@ -7,8 +7,7 @@ from typing import TypeGuard
 import jax
 import numpy as np
 
-from onnx2jax.core.context import Settings
-from onnx2jax.core.graph import Node
+from onnx2jax.core import Node, Settings
 from onnx2jax.core.tagged import PaddedTensor
 from onnx2jax.core.values import Role, is_host_only, is_static, is_tracer
 from onnx2jax.passes.analysis.static import StaticFacts

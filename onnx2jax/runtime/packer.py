@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from onnx2jax.core.context import Settings
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core import Array, Graph, Node, Settings
 from onnx2jax.core.placement import placement_of, to_device
-from onnx2jax.core.values import Array, Failed, Weights, traced, x64_enabled
+from onnx2jax.core.values import Failed, Weights, traced, x64_enabled
 from onnx2jax.errors import Error
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from onnx2jax.core.context import Settings
-from onnx2jax.core.graph import Graph
+from onnx2jax.core import Graph, Settings
 from onnx2jax.files import Loaded
 from onnx2jax.passes.analysis.stored import Stored, classify
 from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, select_graph

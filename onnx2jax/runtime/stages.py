@@ -13,10 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core.context import Settings
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core import Graph, Node, Settings, Value
 from onnx2jax.core.tagged import PaddedTensor, Pinned, Wide, untagged
-from onnx2jax.core.values import Key, Value, Weights, is_host_only, traced
+from onnx2jax.core.values import Key, Weights, is_host_only, traced
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known, hosted_values

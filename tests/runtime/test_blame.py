@@ -17,20 +17,20 @@ BUGS = {
     "no array": lambda x: jnp.exp(object()),
     "misused tracer": lambda x: x * float(x[0]),
 }
-IN_A_BRANCH = """r = Relu(x) s = ReduceSum<keepdims=0>(r) c = Greater(s, zero) y = If(c) <
-    then_branch = a () => (float[3] p) { p = Neg(x) }, else_branch = b () => (float[3] q) { q = Mish(x) }>"""
-IN_A_LOOP = """r = Relu(x) s = ReduceSum<keepdims=0>(r) c = Less(s, zero) y = Loop(, c, x) <
-    body = b (int64 i, bool go, float[3] a) => (bool on, float[3] e) { on = Not(go) e = Mish(a) }>"""
+IN_A_BRANCH = """r = Abs(x) s = ReduceSum<keepdims=0>(r) c = Greater(s, zero) y = If(c) <
+    then_branch = a () => (float[3] p) { p = Neg(x) }, else_branch = b () => (float[3] q) { q = Relu(x) }>"""
+IN_A_LOOP = """r = Abs(x) s = ReduceSum<keepdims=0>(r) c = Less(s, zero) y = Loop(, c, x) <
+    body = b (int64 i, bool go, float[3] a) => (bool on, float[3] e) { on = Not(go) e = Relu(a) }>"""
 
 
 @pytest.mark.parametrize("bug", BUGS)
-@pytest.mark.parametrize("body", ["y = Mish(x)", IN_A_BRANCH, IN_A_LOOP], ids=["node", "branch", "loop"])
+@pytest.mark.parametrize("body", ["y = Relu(x)", IN_A_BRANCH, IN_A_LOOP], ids=["node", "branch", "loop"])
 def test_a_bug_of_ours_is_no_error_of_the_users(monkeypatch, bug, body):
-    monkeypatch.setattr(jax.nn, "mish", BUGS[bug])
+    monkeypatch.setattr(jax.nn, "relu", BUGS[bug])
     model = onnx2jax.compile(graph(body, x="float[3]", zero=np.float32(0)))
 
     with pytest.raises(
-        RuntimeError, match=r"\(Mish\) with inputs \(float32\[3\]\).*bug in onnx2jax"
+        RuntimeError, match=r"\(Relu\) with inputs \(float32\[3\]\).*bug in onnx2jax"
     ) as raised:
         model(np.ones(3, np.float32))
     assert not isinstance(raised.value, onnx2jax.Error)

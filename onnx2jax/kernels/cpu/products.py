@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, flow
 from onnx2jax.core.tagged import Permutable, Permuted, Tagged, Tensor
-from onnx2jax.core.values import Array, is_static, surely_at_most
+from onnx2jax.core.values import is_static, surely_at_most
 from onnx2jax.kernels import products
 from onnx2jax.kernels.products import Activation, blockwise_product
 

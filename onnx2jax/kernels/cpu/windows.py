@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, Window
 from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.tagged import Permutable, channels_first, channels_last, untagged
-from onnx2jax.core.values import Array, Namespace, is_symbolic, surely_at_most
-from onnx2jax.core.windows import Window
+from onnx2jax.core.values import is_symbolic, surely_at_most
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import winograd
 from onnx2jax.kernels.cpu.products import ByColumns

@@ -9,10 +9,8 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Window
 from onnx2jax.core.tagged import Permutable, untagged
-from onnx2jax.core.values import Array
-from onnx2jax.core.windows import Window
 from onnx2jax.kernels import products
 from onnx2jax.kernels.cpu.products import ByColumns
 

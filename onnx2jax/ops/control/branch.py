@@ -1,11 +1,9 @@
 """If."""
 
-from onnx2jax.core import flow
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Context, Subgraph, Value, flow, op
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import Array, NeedsHost, NeedsValue, PreferStatic, Value, is_static, static
+from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 

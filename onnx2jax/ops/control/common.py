@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Context, Subgraph, Value
 from onnx2jax.core.hosting import joined
 from onnx2jax.core.tagged import PaddedTensor, Tagged, Tensor, Wide, untagged
-from onnx2jax.core.values import Array, NeedsHost, Value, concrete, describe, is_static, traced, warn_narrowed
+from onnx2jax.core.values import NeedsHost, concrete, describe, is_static, traced, warn_narrowed
 from onnx2jax.errors import Error, InvalidModel, NotStatic
 
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]

@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import flow, values
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Context, Subgraph, Value, flow, op, values
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import LoopIndex, Tensor, Trips
-from onnx2jax.core.values import Array, AsIs, NeedsHost, NeedsValue, PreferStatic, Value, is_static, traced
+from onnx2jax.core.values import AsIs, NeedsHost, NeedsValue, PreferStatic, is_static, traced
 from onnx2jax.errors import Error
 from onnx2jax.ops.control import common
 from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular, carriable, single_boolean

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from onnx2jax import limits
-from onnx2jax.core.context import Context
+from onnx2jax.core import Context
 
 
 @dataclass

@@ -8,13 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Context, Ints, Subgraph, Value, flow, normalise, op
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Static, Value, describe, is_static
-from onnx2jax.core.windows import Ints
+from onnx2jax.core.values import Static, describe, is_static
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.control import common
 from onnx2jax.ops.control.common import Declared, InvalidControlFlow, carriable, layout_of

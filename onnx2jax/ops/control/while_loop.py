@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnx2jax.core import flow
-from onnx2jax.core.values import Array, Value
+from onnx2jax.core import Array, Value, flow
 from onnx2jax.errors import NotStatic
 
 Values: TypeAlias = list[Value]

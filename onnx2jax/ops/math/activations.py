@@ -7,11 +7,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.axes import normalise
+from onnx2jax.core import Array, normalise, op
 from onnx2jax.core.dtypes import lowest
 from onnx2jax.core.labels import Along, from_axis_on
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels import exponentials
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, op
 from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.dtypes import is_float, is_half, is_integer, require_same_type
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import operand, quotient
-from onnx2jax.core.values import Array, AsIs, Namespace, Single, is_static, to_namespace
+from onnx2jax.core.values import AsIs, Single, is_static, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 

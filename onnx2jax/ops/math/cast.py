@@ -3,11 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import values
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, op, values
 from onnx2jax.core.dtypes import available, from_onnx, is_float, is_integer
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import TEXT, Array, Namespace, Shaped, concrete, is_text, traced
+from onnx2jax.core.values import TEXT, Shaped, concrete, is_text, traced
 from onnx2jax.errors import InvalidModel, Unsupported
 
 

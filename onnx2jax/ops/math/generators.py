@@ -8,16 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import flow, values
-from onnx2jax.core.axes import normalise, spread
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, flow, normalise, op, spread, values
 from onnx2jax.core.dtypes import available, int64, is_half, is_integer, require_same_type
 from onnx2jax.core.labels import FROM_SIZES, across, new_axes
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.tagged import PaddedTensor, Pinned, untagged
 from onnx2jax.core.traits import at_least, zero
-from onnx2jax.core.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, traced
+from onnx2jax.core.values import PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 

@@ -5,15 +5,12 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Namespace, forwards, op
 from onnx2jax.core.dtypes import require_same_type
-from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, leading, product_axes
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, AsIs, Namespace, PackedBy, rank_of, surely_at_most
+from onnx2jax.core.values import AsIs, PackedBy, rank_of, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 from onnx2jax.ops.tensor.indexing import checked

@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Namespace, forwards, op
 from onnx2jax.core.dtypes import available, is_float
-from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import DRAWS, Axes, across, working_across
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, PreferStatic, Shaped, is_static, traced
+from onnx2jax.core.values import PreferStatic, Shaped, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 _Function = Callable[..., Array]

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import along, normalise
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, along, normalise, op
 from onnx2jax.core.dtypes import highest, int64, is_float, is_integer, lowest
 from onnx2jax.core.labels import Along
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import operand, quotient
 from onnx2jax.core.traits import MAXIMUM, MINIMUM, PRODUCT, SUM, Monoid, zero
-from onnx2jax.core.values import Array, Namespace, Static, is_symbolic, to_namespace
+from onnx2jax.core.values import Static, is_symbolic, to_namespace
 from onnx2jax.errors import InvalidInput
 from onnx2jax.kernels.exponentials import log_sum_exp
 from onnx2jax.ops.math.arithmetic import root

@@ -9,13 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core.axes import along, normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Namespace, along, forwards, normalise, op
 from onnx2jax.core.dtypes import from_onnx
-from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import FROM_SIZES, Axes, leading, working_across
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, Static, is_symbolic, surely_at_most, to_namespace
+from onnx2jax.core.values import Static, is_symbolic, surely_at_most, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.products import unfused
 from onnx2jax.ops.math import chirp

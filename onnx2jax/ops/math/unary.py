@@ -5,8 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace
+from onnx2jax.core import Array, Namespace, op
 
 
 def _unary(name: str, function: str = "", **traits: object) -> Callable[..., Array]:

@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
-from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core import MICROSOFT, Array, Context, forwards, op
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, Codes
+from onnx2jax.core.values import Codes
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Band, Scoring

@@ -8,12 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards, lacks
-from onnx2jax.core.registry import MICROSOFT, op
+from onnx2jax.core import MICROSOFT, Array, Context, flow, forwards, lacks, op
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, surely_at_most
+from onnx2jax.core.values import surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.exponentials import softmax

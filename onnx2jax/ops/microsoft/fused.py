@@ -6,13 +6,10 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import MICROSOFT, Array, Call, Context, Namespace, alias, forwards, op
 from onnx2jax.core.labels import Axes, across, leading, product_axes
-from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported, listed
 from onnx2jax.kernels import products
 from onnx2jax.ops.math import activations, linalg

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import Array, Static
+from onnx2jax.core import MICROSOFT, Array, Context, op
+from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at

@@ -6,13 +6,10 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import MICROSOFT, Array, Call, Context, Namespace, forwards, op
 from onnx2jax.core.labels import Axes, product_axes
-from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, Codes, Holds, Namespace, PackedBy
+from onnx2jax.core.values import Codes, Holds, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 from onnx2jax.kernels.integer import Matrix, pack_codes

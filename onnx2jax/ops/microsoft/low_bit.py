@@ -6,13 +6,10 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import MICROSOFT, Array, Call, Context, Namespace, normalise, op
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, across
-from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.products import blockwise_product, split_rows

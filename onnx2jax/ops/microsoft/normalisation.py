@@ -8,11 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import MICROSOFT, Array, Context, forwards, op
 from onnx2jax.core.labels import across, leading
-from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.nn.normalisation import group_normalization, layer_normalization, rms_normalization, widened
 from onnx2jax.ops.quantised.codes import dequantised

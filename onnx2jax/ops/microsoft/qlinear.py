@@ -10,14 +10,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import MICROSOFT, Array, Call, Context, forwards, normalise, normalise_all, op
 from onnx2jax.core.labels import Along, Axes, from_axis_on, leading, working_across
-from onnx2jax.core.registry import MICROSOFT, op
 from onnx2jax.core.tagged import Permutable, PermutableCodes, as_stored, channels_first, permuted, untagged
-from onnx2jax.core.values import Array, Codes, Single
+from onnx2jax.core.values import Codes, Single
 from onnx2jax.errors import InvalidModel, Unsupported
 from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math import activations

@@ -4,13 +4,11 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards, lacks
+from onnx2jax.core import MICROSOFT, Array, Context, Namespace, alias, forwards, lacks, op
 from onnx2jax.core.labels import across, leading, new_axes
-from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import channels_first, channels_last
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, Namespace, PackedBy, Static
+from onnx2jax.core.values import PackedBy, Static
 from onnx2jax.errors import InvalidInput, Unsupported
 from onnx2jax.kernels.windows import Filters
 from onnx2jax.ops.math import generators

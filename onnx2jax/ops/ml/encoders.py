@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import ML, Array, Call, Context, op
 from onnx2jax.core.dtypes import int64, is_float
 from onnx2jax.core.labels import Axes, across, new_axes
-from onnx2jax.core.registry import ML, op
-from onnx2jax.core.values import TEXT, Array, AsIs, describe, is_text, traced
+from onnx2jax.core.values import TEXT, AsIs, describe, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.tables import Floats, Ints, OnHost, Strings, from_attributes, one_of

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.values import Array, is_symbolic
+from onnx2jax.core import Array, flow
+from onnx2jax.core.values import is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.tables import as_rows

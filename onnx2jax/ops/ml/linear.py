@@ -4,10 +4,8 @@ from typing import Annotated
 
 import numpy as np
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import ML, Array, Context, op
 from onnx2jax.core.labels import by_row
-from onnx2jax.core.registry import ML, op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.ops.ml import tables

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core.context import Context
+from onnx2jax.core import ML, Array, Context, op
 from onnx2jax.core.dtypes import available
 from onnx2jax.core.labels import NO_TENSORS
-from onnx2jax.core.registry import ML, op
-from onnx2jax.core.values import TEXT, Array, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
+from onnx2jax.core.values import TEXT, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_attributes, one_of
 

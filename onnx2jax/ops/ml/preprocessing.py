@@ -6,14 +6,12 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import ML, Array, Call, Context, Namespace, op
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import RESHAPES, Axes, across, by_row, working_across
-from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, AsIs, Namespace, traced
+from onnx2jax.core.values import AsIs, traced
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.ml.tables import Floats, Ints, choice, floats, from_attributes, one_of, require_same_length
 from onnx2jax.ops.tensor.indexing import gather

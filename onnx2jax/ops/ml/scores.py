@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.values import Array
+from onnx2jax.core import Array, Context
 from onnx2jax.kernels.exponentials import peak_of, shifted, softmax
 from onnx2jax.ops.ml.tables import Items, choice, take
 

@@ -7,9 +7,8 @@ from typing import Any, Generic, TypeAlias, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
-from onnx2jax.core.values import TEXT, Array, Namespace, NeedsHost, NeedsValue, PackedBy, concrete, traced
+from onnx2jax.core import Array, Context, Namespace, forwards
+from onnx2jax.core.values import TEXT, NeedsHost, NeedsValue, PackedBy, concrete, traced
 from onnx2jax.errors import InvalidModel, listed
 
 Ints: TypeAlias = Sequence[int]

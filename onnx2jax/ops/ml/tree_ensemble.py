@@ -4,9 +4,8 @@ from typing import Annotated
 
 import numpy as np
 
+from onnx2jax.core import ML, Array, op
 from onnx2jax.core.labels import by_row
-from onnx2jax.core.registry import ML, op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.ml.forest import AT, BELOW, MISSING, MODES, Forest, Nodes, children_by_outcome, plant
 from onnx2jax.ops.ml.scores import TRANSFORMS, transformed

@@ -5,12 +5,10 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import ML, Array, Context, forwards, op
 from onnx2jax.core.labels import by_row
-from onnx2jax.core.registry import ML, op
 from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.values import TEXT, Array
+from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.forest import MODES, Forest, Nodes, children_by_outcome, evaluate, plant

@@ -5,13 +5,11 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Call, Context, Subgraph, op
 from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import RUNS_A_GRAPH, Axes, labelled
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Array, AsIs, is_symbolic, traced
+from onnx2jax.core.values import AsIs, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.attention import Band, Scores, Scoring, attend, grouped_product, scores_of
 from onnx2jax.kernels.exponentials import masked_softmax

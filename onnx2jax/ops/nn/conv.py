@@ -6,12 +6,10 @@ from typing import Annotated, Any
 
 import jax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import Array, Context, Namespace, forwards, op
 from onnx2jax.core.labels import leading
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import Permutable
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import PackedBy
 from onnx2jax.core.windows import Ints, Window, split_padding
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import windows

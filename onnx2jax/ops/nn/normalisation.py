@@ -7,16 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all, spread
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, alias, normalise, normalise_all, op, spread
 from onnx2jax.core.dtypes import from_onnx
 from onnx2jax.core.labels import Along, Axes, across, from_axis_on, leading, working_across
-from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_items
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import at_least, zero
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.arithmetic import root
 

@@ -8,18 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.axes import spread
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Ints, Window, forwards, op, spread
 from onnx2jax.core.dtypes import int64
-from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Axes, leading
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import MAXIMUM, SUM, zero
-from onnx2jax.core.values import Array, Static, is_symbolic
-from onnx2jax.core.windows import Ints, Window
+from onnx2jax.core.values import Static, is_symbolic
 from onnx2jax.kernels.windows import pool
 from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.math.reductions import mean_over

@@ -7,13 +7,9 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import flow
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import Array, Call, Context, Namespace, flow, forwards, op
 from onnx2jax.core.labels import Axes, labelled
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, PackedBy
+from onnx2jax.core.values import PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 from onnx2jax.ops.math import activations

@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, flow, op
 from onnx2jax.core.labels import leading
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 

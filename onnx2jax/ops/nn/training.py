@@ -6,13 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Context, Subgraph
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import Array, Context, Subgraph, forwards, op
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Array, traced
+from onnx2jax.core.values import traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.activations import log_softmax
 from onnx2jax.ops.math.arithmetic import root

@@ -3,12 +3,10 @@
 import numpy as np
 import onnx
 
-from onnx2jax.core.axes import normalise
+from onnx2jax.core import Array, Namespace, forwards, normalise, op
 from onnx2jax.core.dtypes import from_onnx
-from onnx2jax.core.forwarding import forwards
 from onnx2jax.core.labels import Along
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Namespace, Static
+from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Array, Namespace
 from onnx2jax.core.derivatives import straight_through
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.rounding import divide_exactly, divide_items, rounded
-from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels.integer import is_carried
 from onnx2jax.ops.math.cast import convert

@@ -7,13 +7,10 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import tagged
-from onnx2jax.core.context import Context
-from onnx2jax.core.forwarding import forwards
+from onnx2jax.core import INTERNAL, MICROSOFT, Array, Context, Namespace, alias, forwards, op, tagged
 from onnx2jax.core.labels import leading
-from onnx2jax.core.registry import INTERNAL, MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permutable, PermutableCodes
-from onnx2jax.core.values import Array, Holds, Namespace, PackedBy
+from onnx2jax.core.values import Holds, PackedBy
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels import integer
 from onnx2jax.kernels.integer import Matrix

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import Array, op
 from onnx2jax.core.dtypes import available
 from onnx2jax.core.labels import RESHAPES
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 
 Decoder = Callable[[Array], Array]

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import jax.numpy as jnp
 
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, op
 from onnx2jax.core.labels import product_axes
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, Codes, Holds, PackedBy
+from onnx2jax.core.values import Codes, Holds, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import integer
 from onnx2jax.kernels.integer import Matrix

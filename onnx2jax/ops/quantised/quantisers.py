@@ -4,15 +4,11 @@ import math
 
 import numpy as np
 
-from onnx2jax.core.axes import along, normalise, spread
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import MICROSOFT, Array, Call, Context, Namespace, alias, along, normalise, op, spread
 from onnx2jax.core.dtypes import available
 from onnx2jax.core.labels import Axes, working_across
-from onnx2jax.core.registry import MICROSOFT, alias, op
 from onnx2jax.core.tagged import Permutable, PermutableCodes, as_stored, permuted, untagged
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import Array, Namespace
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.quantised import codes
 from onnx2jax.ops.quantised.codes import as_float

@@ -4,17 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import along, normalise, normalise_all, spread
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Namespace, alias, along, normalise, normalise_all, op, spread
 from onnx2jax.core.derivatives import jvp_of
 from onnx2jax.core.dtypes import int64, is_float, is_integer, require_same_type
 from onnx2jax.core.labels import Along, Axes, leading, working_across
-from onnx2jax.core.registry import alias, op
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, rank_of, to_namespace
+from onnx2jax.core.values import AsIs, is_static, is_symbolic, rank_of, to_namespace
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 Index = tuple[Array, ...]

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from onnx2jax.core.axes import spread
+from onnx2jax.core import Array, alias, op, spread
 from onnx2jax.core.labels import across, leading
-from onnx2jax.core.registry import alias, op
-from onnx2jax.core.values import Array
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.tensor.shape import identity
 from onnx2jax.ops.tensor.slicing import slice_

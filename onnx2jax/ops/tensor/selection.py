@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.context import Context
+from onnx2jax.core import INTERNAL, Array, Context, Namespace, normalise, op
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import FROM_SIZES, SIZED_BY_VALUES
-from onnx2jax.core.registry import INTERNAL, op
 from onnx2jax.core.tagged import Measured, PaddedTensor, Size
-from onnx2jax.core.values import Array, AsIs, Namespace, is_static, is_symbolic, traced
+from onnx2jax.core.values import AsIs, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 

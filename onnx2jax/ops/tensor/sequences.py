@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import values
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.context import Context, Subgraph
+from onnx2jax.core import Array, Context, Namespace, Subgraph, normalise, op, values
 from onnx2jax.core.hosting import joined
 from onnx2jax.core.labels import NO_TENSORS
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, AsIs, Namespace, PreferStatic, Shaped, Static, is_static, traced
+from onnx2jax.core.values import AsIs, PreferStatic, Shaped, Static, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.control.common import trimmed
 from onnx2jax.ops.control.nest import in_nest

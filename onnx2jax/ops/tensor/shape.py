@@ -6,14 +6,10 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from onnx2jax.core import values
-from onnx2jax.core.axes import along, normalise, normalise_all
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Namespace, along, normalise, normalise_all, op, values
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import FROM_SIZES, RESHAPES, Along, Axes, across, leading, new_axes, working_across
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, AsIs, Namespace, Shaped, Static, is_empty, is_symbolic, rank_of
+from onnx2jax.core.values import AsIs, Shaped, Static, is_empty, is_symbolic, rank_of
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 Untagged = Array | tuple[Array, ...] | dict[object, object]

@@ -7,15 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import values
-from onnx2jax.core.axes import along, normalise_all
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, Namespace, along, normalise_all, op, values
 from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, working_across
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import LoopIndex, PaddedTensor, untagged
-from onnx2jax.core.values import Array, Namespace, PreferStatic, Static, is_static, is_symbolic, traced
+from onnx2jax.core.values import PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 _ENDLESS = 2**31 - 1

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core import Array, Namespace, op
 from onnx2jax.core.labels import by_row
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, AsIs, Namespace, is_symbolic, is_text, traced
+from onnx2jax.core.values import AsIs, is_symbolic, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.ml import tables
 from onnx2jax.ops.ml.encoders import Keys, index_keys

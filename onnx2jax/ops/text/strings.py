@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from onnx2jax import limits
+from onnx2jax.core import MICROSOFT, Array, op
 from onnx2jax.core.labels import ON_THE_HOST
-from onnx2jax.core.registry import MICROSOFT, op
-from onnx2jax.core.values import TEXT, Array, describe, is_text
+from onnx2jax.core.values import TEXT, describe, is_text
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.ml.tables import Strings, choice
 

@@ -4,9 +4,9 @@ import io
 
 import numpy as np
 
+from onnx2jax.core import Array, op
 from onnx2jax.core.labels import ON_THE_HOST
-from onnx2jax.core.registry import op
-from onnx2jax.core.values import Array, describe
+from onnx2jax.core.values import describe
 from onnx2jax.errors import InvalidInput, Unsupported
 from onnx2jax.ops.ml.tables import choice
 

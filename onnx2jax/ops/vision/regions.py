@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Call, Context, op
 from onnx2jax.core.labels import Axes, labelled
-from onnx2jax.core.registry import op
 from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.values import Array, AsIs
+from onnx2jax.core.values import AsIs
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.products import unfused
 from onnx2jax.ops.tensor.indexing import checked

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core.axes import normalise_all, spread
+from onnx2jax.core import Array, alias, forwards, normalise_all, op, spread
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.forwarding import forwards
-from onnx2jax.core.registry import alias, op
-from onnx2jax.core.values import Array, Static, is_symbolic
+from onnx2jax.core.values import Static, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.vision.sampling import cubic_weight
 

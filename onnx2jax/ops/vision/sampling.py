@@ -11,14 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import spread
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Ints, Namespace, Window, op, spread
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import leading
-from onnx2jax.core.registry import op
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import Array, Namespace, Static
-from onnx2jax.core.windows import Ints, Window
+from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 

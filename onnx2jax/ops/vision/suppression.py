@@ -4,13 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.context import Context
+from onnx2jax.core import Array, Context, Namespace, flow, op
 from onnx2jax.core.dtypes import int64, is_float
 from onnx2jax.core.labels import SIZED_BY_VALUES
-from onnx2jax.core.registry import op
 from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import Array, AsIs, Namespace, is_static, traced
+from onnx2jax.core.values import AsIs, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 

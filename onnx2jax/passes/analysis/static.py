@@ -4,7 +4,7 @@ import enum
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core import Graph, Node
 from onnx2jax.core.values import Role
 from onnx2jax.ops.control.branch import if_
 

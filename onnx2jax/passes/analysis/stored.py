@@ -7,9 +7,8 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 
+from onnx2jax.core import MICROSOFT, Graph, Node, Operator
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import MICROSOFT, Operator
 from onnx2jax.core.values import is_text
 from onnx2jax.files.importer import Loaded
 from onnx2jax.ops.math.arithmetic import add, multiply

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import TensorProto
 
-from onnx2jax.core.graph import Graph, Node, derived, make_node
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.core.schemas import output_type
 from onnx2jax.core.values import Holds
 from onnx2jax.ops.internal import carry, refuse_gradient

@@ -8,7 +8,7 @@ removes both the guards and the copy.
 
 from collections.abc import Iterator
 
-from onnx2jax.core.graph import Graph, Node, derived, make_node
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.ops.internal import guard
 from onnx2jax.ops.math import activations, arithmetic, unary
 from onnx2jax.ops.math.cast import cast

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from numbers import Integral
 
-from onnx2jax.core.graph import Graph, Node, derived, make_node
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.core.values import Role
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.tensor.selection import at_most, compress

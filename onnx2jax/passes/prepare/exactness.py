@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from onnx2jax.core import Graph, Node
 from onnx2jax.core.dtypes import from_onnx, is_float
-from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.values import Role
 from onnx2jax.ops.math.arithmetic import subtract
 from onnx2jax.ops.math.cast import cast

@@ -5,7 +5,7 @@ to the size of its mask, so that `f` runs on as many rows as `Where` would, and 
 padding. If `f` cannot respect a true size, the stage ends there, as it would have at the NonZero.
 """
 
-from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.core import Graph, Node, make_node
 from onnx2jax.ops.tensor import selection, shape
 from onnx2jax.ops.tensor.indexing import gather_nd, scatter_nd
 from onnx2jax.passes.analysis.stored import Stored

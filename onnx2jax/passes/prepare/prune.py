@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core import Graph, Node
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.tensor.shape import identity
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx2jax.core.graph import Node
+from onnx2jax.core import Node
 from onnx2jax.kernels.integer import is_byte
 from onnx2jax.ops.math.arithmetic import add
 from onnx2jax.ops.math.linalg import gemm, matmul

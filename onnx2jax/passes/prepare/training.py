@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core.graph import Graph, Node, derived, make_node
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.errors import InvalidModel, listed
 from onnx2jax.ops.math.randomness import dropout, dropout_at_inference
 from onnx2jax.ops.nn.training import gradient

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from onnx2jax.core.graph import Graph
+from onnx2jax.core import Graph
 from onnx2jax.errors import Error, Unsupported, plain
 from onnx2jax.files.opsets import not_implemented
 

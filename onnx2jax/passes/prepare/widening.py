@@ -5,8 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 import numpy as np
 import onnx
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import ML
+from onnx2jax.core import ML, Graph, Node
 from onnx2jax.core.schemas import input_type, output_type
 from onnx2jax.core.values import fits_32_bits, is_wide
 from onnx2jax.errors import InvalidModel

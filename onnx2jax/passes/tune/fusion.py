@@ -1,6 +1,6 @@
 """Rewrites that trade run-time work for work on the weights, which packing then does once."""
 
-from onnx2jax.core.graph import Graph, Node, make_node
+from onnx2jax.core import Graph, Node, make_node
 from onnx2jax.ops.internal import after, fold_batch_norm
 from onnx2jax.ops.math.linalg import gemm, matmul
 from onnx2jax.ops.nn.conv import conv

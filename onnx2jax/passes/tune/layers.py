@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnx2jax.core.graph import Node
+from onnx2jax.core import Node
 from onnx2jax.ops.internal import dot_product_attention, guard
 from onnx2jax.ops.math import activations, arithmetic, linalg, unary
 from onnx2jax.ops.math.arithmetic import add, div, multiply

@@ -3,7 +3,7 @@
 XLA would repeat that work on every call, and in every iteration of a loop.
 """
 
-from onnx2jax.core.graph import Graph, Node, derived
+from onnx2jax.core import Graph, Node, derived
 from onnx2jax.core.values import Holds, Role, is_text
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.prune import prune

@@ -11,7 +11,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import axes_of
 from onnx2jax.core.tagged import Tensor, untagged

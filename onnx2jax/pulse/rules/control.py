@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, normalise
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.control import branch, loop, scan

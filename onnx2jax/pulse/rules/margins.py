@@ -7,11 +7,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all, spread
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, normalise, normalise_all, spread
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Array, is_static, traced
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse import timed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.microsoft import attention as contrib
 from onnx2jax.ops.microsoft.low_bit import gather_block_quantized

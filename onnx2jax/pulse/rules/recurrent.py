@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable

@@ -6,11 +6,10 @@ from functools import reduce
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all, spread
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, normalise, normalise_all, spread
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.tagged import as_stored, permuted, untagged
-from onnx2jax.core.values import Array, traced
+from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.ops.vision.resize import Sampling, resize, upsample

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, normalise
 from onnx2jax.core.values import is_static
 from onnx2jax.ops.tensor import indexing, sequences, shape
 from onnx2jax.pulse.dispatch import op, rule

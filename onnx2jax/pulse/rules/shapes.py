@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, normalise
 from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import Axes
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import Array, is_static, traced
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.ops.math import arithmetic, generators
 from onnx2jax.ops.tensor import shape

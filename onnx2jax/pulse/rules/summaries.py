@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import along, spread
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, along, spread
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Array
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math.reductions import cum_prod, cum_sum
 from onnx2jax.pulse.dispatch import mixing

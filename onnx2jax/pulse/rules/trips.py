@@ -6,13 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import flow
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core import Array, Call, Graph, Node, Value, flow, normalise
 from onnx2jax.core.labels import Axes
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Array, Value, is_static
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable
 from onnx2jax.ops.control.common import carriable, layout_of, single_boolean
 from onnx2jax.ops.math import arithmetic, generators

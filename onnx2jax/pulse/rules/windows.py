@@ -6,11 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2jax.core.axes import spread
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, spread
 from onnx2jax.core.dtypes import lowest
 from onnx2jax.core.tagged import Permutable, Tensor, as_stored, permuted, untagged
-from onnx2jax.core.values import Array
 from onnx2jax.core.windows import Window, split_padding
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import signal

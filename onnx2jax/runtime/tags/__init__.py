@@ -6,9 +6,8 @@ A rule returns the operator's outputs, or None to let the operator run on plain 
 from collections.abc import Callable
 from typing import Any
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.tagged import LoopIndex, Measured, PaddedTensor, Permuted, Tagged, Wide
-from onnx2jax.core.values import Value
 from onnx2jax.runtime.tags import counter, layout, padding, wide
 
 _RULES: dict[type | tuple[type, ...], Callable[[Call], list[Value] | None]] = {

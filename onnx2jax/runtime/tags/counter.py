@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.tagged import LoopIndex, untagged
-from onnx2jax.core.values import Value, fits_32_bits, is_static
+from onnx2jax.core.values import fits_32_bits, is_static
 from onnx2jax.ops.math.arithmetic import add, multiply, subtract
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.unary import negative

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx2jax.core.axes import normalise_all
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Value, normalise_all
 from onnx2jax.core.labels import Along, axes_of
 from onnx2jax.core.registry import keyed_by_function
 from onnx2jax.core.tagged import Permutable, Permuted, Tagged, permuted, untagged
-from onnx2jax.core.values import Array, Value, is_static
+from onnx2jax.core.values import is_static
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.ops.vision.resize import resize
 

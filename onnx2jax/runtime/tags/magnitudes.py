@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2jax.core.call import Call
-from onnx2jax.core.registry import is_custom
+from onnx2jax.core import Call, is_custom
 from onnx2jax.core.tagged import Tensor, Wide
 from onnx2jax.core.values import is_static, is_symbolic
 from onnx2jax.ops.math import arithmetic, unary

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import TensorProto
 
-from onnx2jax.core.call import SMALL, Call
+from onnx2jax.core import Call, Value
+from onnx2jax.core.call import SMALL
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.tagged import PaddedTensor, Tensor, Wide, untagged
-from onnx2jax.core.values import NeedsValue, Value, is_static, surely_at_most, warn_narrowed, x64_enabled
+from onnx2jax.core.values import NeedsValue, is_static, surely_at_most, warn_narrowed, x64_enabled
 from onnx2jax.ops.math.cast import cast_like
 from onnx2jax.ops.math.generators import range_
 from onnx2jax.ops.math.reductions import arg_max, arg_min, reduce_l2

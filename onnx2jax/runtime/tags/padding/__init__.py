@@ -9,9 +9,8 @@ import contextlib
 
 import jax
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.tagged import PaddedTensor, Uncut
-from onnx2jax.core.values import Value
 from onnx2jax.ops.tensor.slicing import slice_
 from onnx2jax.runtime.tags.padding import generic, indexing, layers, measures, shapes  # noqa: F401
 from onnx2jax.runtime.tags.padding.base import RULES, NoRule

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import along
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Value, along
 from onnx2jax.core.registry import keyed_by_function
 from onnx2jax.core.tagged import Measured, PaddedTensor, Size, Tensor, Wide, untagged
-from onnx2jax.core.values import Array, Value, is_static, traced
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.runtime.tags import wide
 from onnx2jax.runtime.tags.padding.dims import Dim, padded_size, same, true_size, varies

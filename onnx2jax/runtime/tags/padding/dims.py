@@ -8,8 +8,8 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.core import Array
 from onnx2jax.core.tagged import Size
-from onnx2jax.core.values import Array
 
 Dim: TypeAlias = int | Size
 

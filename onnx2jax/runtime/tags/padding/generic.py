@@ -7,12 +7,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, Value, is_custom
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of
-from onnx2jax.core.registry import is_custom
 from onnx2jax.core.tagged import PaddedTensor, Tensor, untagged
-from onnx2jax.core.values import NeedsValue, Value, is_static, rank_of
+from onnx2jax.core.values import NeedsValue, is_static, rank_of
 from onnx2jax.runtime.tags.padding import base, dims
 from onnx2jax.runtime.tags.padding.base import NoRule, run_padded, sized, sizes_of
 from onnx2jax.runtime.tags.padding.dims import Dim, padded_size, varies

@@ -6,11 +6,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Value, normalise
 from onnx2jax.core.dtypes import int64, require_integers
 from onnx2jax.core.tagged import PaddedTensor, Size, Tensor, Wide, untagged
-from onnx2jax.core.values import Array, Value, is_static, traced
+from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.tensor import indexing, selection
 from onnx2jax.ops.vision.suppression import non_max_suppression

@@ -5,13 +5,12 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise
-from onnx2jax.core.call import Call
+from onnx2jax.core import Call, Value, normalise
 from onnx2jax.core.dtypes import highest, lowest
 from onnx2jax.core.labels import axes_of
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import Size, Tensor, untagged
-from onnx2jax.core.values import Value, traced
+from onnx2jax.core.values import traced
 from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import activations, reductions
 from onnx2jax.ops.math.arithmetic import add, multiply

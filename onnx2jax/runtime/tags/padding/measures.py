@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Value
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.registry import keyed_by_function
 from onnx2jax.core.tagged import Measured, Size, Tensor
-from onnx2jax.core.values import Array, Value, is_static, sizes_array
+from onnx2jax.core.values import is_static, sizes_array
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.reductions import reduce_product

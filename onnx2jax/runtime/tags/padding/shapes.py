@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.axes import normalise, normalise_all, spread
-from onnx2jax.core.call import Call
+from onnx2jax.core import Array, Call, Value, normalise, normalise_all, spread
 from onnx2jax.core.dtypes import int64, require_same_type
 from onnx2jax.core.tagged import Measured, PaddedTensor, Size, Tensor, untagged
-from onnx2jax.core.values import Array, Value, is_static, is_symbolic, sizes_array, traced
+from onnx2jax.core.values import is_static, is_symbolic, sizes_array, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators, randomness
 from onnx2jax.ops.tensor import shape, slicing

@@ -17,9 +17,9 @@ BUGS = {
     "no array": lambda x: jnp.exp(object()),
     "misused tracer": lambda x: x * float(x[0]),
 }
-IN_A_BRANCH = """r = Abs(x) s = ReduceSum<keepdims=0>(r) c = Greater(s, zero) y = If(c) <
+IN_A_BRANCH = """r = Softplus(x) s = ReduceSum<keepdims=0>(r) c = Greater(s, zero) y = If(c) <
     then_branch = a () => (float[3] p) { p = Neg(x) }, else_branch = b () => (float[3] q) { q = Relu(x) }>"""
-IN_A_LOOP = """r = Abs(x) s = ReduceSum<keepdims=0>(r) c = Less(s, zero) y = Loop(, c, x) <
+IN_A_LOOP = """r = Softplus(x) s = ReduceSum<keepdims=0>(r) c = Less(s, zero) y = Loop(, c, x) <
     body = b (int64 i, bool go, float[3] a) => (bool on, float[3] e) { on = Not(go) e = Relu(a) }>"""
 
 

@@ -10,6 +10,7 @@ from onnx2jax.errors import (
     NotStatic,
     NotStreamable,
     PrecisionWarning,
+    RecompileWarning,
     Unsupported,
 )
 
@@ -29,6 +30,7 @@ __all__ = [
     "Outputs",
     "Padded",
     "PrecisionWarning",
+    "RecompileWarning",
     "Stream",
     "Unsupported",
     "compile",

@@ -35,6 +35,10 @@ class PrecisionWarning(UserWarning):
     """A value may need 64 bits, and `jax_enable_x64` is off."""
 
 
+class RecompileWarning(UserWarning):
+    """A model keeps compiling, because some node cannot take inputs that are padded to a bucket."""
+
+
 def plain(text: str) -> str:
     """Text from a model, with control characters escaped so that a terminal cannot act on them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

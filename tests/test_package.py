@@ -39,6 +39,7 @@ def test_the_interface_is_what_the_manual_names():
         "NotStatic",
         "NotStreamable",
         "PrecisionWarning",
+        "RecompileWarning",
     }
 
     assert set(onnx2jax.__all__) == errors | {

@@ -17,7 +17,8 @@ from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.api.signature import bind, convert_all, convert_key
 from onnx2jax.core import Array, Settings, Spec, Value
-from onnx2jax.core.context import FAILED_CHECK
+from onnx2jax.core.checks import FAILED_CHECK
+from onnx2jax.core.padded import with_padding
 from onnx2jax.core.placement import placement_of
 from onnx2jax.core.values import Key, Weights, fits_32_bits, is_static, is_top_level, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
@@ -38,8 +39,9 @@ def compile(
     platform: str | None = None,
     bounds: Mapping[str, int] | None = None,
     check: bool = False,
+    buckets: bool | Mapping[str, Sequence[int]] = True,
 ) -> "Model":
-    """Turns an ONNX model into a jitted JAX function. XLA compiles it at the first call of each shape.
+    """Turns an ONNX model into a jitted JAX function. XLA compiles it at the first call.
 
     Args:
         model: A path, bytes, an open file or an `onnx.ModelProto`.
@@ -52,13 +54,16 @@ def compile(
         bounds: Upper bounds by node or tensor name, which make value-dependent sizes and trip
             counts traceable. Such an output comes back as `Padded`.
         check: Raise on out-of-range indices and on integer division by zero.
+        buckets: Once a dimension has had two sizes in plain calls, it is padded to one of a few, about
+            two to a doubling, so that a new size seldom compiles. No result shows it. A dict gives the
+            sizes for named dimensions, from the first call on; False compiles each shape exactly.
     """
     platform = platform or {"cpu": "cpu", "tpu": "tpu"}.get(jax.default_backend(), "cuda")
     for option, value, choices in (("platform", platform, _PLATFORMS), ("precision", precision, _PRECISIONS)):
         if value not in choices:
             raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
     settings = Settings(platform, precision, bool(check))
-    program = Program(load(model), settings, _names(inputs), _names(outputs), bounds or {})
+    program = Program(load(model), settings, _names(inputs), _names(outputs), bounds or {}, buckets)
     return Model(program, map(as_leaf, program.stored.params.values()))
 
 
@@ -239,4 +244,5 @@ def _names(names: Sequence[str] | str | None) -> list[str] | None:
 def _needs_64_bits(value: Value) -> bool:
     if isinstance(value, tuple):
         return any(map(_needs_64_bits, value))
+    value = with_padding(value)
     return is_static(value) and value.itemsize == 8 and value.dtype.kind in "iu" and not fits_32_bits(value)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import Array
-from onnx2jax.core.tagged import PaddedTensor
-from onnx2jax.core.values import fits_32_bits, is_static, is_text, is_wide, traced
-from onnx2jax.errors import listed
+from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.placement import private_copy, to_device
+from onnx2jax.core.values import fits_32_bits, is_static, is_text, is_top_level, is_wide, traced
+from onnx2jax.errors import NotStatic, listed
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -63,35 +64,65 @@ jax.export.register_pytree_node_serialization(
 
 @jax.tree_util.register_pytree_node_class
 class Padded:
-    """A tensor whose size depends on values, padded to a bound so that it can pass through `jit`."""
+    """A tensor with padding past its true sizes, which may be traced: an input of ragged data, or a result.
+
+    Args:
+        array: The tensor at its padded shape. A model ignores what lies past the true sizes.
+        shape: The true size of each axis, as an integer or an integer scalar. For `vmap` or `scan`, the
+            array and those sizes that differ have a leading axis more.
+    """
 
     def __init__(self, array: Array, shape: Sequence[int | Array]) -> None:
-        self._tensor = PaddedTensor(array, shape)
+        # A shorter axis is traced under `jit` even if its size is a Python integer.
+        shorter = {
+            i for i in range(-min(len(shape), np.ndim(array)), 0) if _is_shorter(shape[i], np.shape(array)[i])
+        }
+        self._array: Any = array
+        self._shape: tuple[Any, ...] = tuple(
+            np.int32(n) if i in shorter else n for i, n in enumerate(shape, -len(shape))
+        )
+        self._is_result = False
 
     @property
     def array(self) -> jax.Array:
-        """The tensor at its padded shape, with zeros past the true sizes."""
-        return cast(jax.Array, self._tensor.array)
+        """The tensor at its padded shape. A result has zeros past the true sizes."""
+        return cast(jax.Array, self._array)
 
     @property
     def shape(self) -> tuple[int | jax.Array, ...]:
-        """The true size of each axis: an integer scalar where it depends on values."""
-        return self._tensor.shape
+        """The true size of each axis: an integer scalar where it is padded."""
+        return cast(tuple[int | jax.Array, ...], self._shape)
 
     def trim(self) -> jax.Array:
         """The tensor without its padding. It needs concrete sizes, so call it outside `jit`."""
-        return cast(jax.Array, self._tensor.trim())
+        tensor = PaddedTensor(self._array, self._shape)
+        if not tensor.is_concrete:
+            raise NotStatic(
+                "trim() needs the sizes of one result: call it outside jit, on one item of a vmap"
+            )
+        return cast(jax.Array, tensor.trim())
 
     def __repr__(self) -> str:
         return f"Padded(array={self.array!r}, shape={self.shape!r})"
 
-    def tree_flatten(self) -> tuple[tuple[object, ...], tuple[int | None, ...]]:
-        return self._tensor.tree_flatten()
+    def tree_flatten(self) -> tuple[tuple[object, ...], tuple[Any, ...]]:
+        return PaddedTensor(self._array, self._shape).tree_flatten()
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[int | None, ...], leaves: Sequence[Array]) -> "Padded":
-        tensor = PaddedTensor.tree_unflatten(fixed, leaves)
-        return cls(tensor.array, tensor.shape)
+    def tree_unflatten(cls, fixed: tuple[Any, ...], leaves: Sequence[Array]) -> "Padded":
+        padded, sizes = cls.__new__(cls), iter(leaves[1:])
+        padded._array, padded._shape = leaves[0], tuple(next(sizes) if n is None else n for n in fixed)
+        padded._is_result = True
+        return padded
+
+
+def _is_shorter(size: object, room: object) -> bool:
+    return type(size) is int and size != room
+
+
+def stays_padded(value: Padded) -> bool:
+    """As an input, a result whose sizes are concrete is simply trimmed."""
+    return not (value._is_result and PaddedTensor(value.array, value.shape).is_concrete)
 
 
 def one_or_many(names: Sequence[str], values: Sequence[object]) -> Any:
@@ -103,10 +134,20 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
     if isinstance(value, tuple):
         return [presented(item, from_x64=from_x64) for item in value]
     if isinstance(value, PaddedTensor):
-        return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), Padded(value.array, value.shape))
+        padded = Padded(value.array, value.true_shape)
+        return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), padded)
     if is_text(value):
         return value.astype(object)
     if from_x64 and hasattr(value, "dtype") and is_wide(value.dtype):
         exact = np.asarray(value)
         return traced(exact) if exact.dtype.kind in "iu" and fits_32_bits(exact) else np.array(exact)
-    return jnp.array(traced(value)) if is_static(value) else value
+    return _as_result(value) if is_static(value) else value
+
+
+def _as_result(value: np.ndarray) -> Array:
+    """`jnp.array` would compile a copy for each shape."""
+    return (
+        to_device(private_copy(value))
+        if value.dtype != object and is_top_level()
+        else jnp.array(traced(value))
+    )

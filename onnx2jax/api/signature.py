@@ -9,11 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.api.outputs import Padded
+from onnx2jax.api.outputs import Padded, stays_padded
 from onnx2jax.core import Array, Spec, Value
+from onnx2jax.core.checks import enforce
 from onnx2jax.core.dtypes import is_float, is_integer
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.placement import private_copy
-from onnx2jax.core.values import TEXT, Key, is_tracer, is_wide, warn_narrowed, x64_enabled
+from onnx2jax.core.values import (
+    TEXT,
+    Key,
+    describe,
+    is_symbolic,
+    is_text,
+    is_tracer,
+    is_wide,
+    warn_narrowed,
+    x64_enabled,
+)
 from onnx2jax.errors import InvalidInput, listed
 
 Specs: TypeAlias = Mapping[str, Spec]
@@ -39,7 +51,41 @@ def convert_all(specs: Specs, optional: Specs, feeds: Mapping[str, object]) -> d
         feeds = {**dict.fromkeys(empty), **feeds}
         if missing := [name for name in specs if name not in feeds]:
             raise InvalidInput(f"the input {listed(missing)} is missing; the model takes {_expected(specs)}")
-    return {name: convert(name, specs.get(name) or optional[name], value) for name, value in feeds.items()}
+    return {name: _convert_input(name, specs.get(name) or optional[name], x) for name, x in feeds.items()}
+
+
+def _convert_input(name: str, spec: Spec, value: object) -> Value:
+    if not isinstance(value, Padded) or spec.containers or not stays_padded(value):
+        return convert(name, spec, value)
+    array = convert(name, replace(spec, shape=None), value.array)
+    if is_text(array):
+        return convert(name, spec, value)
+    sizes: list[Any] = [
+        size if type(size) is int or is_symbolic(size) else _true_size(name, size) for size in value.shape
+    ]
+    if len(sizes) != array.ndim or (spec.shape is not None and not _has_shape(spec.shape, array.shape)):
+        raise InvalidInput(
+            f"input {name!r} must be {spec}, but its Padded has an array of shape {list(array.shape)} and "
+            f"{len(sizes)} sizes. To map the model over a leading axis, use jax.vmap"
+        )
+    declared = spec.shape or (None,) * array.ndim
+    if all(type(size) is int for size in sizes):  # it just happens to be full
+        sizes = [
+            size if type(own) is int else np.int32(size) for size, own in zip(sizes, declared, strict=True)
+        ]
+    flags = []
+    for axis, (size, room, own) in enumerate(zip(sizes, array.shape, declared, strict=True)):
+        flags.append((size >= (own if type(own) is int else 0)) & (size <= room))
+        sizes[axis] = own if type(own) is int else size
+    message = f"a true size of input {name!r} is negative, larger than its array, or not the declared one"
+    enforce((jnp if any(map(is_tracer, flags)) else np).array(flags), [message] * len(flags))
+    return array if all(type(size) is int for size in sizes) else PaddedTensor(array, sizes)
+
+
+def _true_size(name: str, size: Any) -> Array:
+    if getattr(size, "shape", None) != () or not is_integer(size.dtype):
+        raise InvalidInput(f"each true size of input {name!r} must be one integer, not {describe(size)}")
+    return size
 
 
 def convert(name: str, spec: Spec, value: Any) -> Any:

@@ -84,7 +84,7 @@ def _static(graph: Graph, stored: Stored, loaded: Loaded) -> dict[str, list[str]
 def _has_computed_size(node: Node, origins: Mapping[str, Origin]) -> bool:
     inputs = [(node.op.parameter(i).role, origins[name]) for i, name in enumerate(node.inputs) if name]
     computed = {role for role, origin in inputs if Origin.DATA in origin}
-    if Role.STATIC in computed or not node.op.bounded:
+    if Role.STATIC in computed or node.pads or not node.op.bounded:
         return Role.STATIC in computed
     if body := node.subgraphs.get("body"):
         stacks = len(body.outputs) >= len(body.inputs)

@@ -18,9 +18,10 @@ from onnx2jax.core import values
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.hosting import NOTABLE, made_on_host
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.registry import Operator
 from onnx2jax.core.schemas import input_type
-from onnx2jax.core.tagged import PaddedTensor, Tagged, Tensor, untagged
+from onnx2jax.core.tagged import Tagged, Tensor, untagged
 from onnx2jax.core.values import NeedsHost, NeedsValue, Role, Value, is_static, is_symbolic, is_text
 from onnx2jax.errors import InvalidInput
 
@@ -273,7 +274,7 @@ def _retyped(value: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def _hosted(value: Value) -> object:
-    value = value.trim() if isinstance(value, PaddedTensor) else untagged(value)
+    value = value.trim() if isinstance(value, PaddedTensor) and value.is_concrete else untagged(value)
     content = values.concrete(value)
     return value if content is None else content
 

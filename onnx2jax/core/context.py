@@ -1,10 +1,8 @@
 """What an operator may know besides its inputs and attributes."""
 
-import logging
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
@@ -12,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from onnx2jax.core import flow
-from onnx2jax.core.tagged import PaddedTensor, Uncut
-from onnx2jax.core.values import Array, Key, NeedsHost, NeedsValue, concrete, is_static
+from onnx2jax.core.checks import Checks, enforce
+from onnx2jax.core.padded import PaddedTensor, Uncut, fitted
+from onnx2jax.core.sizes import Dim, Size, Variable, is_hosted, surely
+from onnx2jax.core.values import Array, Key, NeedsHost, NeedsValue, concrete, is_static, surely_at_most
 from onnx2jax.errors import InvalidInput
-
-FAILED_CHECK = "onnx2jax check failed: "
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,6 @@ class Settings:
     platform: str = "cpu"
     precision: str = "float32"
     check: bool = False
-    bounded: bool = False  # some node has a bound, so the program may call back to raise
 
 
 class Subgraph(Protocol):
@@ -56,7 +52,9 @@ class Context:
         exact: The last bit of the result decides a rounding or a comparison; see `core.rounding`.
         widens: It is int64 arithmetic on run-time values, which keeps 64 bits while x64 is off.
         carried: It gives its codes as floats, which can have a derivative.
-        real_count: For a mean along padded axes, how many of the items in each are real.
+        pads: With no bound, a result whose size depends on values is padded to the most that it can hold.
+        true_sizes: For an operator that runs on padded tensors, the sizes that its rule tells it, by name.
+        real_mask: For the same, True at the real items of its first input.
     """
 
     settings: Settings
@@ -69,7 +67,25 @@ class Context:
     exact: bool = False
     widens: bool = False
     carried: bool = False
-    real_count: Array | None = None
+    pads: bool = False
+    checks: Checks | None = None
+    true_sizes: Mapping[str, Dim | Array] = field(default_factory=dict)
+    real_mask: Array | None = None
+
+    @property
+    def is_bucketed(self) -> bool:
+        return self.checks is not None and self.checks.is_bucketed
+
+    @property
+    def checks_values(self) -> bool:
+        """Whether to test indices and divisors. A bucketed program traces some that an exact one folds."""
+        return self.settings.check or (
+            self.checks is not None and self.is_bucketed and self.checks.are_at_hand
+        )
+
+    def true_size(self, name: str, unpadded: Any) -> Any:
+        size = self.true_sizes.get(name, unpadded)
+        return size.value if isinstance(size, Size) else size
 
     def wants(self, index: int) -> bool:
         """Whether anything reads this output. For one that nothing reads, return None or leave it out."""
@@ -92,37 +108,34 @@ class Context:
             raise NeedsValue(value, reason)
         return content
 
-    def guarded(self, value: Any, ok: ArrayLike, message: str) -> Any:
-        """`value`, a pytree, once `ok` is true everywhere; otherwise the program raises from a callback."""
-        # JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
-        logging.getLogger(jax.pure_callback.__module__).addFilter(_is_news)
-        raise_unless = partial(_raise_unless, f"{self.label}: {message}")
-        ok = jnp.all(ok) if self.live is None else jnp.all(ok) | ~self.live
-        flag = jax.ShapeDtypeStruct((), bool)
-        passed = flow.cond(
-            ok, lambda: ok, lambda: jax.pure_callback(raise_unless, flag, ok, vmap_method="expand_dims")
-        )
-        return jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), value)
+    def require(self, ok: ArrayLike | Size, message: str) -> None:
+        """Refuses the input unless `ok` is true everywhere, as early as that can be known."""
+        if isinstance(ok, int | Size) and (is_hosted(ok) or surely(ok)):
+            if not (surely(ok) or ok):
+                raise InvalidInput(message)
+            return
+        flag = jnp.all(ok.value if isinstance(ok, Size) else ok)
+        flag, message = flag if self.live is None else flag | ~self.live, f"{self.label}: {message}"
+        if self.checks is not None and self.checks.are_at_hand:
+            self.checks.flags.append(flag)
+            self.checks.messages.append(message)
+        else:
+            enforce(flag[None], [message])
 
-    def padded(self, array: Array, size: Array, axis: int = 0) -> PaddedTensor:
-        """The result whose first `size` items along `axis` are real, cut to this node's bound."""
-        shape: list[int | Array] = list(array.shape)
-        if self.bound is None:
+    def room(self, most: int) -> int | None:
+        """The length to pad a result of at most `most` items to. With None, the host works it out."""
+        return most if self.bound is None and self.pads else self.bound
+
+    def padded(self, array: Array, size: Array, most: int, axis: int = 0) -> PaddedTensor:
+        """The result whose first `size` items along `axis` are real. It has `most` at the very most."""
+        shape: list[Dim | Array] = list(array.shape)
+        if (room := self.room(most)) is None:
             shape[axis] = size
             return Uncut(array, shape)
-        widths = [(0, 0, 0)] * array.ndim
-        widths[axis] = (0, self.bound - array.shape[axis], 0)
-        array = jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
-        message = f"the size of its result exceeds the bound of {self.bound}; raise it in bounds="
-        array, shape[axis] = self.guarded((array, size), size <= self.bound, message)
+        if self.bound is not None and not surely_at_most(most, self.bound):
+            message = f"the size of its result exceeds the bound of {self.bound}; raise it in bounds="
+            self.require(size <= room, message)
+            size = jnp.minimum(size, room)
+        array = fitted(array, [*array.shape[:axis], room, *array.shape[axis + 1 :]])
+        shape[axis] = Variable(0, room, size, is_hidden=self.bound is None).size
         return PaddedTensor(array, shape)
-
-
-def _raise_unless(message: str, ok: np.ndarray) -> np.ndarray:
-    if not np.all(ok):
-        raise InvalidInput(FAILED_CHECK + message)
-    return ok
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and FAILED_CHECK in str(record.exc_info[1]))

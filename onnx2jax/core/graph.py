@@ -27,6 +27,7 @@ class Node:
     exact: bool = False
     widens: bool = False
     carried: bool = False
+    pads: bool = False
 
     def is_a(self, *functions: Callable[..., object]) -> bool:
         return self.op.function in functions

@@ -64,7 +64,6 @@ class Traits:
         host: Runs in NumPy, outside the compiled program.
         random: Draws on `ctx.key`, so it never folds.
         bounded: The size of its result, or its trip count, can be limited with `bounds=`.
-        pads: Its result is padded even with no bound.
         ranks: By input, the rank that it must have, or `at_least(rank)`.
         integers: The inputs that must be integers, besides the static ones annotated so.
         positive: The attributes that must be 1 or more.
@@ -89,7 +88,6 @@ class Traits:
     host: bool = False
     random: bool = False
     bounded: bool = False
-    pads: bool = False
     ranks: Mapping[str, int | range] = field(default_factory=dict)
     integers: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from onnx2jax.core.sizes import Dim, greatest, surely
 from onnx2jax.core.values import Array, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -46,22 +47,22 @@ class Window:
         if len(sizes) != len(self.kernel):
             raise InvalidInput(f"the input must have rank {len(self.kernel) + 2}")
 
-    def auto_padded(self, sizes: Sequence[int], auto_pad: str) -> "Window":
+    def auto_padded(self, sizes: Sequence[Any], auto_pad: str) -> "Window":
         """The window for an input of these spatial sizes."""
         self.require_axes(sizes)
         if auto_pad in ("NOTSET", ""):
             return self
-        totals = [0] * len(sizes)
+        totals: list[Dim] = [0] * len(sizes)
         if auto_pad != "VALID":
             by_axis = zip(sizes, self.strides, self.extents, strict=True)
-            totals = [jax.core.max_dim((-(-n // step) - 1) * step + span - n, 0) for n, step, span in by_axis]
+            totals = [greatest((-(-n // step) - 1) * step + span - n, 0) for n, step, span in by_axis]
         return replace(self, pads=tuple(split_padding(total, auto_pad) for total in totals))
 
     def output_sizes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
         self.require_axes(sizes)
         by_axis = zip(sizes, self.pads, self.extents, self.strides, strict=True)
         counts = tuple((size + sum(pad) - extent) // stride + 1 for size, pad, extent, stride in by_axis)
-        if any(not is_symbolic(count) and count < 1 for count in counts):
+        if any(not is_symbolic(count) and surely(count < 1) for count in counts):
             raise InvalidInput(f"the input is smaller than the window, which spans {list(self.extents)}")
         return counts
 

@@ -9,7 +9,8 @@ import numpy as np
 from onnx2jax.core import INTERNAL, Array, Call, Context, Namespace, op, spread
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import Axes, labelled
-from onnx2jax.core.tagged import PaddedTensor, Permutable
+from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import AsIs, rank_of
 from onnx2jax.errors import Unsupported

@@ -12,7 +12,8 @@ import numpy as np
 
 from onnx2jax.core import Array
 from onnx2jax.core.dtypes import is_float, lowest
-from onnx2jax.core.tagged import PaddedTensor, untagged
+from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Weights, concrete, is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.passes.analysis.static import find_static

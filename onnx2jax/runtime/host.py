@@ -1,6 +1,7 @@
 """Drives the stages of one call, and does on the host whatever blocks the next."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +10,18 @@ import numpy as np
 
 from onnx2jax.core import Array, Graph, Node, Value, values
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.tagged import PaddedTensor, Pinned, Uncut, Wide, untagged
-from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_tracer
+from onnx2jax.core.padded import PaddedTensor, Uncut, padded_in
+from onnx2jax.core.tagged import Pinned, Wide, untagged
+from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_static, is_tracer
 from onnx2jax.errors import NotStatic
 from onnx2jax.passes.analysis.static import content_inputs
+from onnx2jax.passes.prepare.bounds import padded_to_the_most, provable_bounds
 from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known
-from onnx2jax.runtime.stages import Progress, Stages, together
+from onnx2jax.runtime.progress import Progress
+from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.stages import Stages, together
 
 _HOST_ONLY = "XLA cannot hold"
 _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
@@ -25,7 +30,16 @@ _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 def run_stages(
     stages: Stages, inputs: Mapping[str, Value], weights: Weights, rng: Key | None = None
 ) -> list[Value]:
-    return _Run(stages, inputs, weights, rng, stages.hosted(inputs)).finish(_stays_on_host)
+    try:
+        return _Run(stages, inputs, weights, rng, stages.hosted(inputs)).finish(_stays_on_host)
+    except NotStatic:
+        # Where no stage can end, a result is padded to the most that it can hold, if no output shows that.
+        hidden = frozenset(_depending_on(stages.graph, _with_tracers({**weights, **inputs})))
+        if nodes := provable_bounds(stages.graph, hidden):
+            padded = stages.part(nodes, lambda: padded_to_the_most(stages.graph, nodes))
+            with contextlib.suppress(NotStatic):
+                return _Run(padded, inputs, weights, rng, padded.hosted(inputs)).finish(_stays_on_host)
+        raise
 
 
 class _Run:
@@ -43,16 +57,22 @@ class _Run:
 
     def finish(self, stays_on_host: Callable[[object], bool]) -> list[Value]:
         pending: tuple[Node, ...] | None = None
+        read: Container[str] = self.values
         while pending != ():
-            arguments = {name: _as_argument(x) for name, x in self.values.items() if not stays_on_host(x)}
-            computed, progress = self.stages.stage(pending, self.known, arguments, self.weights, self.rng)
+            arguments = {
+                k: _as_argument(x) for k, x in self.values.items() if k in read and not stays_on_host(x)
+            }
+            request = Request(pending, self.known, arguments)
+            computed, progress = self.stages.programs.run(request, self.weights, self.rng)
             self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
             self.known = Known(progress.known)  # a copy, since jit's cache keeps `progress`
             if pending := progress.pending:
-                pending = self._resolve(progress)
-                self.values = {name: x for name, x in self.values.items() if name in progress.live}
+                pending, read = self._resolve(progress), progress.read
+                self.values = {
+                    k: x for k, x in self.values.items() if k in read or k in self.stages.graph.outputs
+                }
         outputs = ((name, self._find(name, self.values, self.known)) for name in self.stages.graph.outputs)
-        return [self._trimmed(name, None) if isinstance(y, Uncut) else y for name, y in outputs]
+        return [self._trimmed(name, None) if _is_uncut(y) else y for name, y in outputs]
 
     @cached_property
     def _is_staged_out(self) -> bool:
@@ -69,8 +89,8 @@ class _Run:
             self._fetch(wanted, obstacle)
         for obstacle in progress.obstacles:
             for name in obstacle.node.reads:
-                if isinstance(value := self.values.get(name), PaddedTensor) and value.is_concrete:
-                    self.values[name] = value.trim()
+                if (padded := list(padded_in(self.values.get(name)))) and all(x.is_concrete for x in padded):
+                    self.values[name] = self._trimmed(name, obstacle)
         done = {self._run_on_host(obstacle) for obstacle in progress.obstacles if obstacle.wanted is None}
         return tuple(node for node in progress.pending if node not in done)
 
@@ -79,7 +99,7 @@ class _Run:
         if name in self.known:
             raise _not_static(obstacle.node, obstacle.reason)
         value: Any = self.values[name] if name in self.values else _settled(self.weights[name])
-        if isinstance(value, PaddedTensor):
+        if any(padded_in(value)):
             self.values[name] = self._trimmed(name, obstacle)
             return
         content = concrete(value)
@@ -92,18 +112,17 @@ class _Run:
             raise _not_static(obstacle.node, obstacle.reason)
         self.known[name] = np.array(content)
 
-    def _trimmed(self, name: str, obstacle: Blocked | None) -> Array:
+    def _trimmed(self, name: str, obstacle: Blocked | None) -> Value:
         value = self.values[name]
-        if value.is_concrete:
-            return value.trim()
-        if isinstance(value, Uncut) or obstacle is None:
+        if all(x.is_concrete for x in padded_in(value)):
+            return tuple(map(_trimmed_item, value)) if isinstance(value, tuple) else value.trim()
+        if _is_uncut(value) or obstacle is None:
             raise _not_static(self.stages.graph.producers[name], "the size of its result depends on values")
         raise _not_static(obstacle.node, "it cannot take an input that is padded to a bound")
 
     def _from_concrete_inputs(self, name: str) -> np.ndarray | None:
         """Under an outer `jit` every stage gives tracers, even for what no traced input has a part in."""
-        graph, given = self.stages.graph, {**self.weights, **self.inputs}
-        hidden = {key: x for key, x in given.items() if any(map(is_tracer, jax.tree.leaves(x)))}
+        graph, hidden = self.stages.graph, _with_tracers({**self.weights, **self.inputs})
         tracers = filter(is_tracer, jax.tree.leaves(hidden))
         if name in _depending_on(graph, hidden) or any(values.is_symbolic(*x.shape) for x in tracers):
             return None
@@ -116,7 +135,7 @@ class _Run:
     def _run_on_host(self, obstacle: Blocked) -> Node:
         node, stages = obstacle.node, self.stages
         for name in node.reads:
-            if isinstance(self.values.get(name), PaddedTensor):
+            if any(padded_in(self.values.get(name))):
                 self.values[name] = self._trimmed(name, obstacle)
         interpreter = Interpreter(stages.settings, stages.static.required, self.rng, self._drive)
         while True:
@@ -147,6 +166,18 @@ class _Run:
         return run.finish(lambda x: isinstance(x, tuple) or is_host_only(x))
 
 
+def _is_uncut(value: object) -> bool:
+    return any(isinstance(x, Uncut) for x in padded_in(value))
+
+
+def _trimmed_item(x: Value) -> Value:
+    return x.trim() if isinstance(x, PaddedTensor) else x
+
+
+def _with_tracers(values: Mapping[str, object]) -> dict[str, object]:
+    return {name: x for name, x in values.items() if any(map(is_tracer, jax.tree.leaves(x)))}
+
+
 def _depending_on(graph: Graph, inputs: Mapping[str, object]) -> set[str]:
     """The values that depend on a draw or on the content of `inputs`. The true size of one is content."""
     found = set(inputs)
@@ -157,7 +188,7 @@ def _depending_on(graph: Graph, inputs: Mapping[str, object]) -> set[str]:
         read = node.reads if node.subgraphs else content_inputs(node)
         if draws or reads_padded or not found.isdisjoint(read):
             found.update(filter(None, node.outputs))
-            if reads_padded or node.subgraphs or node.op.pads or node.bound is not None:
+            if reads_padded or node.subgraphs or node.pads or node.bound is not None:
                 padded.update(filter(None, node.outputs))
     return found
 
@@ -174,6 +205,8 @@ def _stand_in(value: Array) -> Array:
 def _as_argument(value: object) -> object:
     if isinstance(value, tuple):
         return tuple(map(_as_argument, value))
+    if isinstance(value, PaddedTensor) and is_static(value.array):
+        return type(value)(values.narrowed(value.array), value.true_shape)
     if not isinstance(value, np.ndarray):
         return value
     return values.traced(value) if value.dtype == object else values.narrowed(value)

@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from onnx2jax.core import Array, Call, Context, Graph, Node, Settings, Value
+from onnx2jax.core.checks import Checks
 from onnx2jax.core.derivatives import standard_promotion
-from onnx2jax.core.tagged import PaddedTensor, Pinned, Tagged
+from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor
+from onnx2jax.core.tagged import Pinned, Tagged
 from onnx2jax.core.values import Failed, Key, NeedsHost, NeedsValue, Role
 from onnx2jax.errors import Error, InvalidModel, NotStreamable
 from onnx2jax.passes.analysis.static import content_inputs
@@ -45,6 +47,7 @@ class Interpreter:
     rng: Key | None = None
     drive: Callable[[Graph, dict[str, object], Key | None], list[Value]] | None = None
     live: Array | None = None
+    checks: Checks | None = None
 
     def evaluate(self, graph: Graph, values: Mapping[str, Any]) -> list[Any]:
         """The graph's outputs, given its inputs and everything that it captures."""
@@ -66,9 +69,17 @@ class Interpreter:
     def bind(self, node: Node, values: Mapping[str, object]) -> Call:
         args = [_as_input(node, i, values[name]) if name else None for i, name in enumerate(node.inputs)]
         closures = {name: _Closure(self, graph, values) for name, graph in node.subgraphs.items()}
-        on_host, marks = self.drive is not None, (node.exact, node.widens, node.carried)
+        on_host, marks = self.drive is not None, (node.exact, node.widens, node.carried, node.pads)
         ctx = Context(
-            self.settings, node.label, node.outputs, node.bound, self.rng, on_host, self.live, *marks
+            self.settings,
+            node.label,
+            node.outputs,
+            node.bound,
+            self.rng,
+            on_host,
+            self.live,
+            *marks,
+            self.checks,
         )
         must_fold = not self.required.isdisjoint(node.outputs)
         return Call(node.op, args, {**node.attributes, **closures}, ctx, must_fold)
@@ -127,6 +138,8 @@ def blaming(node: Node, args: Sequence[object], values: Mapping[str, object] | N
         raise Blocked(node, f"inside it, {inner}", _outer_cause(node, inner, values or {})) from None
     except NeedsHost as need:
         raise Blocked(node, need.reason) from None
+    except CannotPad as refusal:
+        raise CannotPad(refusal.variables, refusal.label or node.label) from None
     except (Warning, NotStreamable):  # a stream names the node itself: the shapes of one chunk would mislead
         raise
     except Exception as error:
@@ -136,7 +149,7 @@ def blaming(node: Node, args: Sequence[object], values: Mapping[str, object] | N
 
 
 def _is_tag_on(value: object, array: object) -> bool:
-    return isinstance(value, Tagged) and value.array is array
+    return isinstance(value, Tagged) and getattr(value, "array", None) is array
 
 
 def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, object]) -> str | None:
@@ -153,7 +166,9 @@ def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, object]) -> st
         if not sources.keys().isdisjoint(graph.inputs):
             return None
     outer = (name for name in sources if name in node.reads)
-    return next((name for name in outer if isinstance(values.get(name), jax.Array | PaddedTensor)), None)
+    return next(
+        (name for name in outer if isinstance(values.get(name), jax.Array | PaddedTensor | Measured)), None
+    )
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from onnx2jax.core import Node, Settings
-from onnx2jax.core.tagged import PaddedTensor
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.values import Role, is_host_only, is_static, is_tracer
 from onnx2jax.passes.analysis.static import StaticFacts
 from onnx2jax.runtime.interpreter import Blocked, Interpreter

@@ -11,6 +11,7 @@ from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, se
 from onnx2jax.passes.prepare.widening import needs_64_bits
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune.packing import split_packing
+from onnx2jax.runtime.buckets import Buckets
 from onnx2jax.runtime.packer import Packer
 from onnx2jax.runtime.stages import Stages
 
@@ -34,6 +35,7 @@ class Program:
         inputs: Sequence[str] | None,
         outputs: Sequence[str] | None,
         bounds: Mapping[str, int],
+        buckets: object = True,
     ) -> None:
         self.loaded, self.settings = loaded, settings
         self.graph = select_graph(loaded, inputs, outputs, bounds)
@@ -46,6 +48,7 @@ class Program:
         self.outputs = {name: loaded.spec(name) for name in self.graph.outputs}
         self.is_random = any(node.op.random for node in self.graph.walk())
         self.calls_back = settings.check or bool(bounds)
+        self.buckets = Buckets.of(buckets, self.inputs | self.optional_inputs)
         self._lowered: dict[frozenset[str], Lowered] = {}
 
     def lowered(self, overridden: frozenset[str] = frozenset()) -> Lowered:
@@ -69,7 +72,7 @@ class Program:
     def _lower(self, prepared: Graph, stored: Stored, tuning: Iterable[Pass]) -> Lowered:
         packing, graph = split_packing(run_passes(tuning, prepared, stored), stored)
         packer = Packer(packing, stored, self.settings)
-        stages = Stages(graph, stored.constants, self.settings)
+        stages = Stages(graph, stored.constants, self.settings, self.buckets)
         return Lowered(stages, packer, needs_64_bits(prepared, stored))
 
     def __deepcopy__(self, memo: object) -> "Program":

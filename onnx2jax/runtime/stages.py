@@ -1,103 +1,164 @@
 """Traces a graph as jitted stages, with the host in between where a shape depends on computed values.
 
 Most graphs are one stage. A stage traces every node that it can; the cuts are wherever tracing was
-blocked. `jax.jit` remembers each stage by its input shapes and by the static values that it saw,
+blocked. `runtime.programs` remembers each stage by its input shapes and by the static values that it saw,
 so a new value never meets an old program.
 """
 
+import itertools
 from collections import ChainMap
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Graph, Node, Settings, Value
-from onnx2jax.core.tagged import PaddedTensor, Pinned, Wide, untagged
+from onnx2jax.core import Array, Graph, Node, Settings, Value
+from onnx2jax.core.checks import Checks
+from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, sizes_in
+from onnx2jax.core.sizes import Size, Variable, variables_of
+from onnx2jax.core.tagged import Pinned, Wide, untagged
 from onnx2jax.core.values import Key, Weights, is_host_only, traced
 from onnx2jax.passes.analysis.static import find_static
+from onnx2jax.runtime.buckets import Buckets
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known, hosted_values
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True, eq=False)
-class Progress:
-    """What tracing a stage found out. `held` has the results that only the host can hold.
-
-    The obstacles were never raised: a traceback would keep tracers alive.
-    """
-
-    pending: tuple[Node, ...]
-    obstacles: tuple[Blocked, ...]
-    known: Known
-    held: dict[str, Value]
-    live: frozenset[str]
+from onnx2jax.runtime.programs import Programs
+from onnx2jax.runtime.progress import Progress
+from onnx2jax.runtime.request import Formulas, Twins
 
 
 class Stages:
     """The jitted stages of a graph, which `runtime.host` runs."""
 
-    def __init__(self, graph: Graph, constants: Mapping[str, np.ndarray], settings: Settings) -> None:
-        bounded = settings.bounded or any(node.bound is not None for node in graph.walk())
-        self.graph, self.constants, self.settings = graph, constants, replace(settings, bounded=bounded)
+    def __init__(
+        self, graph: Graph, constants: Mapping[str, np.ndarray], settings: Settings, buckets: Buckets | None
+    ) -> None:
+        self.graph, self.constants, self.settings, self._buckets = graph, constants, settings, buckets
         self.static = find_static(graph, constants)
-        self.stage = jax.jit(self._trace, static_argnums=(0, 1))
-        self._parts: dict[Graph | str, Stages] = {}
+        self.programs = Programs(graph, self._trace, buckets)
+        self._parts: dict[Hashable, Stages] = {}
 
     def hosted(self, inputs: Mapping[str, object]) -> Known:
         return hosted_values(self.static, self.constants, self.settings, inputs)
 
-    def part(self, key: Graph | str, make: Callable[[], Graph]) -> "Stages":
-        """The stages of a subgraph, or of the nodes behind one value."""
+    def part(self, key: Hashable, make: Callable[[], Graph]) -> "Stages":
+        """The stages of a subgraph, of the nodes behind one value, or of another form of the graph."""
         if key not in self._parts:
-            self._parts.setdefault(key, Stages(make(), self.constants, self.settings))
+            self._parts.setdefault(key, Stages(make(), self.constants, self.settings, self._buckets))
         return self._parts[key]
 
     def _trace(
         self,
         pending: tuple[Node, ...] | None,
-        known: Known,
-        arguments: Mapping[str, Value],
+        static: Known,
+        twins: Twins,
+        formulas: Formulas | None,
+        arguments: dict[str, Any],
+        sizes: Array,
         weights: Weights,
         rng: Key | None,
-    ) -> tuple[dict[str, Value], Progress]:
-        """Traces each pending node that it can; None stands for all nodes."""
-        fresh: dict[str, Any] = {}
-        values = ChainMap(fresh, {**self.constants, **weights, **together(arguments, known)})
-        left, obstacles = [], []
-        waiting: set[str] = set()
-        interpreter = Interpreter(self.settings, self.static.required, rng)
-        with onnx_semantics(self.settings):
-            for node in self.graph.nodes if pending is None else pending:
-                if all(name in known for name in node.outputs if name):
-                    continue
-                try:
-                    if waiting.isdisjoint(node.reads):
-                        if not all(name in values for name in node.reads):
-                            raise Blocked(node, "it works on values that only the host holds")
-                        fresh |= {k: x for k, x in interpreter.apply(node, values).items() if k not in known}
-                        continue
-                except Blocked as blocked:
-                    obstacles.append(Blocked(node, blocked.reason, blocked.wanted))
-                left.append(node)
-                waiting.update(filter(None, node.outputs))
-            live = dict.fromkeys([*(name for node in left for name in node.reads), *self.graph.outputs])
-            results = {name: fresh[name] for name in live if name in fresh}
-            still_read = {name: x for name, x in (known | results).items() if name in live}
-            now_known = Known({name: x for name, x in still_read.items() if can_be_known(x)})
-            held = {name: x for name, x in results.items() if is_host_only(x)}
-            computed = {k: _returnable(x) for k, x in results.items() if k not in now_known and k not in held}
-        return computed, Progress(tuple(left), tuple(obstacles), now_known, held, frozenset(live))
+    ) -> tuple[dict[str, Value], Array | None, Progress]:
+        """Traces each pending node that it can; None stands for all nodes. Gives its flags too."""
+        arguments, known, variables = _with_shared_sizes(arguments, twins), dict[str, Any](static), []
+        if formulas is not None:
+            variables = formulas.variables(sizes)
+            arguments, known = formulas.tagged(variables, arguments, known)
+        stage = _Stage(Checks(is_bucketed=formulas is not None), known, variables)
+        values = ChainMap(stage.fresh, {**self.constants, **weights, **together(arguments, known)})
+        interpreter = Interpreter(self.settings, self.static.required, rng, checks=stage.checks)
+        try:
+            with onnx_semantics(self.settings):
+                for node in self.graph.nodes if pending is None else pending:
+                    stage.add(interpreter, node, values)
+                return stage.finish(self.graph.outputs)
+        finally:
+            for variable in variables:  # the program keeps its formulas, but no tracer
+                variable.value = None
 
 
-def together(values: Mapping[str, Any], known: Known) -> dict[str, Value]:
+@dataclass
+class _Stage:
+    """One stage while it is traced."""
+
+    checks: Checks
+    known: dict[str, Any]
+    variables: list[Variable]
+    fresh: dict[str, Any] = field(default_factory=dict)
+    left: list[Node] = field(default_factory=list)
+    obstacles: list[Blocked] = field(default_factory=list)
+    waiting: set[str] = field(default_factory=set)
+    assumed: list[tuple[Size, bool, str]] = field(default_factory=list)
+
+    def add(self, interpreter: Interpreter, node: Node, values: Mapping[str, Any]) -> None:
+        if all(name in self.known for name in node.outputs if name):
+            return
+        try:
+            if self.waiting.isdisjoint(node.reads):
+                if not all(name in values for name in node.reads):
+                    raise Blocked(node, "it works on values that only the host holds")
+                self.fresh |= {
+                    k: x for k, x in interpreter.apply(node, values).items() if k not in self.known
+                }
+                return
+        except Blocked as blocked:
+            wanted = values.get(blocked.wanted or "")
+            if isinstance(wanted, Measured) and wanted.is_hosted:  # the host would only give it again
+                raise CannotPad(variables_of(sizes_in(wanted)), node.label) from None
+            self.obstacles.append(Blocked(node, blocked.reason, blocked.wanted))
+        finally:
+            self._note_assumptions(node)
+        self.left.append(node)
+        self.waiting.update(filter(None, node.outputs))
+
+    def _note_assumptions(self, node: Node) -> None:
+        if self.variables and (assumptions := self.variables[0].assumptions):
+            new = itertools.islice(assumptions.settled.items(), len(self.assumed), None)
+            self.assumed += [(condition, truth, node.label) for condition, truth in new]
+
+    def finish(self, outputs: Sequence[str]) -> tuple[dict[str, Value], Array | None, Progress]:
+        read = dict.fromkeys(name for node in self.left for name in node.reads)
+        live = read | dict.fromkeys(outputs)
+        results = {name: self.fresh[name] for name in live if name in self.fresh}
+        still_read = {name: x for name, x in (self.known | results).items() if name in live}
+        known = Known({name: x for name, x in still_read.items() if can_be_known(x)})
+        measured = {name: x for name, x in still_read.items() if isinstance(x, Measured) and x.is_hosted}
+        held = {name: x for name, x in results.items() if is_host_only(x)}
+        on_host = {*known, *measured, *held}
+        computed = {
+            name: _returnable(x, name in outputs) for name, x in results.items() if name not in on_host
+        }
+        flags = jnp.stack(self.checks.flags) if self.checks.flags else None
+        found = known, measured, held, frozenset(read), tuple(self.checks.messages), tuple(self.assumed)
+        return computed, flags, Progress(tuple(self.left), tuple(self.obstacles), *found)
+
+
+def _with_shared_sizes(arguments: dict[str, Any], twins: Twins) -> dict[str, Any]:
+    """`jax.jit` makes two tracers of a size that it is given twice, which would not be provably equal."""
+    arguments = dict(arguments)
+    for (name, axis), (other, other_axis) in twins:
+        shape = list(arguments[name].shape)
+        shape[axis] = arguments[other].shape[other_axis]
+        arguments[name] = type(arguments[name])(arguments[name].array, shape)
+    return arguments
+
+
+def together(values: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Value]:
     """One table of both. A value that is in both is pinned."""
     return {**values, **{name: Pinned(values[name], x) if name in values else x for name, x in known.items()}}
 
 
-def _returnable(value: Value) -> Value:
-    if isinstance(value, PaddedTensor):
-        return value.cleared()
-    return value if isinstance(value, Wide) else traced(untagged(value))
+def _returnable(value: Value, is_output: bool) -> Value:
+    if isinstance(value, tuple):
+        return tuple(_returnable(x, is_output) for x in value)
+    if not isinstance(value, PaddedTensor):
+        return value if isinstance(value, Wide) else traced(untagged(value))
+    if is_output:
+        for size in sizes_in(value):
+            hosted = [variable for variable in size.variables if variable.assumptions is not None]
+            if hosted and not size.is_hosted:  # the bucket would show in the length of a `Padded`
+                raise CannotPad(hosted, "an output whose size depends on values")
+        if any(variable.is_hidden for variable in variables_of(value.shape)):
+            value = Uncut(value.array, value.shape)
+    return value.cleared()

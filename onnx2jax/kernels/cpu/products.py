@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import Array, Context, flow
-from onnx2jax.core.tagged import Permutable, Permuted, Tagged, Tensor
+from onnx2jax.core.padded import with_padding
+from onnx2jax.core.tagged import Permutable, Permuted, Tensor, untagged
 from onnx2jax.core.values import is_static, surely_at_most
 from onnx2jax.kernels import products
 from onnx2jax.kernels.products import Activation, blockwise_product
@@ -84,7 +85,8 @@ def _in_pieces(ctx: Context, a: Array, packed: Array, scales: Array, zeros: Arra
 @products.ordered_after.variant("cpu")
 def _with_false_dependency(ctx: Context, scale: Array, activation: Tensor) -> Array:
     """XLA starts all work on weights alone at once, so a whole model would be in float32 at the same time."""
-    x = activation.array if isinstance(activation, Tagged) else activation
+    x = with_padding(activation)
+    x = x.array if isinstance(x, Permuted) else untagged(x)
     if products.is_on_mesh(x) or x.size == 0:
         return scale
     return scale + _zero_after(jax.lax.stop_gradient(x)).astype(scale.dtype)

@@ -2,7 +2,7 @@
 
 from onnx2jax.core import Array, Context, Subgraph, Value, flow, op
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.tagged import PaddedTensor
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
@@ -47,4 +47,6 @@ def if_(
 
 
 def _result(value: Value) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(_result, value))
     return value.cleared() if isinstance(value, PaddedTensor) else carriable([value])[0]

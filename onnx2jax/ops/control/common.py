@@ -1,7 +1,7 @@
 """What the control-flow operators share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,18 @@ import numpy as np
 
 from onnx2jax.core import Array, Context, Subgraph, Value
 from onnx2jax.core.hosting import joined
-from onnx2jax.core.tagged import PaddedTensor, Tagged, Tensor, Wide, untagged
-from onnx2jax.core.values import NeedsHost, concrete, describe, is_static, traced, warn_narrowed
+from onnx2jax.core.padded import PaddedTensor, sized, sizes_in, with_padding
+from onnx2jax.core.sizes import Dim, variables_of
+from onnx2jax.core.tagged import Tagged, Tensor, Wide, untagged
+from onnx2jax.core.values import NeedsHost, NeedsValue, concrete, describe, is_static, traced, warn_narrowed
 from onnx2jax.errors import Error, InvalidModel, NotStatic
 
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
 """The type and sizes that a body declares for each of its outputs, as far as it does."""
+
+
+Shapes: TypeAlias = list[tuple[Dim, ...] | None]
+"""For each tensor among some values, its true sizes if it is padded."""
 
 
 class Irregular(Exception):
@@ -59,16 +65,56 @@ def carriable(values: Sequence[Value]) -> list[Any]:
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), arrays)  # none is weakly typed
 
 
-def carriable_state(values: Sequence[Value]) -> list[Value]:
-    """`carriable`, for a loop's state, where a sum keeps growing."""
-    if any(isinstance(x, Wide) and x.is_sum for x in values):
+def next_state(results: Sequence[Value], old: Sequence[Value], shapes: Shapes) -> list[Value]:
+    """`carriable`, for a loop's state, which must keep its layout and its true sizes."""
+    if any(isinstance(x, Wide) and x.is_sum for x in map(with_padding, results)):
         warn_narrowed("an int64 sum over the trips of a loop")
-    return carriable(values)
+    arrays, new_shapes = without_sizes(results)
+    if layout_of(new := carriable(arrays)) != layout_of(old) or new_shapes != shapes:
+        before, after = (", ".join(map(describe, values)) for values in (with_sizes(old, shapes), results))
+        raise Irregular(f"from ({before}) to ({after})")
+    return new
 
 
-def trimmed(value: Tensor) -> Array:
-    """An ordinary tensor from an iteration that ran by itself."""
-    return value.trim() if isinstance(value, PaddedTensor) and value.is_concrete else untagged(value)
+def without_sizes(values: Sequence[Value]) -> tuple[list[Any], Shapes]:
+    """Padded tensors as whole arrays, so that their sizes stay what they are outside a traced loop."""
+    leaves, tree = jax.tree.flatten(values, _is_padded)
+    shapes = [x.shape if _is_padded(x) else None for x in leaves]
+    return list(jax.tree.unflatten(tree, [untagged(x.array) if _is_padded(x) else x for x in leaves])), shapes
+
+
+def with_sizes(arrays: Sequence[Value], shapes: Shapes) -> list[Any]:
+    leaves, tree = jax.tree.flatten(arrays)
+    pairs = zip(leaves, shapes, strict=True)
+    return list(
+        jax.tree.unflatten(tree, [x if shape is None else PaddedTensor(x, shape) for x, shape in pairs])
+    )
+
+
+def stacked_with_sizes(buffers: Sequence[Array | None], count: Dim, shapes: Shapes) -> list[Any]:
+    """Scan outputs of `count` rows, from the shapes that `without_sizes` gave for one."""
+    own = iter(shapes)
+    return [None if y is None else sized(y, [count, *(next(own) or y.shape[1:])]) for y in buffers]
+
+
+def rows_without_sizes(rows: Sequence[Value], newest: int) -> tuple[list[Any], Shapes]:
+    """A size that is made in the body, after the serial number `newest`, may differ from trip to trip."""
+    for row in rows:
+        if any(variable.serial > newest for variable in variables_of(sizes_in(row))):
+            raise NeedsValue(row, "the size of a scan output depends on values")
+    arrays, shapes = without_sizes(rows)
+    return carriable(arrays), shapes
+
+
+def _is_padded(value: object) -> TypeGuard[PaddedTensor]:
+    return isinstance(value, PaddedTensor)
+
+
+def by_itself(value: Tensor) -> Any:
+    """A result of an iteration that ran by itself. It is still padded if its sizes are traced."""
+    if not isinstance(value, PaddedTensor):
+        return untagged(value)
+    return value.trim() if value.is_concrete else value
 
 
 def layout_of(values: Sequence[Value]) -> object:
@@ -77,9 +123,12 @@ def layout_of(values: Sequence[Value]) -> object:
     return tree, [(x.shape, x.dtype) for x in leaves]
 
 
-def stacked(ctx: Context, rows: Sequence[Any], index: int) -> Array:
+def stacked(ctx: Context, rows: Sequence[Any], index: int) -> Any:
     """One scan output, from iterations that ran one by one."""
-    rows = [trimmed(row) for row in rows]
+    rows = [by_itself(row) for row in rows]
+    if all(_is_padded(row) and row.shape == rows[0].shape for row in rows):
+        return sized(jnp.stack([untagged(row.array) for row in rows]), [len(rows), *rows[0].shape])
+    rows = list(map(untagged, rows))
     if not all(map(is_static, rows)):
         rows = list(traced(tuple(rows)))
     if not any(isinstance(row, jax.core.Tracer | tuple) or row is None for row in rows):
@@ -110,7 +159,7 @@ def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Value]], declared: D
             raise
         return [_as_declared(np.zeros((0,) * (1 + len(s or ())), t or np.float32), s) for t, s in declared]
     return [
-        None if y is None else _as_declared(stacked(ctx, [y], index)[:0], shape)
+        None if y is None else _as_declared(untagged(stacked(ctx, [y], index))[:0], shape)
         for index, (y, (_, shape)) in enumerate(zip(rows, declared, strict=True))
     ]
 

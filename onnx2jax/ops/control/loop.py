@@ -1,8 +1,10 @@
 """Loop: which of `lax.scan`, `lax.while_loop`, unrolling and the host runs it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +14,20 @@ from onnx2jax import limits
 from onnx2jax.core import Array, Context, Subgraph, Value, flow, op, values
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.tagged import LoopIndex, Tensor, Trips
+from onnx2jax.core.padded import Measured, PaddedTensor, with_padding
+from onnx2jax.core.sizes import Dim, Size, greatest, is_hosted, limits_of, next_serial, padded_size, varies
+from onnx2jax.core.tagged import LoopIndex, Tensor, Trips, untagged
 from onnx2jax.core.values import AsIs, NeedsHost, NeedsValue, PreferStatic, is_static, traced
 from onnx2jax.errors import Error
 from onnx2jax.ops.control import common
-from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular, carriable, single_boolean
+from onnx2jax.ops.control.common import (
+    Declared,
+    InvalidControlFlow,
+    Irregular,
+    Shapes,
+    carriable,
+    single_boolean,
+)
 from onnx2jax.ops.control.nest import History, in_nest
 from onnx2jax.ops.control.while_loop import TracedBody, while_loop
 
@@ -30,9 +41,9 @@ _TRUE = np.array(True)
 @op("Loop", bounded=True, axes=RUNS_A_GRAPH, positions=("trips",))
 def loop(
     ctx: Context,
-    trips: PreferStatic[Array] | None = None,
-    condition: PreferStatic[Array] | None = None,
-    *state: AsIs[Array | tuple[Array, ...]] | None,
+    trips: PreferStatic[Array | Measured] | None = None,
+    condition: PreferStatic[Array | Measured] | None = None,
+    *state: AsIs[Array | PaddedTensor | tuple[Array, ...]] | None,
     body: Subgraph,
     declared: Declared,
     counter_rank: int = 0,
@@ -42,13 +53,26 @@ def loop(
     The loader adds `declared`, and sets `counter_rank` where the body declares its counter as a vector.
     """
     common.require_fitting_body(ctx, body, 2 + len(state), len(state), extra=1)  # the condition
-    if trips is not None and (trips.size != 1 or not is_integer(trips.dtype)):
+    if trips is not None and (math.prod(trips.shape) != 1 or not is_integer(trips.dtype)):
         raise InvalidControlFlow(f"the trip count must be a single integer, not {values.describe(trips)}")
     go = _TRUE if condition is None else condition
     single_boolean(go)
+    trips, go = _folded_together(trips, go)
     with in_nest(ctx) as history:
         running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared, history)
         return running.one_by_one() if ctx.on_host or running.never_runs else _traced_or_unrolled(running)
+
+
+def _folded_together(trips: Any, condition: Any) -> tuple[Any, Array]:
+    """A first condition that follows from true sizes becomes part of the trip count."""
+    if not (isinstance(trips, Measured) or (is_static(trips) and isinstance(condition, Measured))):
+        return trips, untagged(condition)
+    count = greatest(trips.items.item() if isinstance(trips, Measured) else trips.item(), 0)
+    if isinstance(condition, Measured) and limits_of(count)[1] < _ENDLESS:
+        count, condition = count * condition.items.item(), _TRUE.reshape(condition.shape)
+    if varies(count) and (not is_hosted(count) or count):
+        return Measured(np.array(count, object), trips.dtype), untagged(condition)
+    return np.array(0 if varies(count) else count), untagged(condition)
 
 
 def _traced_or_unrolled(running: "_Loop") -> list[Value]:
@@ -84,7 +108,7 @@ def _traced_or_unrolled(running: "_Loop") -> list[Value]:
 class _Loop:
     ctx: Context
     body: Subgraph
-    trips: Array | None
+    trips: Array | Measured | None
     condition: Array
     state: list[Value]
     counter_shape: tuple[int, ...]
@@ -100,6 +124,15 @@ class _Loop:
         return count if values.is_symbolic(count) else None if count >= _ENDLESS else max(count, 0)
 
     @property
+    def true_count(self) -> Dim | None:
+        """The trip count, if it is static or follows from true sizes."""
+        return self.trips.items.item() if isinstance(self.trips, Measured) else self.most_trips
+
+    @property
+    def longest(self) -> int | None:
+        return None if self.true_count is None else padded_size(self.true_count)
+
+    @property
     def never_runs(self) -> bool:
         return self.most_trips == 0 or (is_static(self.condition) and not self.condition.item())
 
@@ -110,66 +143,79 @@ class _Loop:
     @property
     def capacity(self) -> int | None:
         """The most trips that it can take, by its trip count or its bound; or None."""
-        count, bound = self.most_trips, self.ctx.bound
+        count, bound = self.longest, self.ctx.bound
         is_within_bound = bound is None or (count is not None and values.surely_at_most(count, bound))
         return count if is_within_bound else bound
 
     def traced(self) -> list[Value]:
-        count, state = self.most_trips, carriable(self.state)
-        step, always_true, rows = self._trace_body(state)
+        state, shapes = common.without_sizes(self.state)
+        count, state = self.true_count, carriable(state)
+        step, always_true, rows, row_shapes = self._trace_body(state, shapes)
         if always_true and count is not None and is_static(self.condition):
-            indices = jnp.arange(count, dtype=int64())
-            state, rows = flow.scan(lambda old, index: step(index, _TRUE, old)[1:], state, indices)
-            return [*state, *rows]
+            if isinstance(count, Size):
+                _, _, state, rows = while_loop(
+                    step, state, _TRUE, self._limit(), self.longest, rows, self.ctx.label
+                )
+            else:
+                indices = jnp.arange(count, dtype=int64())
+                state, rows = flow.scan(lambda old, index: step(index, _TRUE, old)[1:], state, indices)
+            return [*common.with_sizes(state, shapes), *common.stacked_with_sizes(rows, count, row_shapes)]
         capacity, width = self.capacity, sum(row.size for row in jax.tree.leaves(rows))
         if jax.tree.leaves(rows) and self.ctx.bound is None:
-            if self.trips is not None:
+            if self.trips is not None and count is None:
                 values.static(self.trips, "the length of its scan outputs depends on a computed trip count")
             if capacity is None or not values.surely_at_most(capacity * width, _LARGEST_BUFFER):
                 raise NeedsHost("its scan outputs have no bound on their length")
         limit = self._limit()
         go = traced(single_boolean(self.condition))
         done, more, state, buffers = while_loop(step, state, go, limit, capacity, rows, self.ctx.label)
-        if capacity != count:
+        if capacity != self.longest:
             message = f"it runs more than the {capacity} trips of its bound; raise it in bounds="
-            within = ~more | (done >= limit)
-            done, state = self.ctx.guarded((done, state), within, message)
-        return [*state, *(None if buffer is None else self.ctx.padded(buffer, done) for buffer in buffers)]
+            self.ctx.require(~more | (done >= limit), message)
+        outputs = common.stacked_with_sizes(buffers, capacity or 0, row_shapes)
+        return [*common.with_sizes(state, shapes), *self._first_rows(outputs, done, capacity or 0)]
+
+    def _first_rows(self, outputs: Sequence[Any], done: Array, capacity: int) -> Iterator[Value]:
+        for y in outputs:
+            if y is not None:
+                rows = self.ctx.padded(with_padding(y), done, capacity)
+                y = type(rows)(rows.array, [rows.shape[0], *y.shape[1:]])
+            yield y
 
     def _limit(self) -> Array:
         if self.trips is None or (is_static(self.trips) and self.most_trips is None):
             return jnp.asarray(jnp.iinfo(int64()).max, int64())
-        return traced(self.trips).reshape(()).astype(int64())
+        return traced(untagged(self.trips)).reshape(()).astype(int64())
 
-    def _trace_body(self, state: list[Value]) -> tuple[TracedBody, bool, list[Value]]:
-        """The body as one jaxpr, whether its condition is provably true, and its scan outputs' types."""
-        always_true = False
+    def _trace_body(self, state: list[Value], shapes: Shapes) -> tuple[TracedBody, bool, list[Any], Shapes]:
+        """The body as one jaxpr, whether its condition is provably true, and its rows' types and sizes."""
+        always_true, row_shapes, newest = False, list[Any](), next_serial()
 
         def step(index: Array, live: Array, old: list[Value]) -> tuple[Array, list[Value], list[Value]]:
-            nonlocal always_true
+            nonlocal always_true, row_shapes
             self.history.count_trace()
             inputs = self._counter(index), _TRUE.reshape(self.condition.shape)
-            more, *results = self.body(*inputs, *old, step=index, live=live)
+            more, *results = self.body(*inputs, *common.with_sizes(old, shapes), step=index, live=live)
             more = single_boolean(more)
             always_true = is_static(more) and bool(more)
-            if common.layout_of(new := common.carriable_state(results[: len(old)])) != common.layout_of(old):
-                raise Irregular
-            rows = carriable(self._wanted(results))
+            new = common.next_state(results[: len(old)], old, shapes)
+            rows, row_shapes = common.rows_without_sizes(self._wanted(results), newest)
             if any(isinstance(row, tuple) for row in rows):
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
             return traced(more), new, rows
 
         step_function, rows = TracedBody.of(step, jnp.zeros((), int64()), _TRUE, state)
-        return step_function, always_true, rows
+        return step_function, always_true, rows, row_shapes
 
     def _counter(self, index: Array) -> Tensor:
-        count = self.capacity if self.most_trips is None else self.most_trips
+        count = self.capacity if self.longest is None else self.longest
         return index.reshape(self.counter_shape) if count is None else self._bounded_counter(index, count)
 
     def _bounded_counter(self, index: Array, count: int) -> LoopIndex:
         ends = np.array(0), values.sizes_array(jax.core.max_dim(count - 1, 0))
         first, last = (end.reshape(self.counter_shape) for end in ends)
-        return LoopIndex(index.reshape(self.counter_shape), first, last, Trips(count))
+        trips = Trips(count, self.true_count if count and isinstance(self.true_count, Size) else count)
+        return LoopIndex(index.reshape(self.counter_shape), first, last, trips)
 
     def _wanted(self, results: Sequence[Value]) -> list[Value]:
         return [y if self.ctx.wants(i) else None for i, y in enumerate(results)][len(self.state) :]

@@ -9,18 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import Array, Context, Ints, Subgraph, Value, flow, normalise, op
+from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import RUNS_A_GRAPH
-from onnx2jax.core.values import Static, describe, is_static
-from onnx2jax.errors import InvalidInput
+from onnx2jax.core.padded import PaddedTensor, sized, sizes_in, taken, with_padding
+from onnx2jax.core.sizes import Size, equal, next_serial, same, varies
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import NeedsHost, Static
 from onnx2jax.ops.control import common
-from onnx2jax.ops.control.common import Declared, InvalidControlFlow, carriable, layout_of
+from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular, carriable
 from onnx2jax.ops.control.nest import in_nest
+from onnx2jax.ops.control.while_loop import TracedBody, while_loop
 
 
 @op("Scan", since=9, axes=RUNS_A_GRAPH)
 def scan(
     ctx: Context,
-    *inputs: Array,
+    *inputs: Array | PaddedTensor,
     body: Subgraph,
     declared: Declared,
     num_scan_inputs: int,
@@ -34,26 +38,39 @@ def scan(
         raise InvalidControlFlow(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
     common.require_fitting_body(ctx, body, len(inputs), count)
     layout = _with_layout(inputs[count:], scan_input_axes, scan_input_directions)
-    frames = [jnp.moveaxis(x, normalise(axis, x.ndim), 0)[:: -1 if back else 1] for x, axis, back in layout]
-    if any(x.shape[0] != frames[0].shape[0] for x in frames):
-        raise InvalidInput("the scanned inputs differ in length")
+    frames = [_reversed(_moved(x, normalise(axis, x.ndim), 0), back) for x, axis, back in layout]
+    length = next((x.shape[0] for x in frames if not varies(x.shape[0])), frames[0].shape[0])
+    for x in frames:
+        ctx.require(equal(x.shape[0], length), "the scanned inputs differ in length")
+    frames = [sized(with_padding(x), [length, *x.shape[1:]]) for x in frames]
     state: list[Value] = list(inputs[:count])
-    if frames[0].shape[0] == 0:
-        blanks = [jnp.zeros(x.shape[1:], x.dtype) for x in frames]
+    if same(length, 0):
+        blanks = [sized(jnp.zeros(with_padding(x).shape[1:], x.dtype), x.shape[1:]) for x in frames]
         rows = common.no_rows(ctx, lambda: body(*state, *blanks, step=0)[count:], declared[count:])
     elif ctx.on_host:
         state, rows = _one_by_one(ctx, body, state, frames)
     else:
-        state, rows = _traced(body, state, frames)
+        state, rows = _traced(ctx, body, state, frames)
     layout = _with_layout(rows, scan_output_axes, scan_output_directions)
-    return [*state, *(_placed(y[:: -1 if back else 1], axis) for y, axis, back in layout)]
+    return [*state, *(_moved(_reversed(y, back), 0, normalise(axis, y.ndim)) for y, axis, back in layout)]
 
 
-def _placed(rows: Array, axis: int) -> Array:
-    return (np if is_static(rows) else jnp).moveaxis(rows, 0, normalise(axis, rows.ndim))
+def _moved(x: Any, source: int, target: int) -> Any:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return sized(untagged(with_padding(x)).transpose(order), [x.shape[axis] for axis in order])
 
 
-def _with_layout(tensors: Sequence[Array], axes: Ints, directions: Ints) -> Iterator[tuple[Array, int, int]]:
+def _reversed(x: Any, is_backward: int) -> Any:
+    if not is_backward:
+        return x
+    array, length = with_padding(x), x.shape[0]
+    return sized(
+        taken(array, 0, length.value - 1 - jnp.arange(len(array))) if varies(length) else array[::-1], x.shape
+    )
+
+
+def _with_layout(tensors: Sequence[Any], axes: Ints, directions: Ints) -> Iterator[tuple[Any, int, int]]:
     """Each tensor with the axis that is scanned, and whether that goes backward."""
     axes, directions = (given or [0] * len(tensors) for given in (axes, directions))
     if not len(axes) == len(directions) == len(tensors):
@@ -61,18 +78,42 @@ def _with_layout(tensors: Sequence[Array], axes: Ints, directions: Ints) -> Iter
     return zip(tensors, axes, directions, strict=True)
 
 
-def _traced(body: Subgraph, state: list[Value], frames: Sequence[Array]) -> tuple[list[Value], list[Array]]:
-    def step(old: list[Value], inputs: tuple[Array, list[Array]]) -> tuple[list[Value], list[Value]]:
-        index, frame = inputs
-        results = body(*old, *frame, step=index)
-        if layout_of(new := common.carriable_state(results[: len(old)])) != layout_of(old):
-            before, after = (", ".join(map(describe, values)) for values in (old, new))
-            raise InvalidControlFlow(
-                f"its body changes the shape or type of the state, from ({before}) to ({after})"
-            )
-        return new, carriable(results[len(old) :])
+def _traced(
+    ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Any]
+) -> tuple[list[Value], list[Any]]:
+    length, arrays, newest = frames[0].shape[0], list(map(with_padding, frames)), next_serial()
+    state, shapes = common.without_sizes(state)
+    state, row_shapes = carriable(state), list[Any]()
+    rows: list[Any]
 
-    return flow.scan(step, carriable(state), (jnp.arange(frames[0].shape[0]), frames))
+    def step(
+        index: Array, live: Array | None, old: list[Value], frame: list[Array]
+    ) -> tuple[list[Value], ...]:
+        nonlocal row_shapes
+        own = (sized(item, x.shape[1:]) for item, x in zip(frame, frames, strict=True))
+        results = body(*common.with_sizes(old, shapes), *own, step=index, live=live)
+        try:
+            new = common.next_state(results[: len(old)], old, shapes)
+        except Irregular as change:
+            if any(shapes) or any(map(sizes_in, results)):
+                raise NeedsHost("the true sizes of its state may change") from None
+            raise InvalidControlFlow(f"its body changes the shape or type of the state, {change}") from None
+        rows, row_shapes = common.rows_without_sizes(results[len(old) :], newest)
+        return new, rows
+
+    def trip(index: Array, live: Array, old: list[Value]) -> tuple[object, ...]:
+        return True, *step(index, live, old, [x[index] for x in arrays])
+
+    if isinstance(length, Size):  # it stops where the padding starts
+        traced_trip, rows = TracedBody.of(trip, jnp.zeros((), int64()), np.array(True), state)
+        _, _, state, rows = while_loop(
+            traced_trip, state, np.array(True), length.value, len(arrays[0]), rows, ctx.label
+        )
+    else:
+        state, rows = flow.scan(
+            lambda old, x: step(x[0], None, old, x[1]), state, (jnp.arange(length), arrays)
+        )
+    return common.with_sizes(state, shapes), common.stacked_with_sizes(rows, length, row_shapes)
 
 
 def _one_by_one(
@@ -98,8 +139,13 @@ def batched_scan(
 ) -> list[Array]:
     """Opset 8: every tensor has a batch axis first, and each sequence may have a length of its own."""
     count, longest = len(inputs) - num_scan_inputs, inputs[-1].shape[1]
-    forward = partial(scan, ctx, body=body, declared=declared, num_scan_inputs=num_scan_inputs)
-    one: Callable[..., list[Any]] = partial(forward, scan_input_directions=directions)
+    forward: Callable[..., list[Any]] = partial(
+        scan, ctx, body=body, declared=declared, num_scan_inputs=num_scan_inputs
+    )
+
+    def one(*tensors: Array) -> list[Any]:
+        return list(map(untagged, forward(*tensors, scan_input_directions=directions)))
+
     if lengths is None and not ctx.on_host:
         return jax.vmap(one)(*inputs)
     items = []

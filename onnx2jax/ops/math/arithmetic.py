@@ -53,8 +53,8 @@ def equal(xp: Namespace, a: Array, b: Array) -> Array:
 def _nonzero(xp: Namespace, ctx: Context, divisor: Array) -> Array:
     if xp is np and np.any(divisor == 0):
         raise InvalidInput("integer division by zero")
-    if xp is not np and ctx.settings.check:
-        return ctx.guarded(divisor, divisor != 0, "integer division by zero")
+    if xp is not np and ctx.checks_values:
+        ctx.require(divisor != 0, "integer division by zero")
     return divisor
 
 

@@ -11,11 +11,14 @@ from onnx2jax import limits
 from onnx2jax.core import Array, Context, Namespace, flow, normalise, op, spread, values
 from onnx2jax.core.dtypes import available, int64, is_half, is_integer, require_same_type
 from onnx2jax.core.labels import FROM_SIZES, across, new_axes
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.tagged import PaddedTensor, Pinned, untagged
+from onnx2jax.core.tagged import Pinned, untagged
 from onnx2jax.core.traits import at_least, zero
 from onnx2jax.core.values import PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
+
+_LONGEST_RANGE = 2**31 - 1
 
 
 @op("ConstantOfShape", grows=lambda shape, **_: shape, axes=FROM_SIZES, sized_by="shape")
@@ -66,7 +69,7 @@ def range_(
     if ctx.bound is not None and not all(map(is_static, known)):
         first, last, step = (traced(untagged(x)).reshape(()) for x in (start, limit, delta))
         items = _traced_range(first, step, ctx.bound, summed)
-        return ctx.padded(items, _traced_length(ctx, first, last, step))
+        return ctx.padded(items, _traced_length(ctx, first, last, step), _LONGEST_RANGE)
     (count,) = _range_length(*map(values.static, known))
     if is_symbolic(count) or not all(is_static(x) and x.dtype != object for x in (start, delta)):
         first, step = (traced(untagged(x)).reshape(()) for x in (start, delta))
@@ -100,8 +103,9 @@ def _traced_length(ctx: Context, start: Array, limit: Array, delta: Array) -> Ar
             count = -jnp.floor_divide(first - last, step)
         else:
             count = jnp.ceil(divide_exactly(last - first, step))
-        ok, count = (step != 0) & ~jnp.isnan(count), jnp.clip(count, 0, 2**31 - 1).astype(index_type)
-    return ctx.guarded(count, ok, "delta is zero, or an input is NaN")
+        ok, count = (step != 0) & ~jnp.isnan(count), jnp.clip(count, 0, _LONGEST_RANGE).astype(index_type)
+    ctx.require(ok, "delta is zero, or an input is NaN")
+    return count
 
 
 @op("EyeLike", ranks={"x": 2}, grows=lambda x, **_: x.shape, axes=FROM_SIZES)

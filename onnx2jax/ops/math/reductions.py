@@ -46,11 +46,11 @@ def _sum(xp: Namespace, ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def mean_over(xp: Namespace, ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
-    """It keeps the reduced axes. Where they are padded with zeros, it counts `ctx.real_count` items."""
-    if ctx.real_count is None:
-        count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
-    else:
-        count = jnp.maximum(ctx.real_count, 1).astype(x.dtype)
+    """It keeps the reduced axes. Where they are padded with zeros, its rule tells it the count."""
+    count = ctx.true_size("count", math.prod(x.shape[axis] for axis in axes))
+    count = (
+        jnp.maximum(count, 1).astype(x.dtype) if isinstance(count, jax.Array) else jax.core.max_dim(count, 1)
+    )
     if not is_integer(x.dtype):
         return quotient(ctx, _sum(xp, ctx, x, axes), count)
     if x.dtype == object or is_symbolic(count):
@@ -100,7 +100,7 @@ reduce_sum = _reduction("ReduceSum", _sum, monoid=SUM, arithmetic="adds")
 reduce_mean = _reduction("ReduceMean", mean_over, monoid=SUM, arithmetic="adds", divides=True)
 reduce_product = _reduction("ReduceProd", _product, monoid=PRODUCT, arithmetic="multiplies")
 reduce_max = _extreme("Max", MAXIMUM)
-_extreme("Min", MINIMUM)
+reduce_min = _extreme("Min", MINIMUM)
 _reduction("ReduceL1", _l1, monoid=SUM, arithmetic="adds")
 _reduction("ReduceSumSquare", _sum_square, monoid=SUM, arithmetic="multiplies")
 reduce_l2 = _reduction("ReduceL2", _l2, ignores=zero, arithmetic="multiplies")

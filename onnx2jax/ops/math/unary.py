@@ -18,12 +18,11 @@ def _unary(name: str, function: str = "", **traits: object) -> Callable[..., Arr
 
 for _name in ("Asinh", "Atan", "Cos", "Sin"):
     _unary(_name)
-for _name in ("Ceil", "Floor", "Round"):
-    _unary(_name, steps=True)
+ceil, floor, round_ = (_unary(_name, steps=True) for _name in ("Ceil", "Floor", "Round"))
 for _name in ("Acos", "Asin", "Atanh", "Cosh", "Expm1", "Log1p", "Reciprocal", "Sinh", "Tan"):
     _unary(_name, singular={"x": 0.5})
 _unary("Acosh", singular={"x": 1.5})
-_unary("Abs", arithmetic="adds")
+absolute = _unary("Abs", arithmetic="adds")
 exp = _unary("Exp", singular={"x": 0.5})
 log = _unary("Log", singular={"x": 0.5})
 tanh = _unary("Tanh")

@@ -14,7 +14,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.math.linalg import PackedFactor
-from onnx2jax.ops.nn.attention import Heads, merge_heads, rotary_axes, rotate, split_heads
+from onnx2jax.ops.nn.attention import Heads, appended, merge_heads, rotary_axes, rotate, split_heads
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
 
@@ -35,19 +35,21 @@ def _visible(mask: Array, batch: int, queries: int, keys: int, offset: Array | i
     return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
 
 
-def _appended(past: Array | None, new: Array, length: Array | None) -> Array:
+def _appended(ctx: Context, past: Array | None, new: Array, length: Array | None) -> Array:
     """`length` comes with a cache of fixed size, and says how much of it is in use."""
     if past is None:
         return new
     if length is None:
-        return jnp.concatenate([past, new], 2)
+        return appended(past, new, _past_length(ctx, past, length))
     # Past the end, the update would move back over other rows.
     fits = length.reshape(()) + new.shape[2] <= past.shape[2]
     return jax.lax.dynamic_update_slice_in_dim(past, jnp.where(fits, new, np.nan), length.reshape(()), 2)
 
 
-def _past_length(past: Array | None, length: Array | None) -> Array | int:
-    return 0 if past is None else past.shape[2] if length is None else length.reshape(())
+def _past_length(ctx: Context, past: Array | None, length: Array | None) -> Array | int:
+    return (
+        0 if past is None else ctx.true_size("past", past.shape[2]) if length is None else length.reshape(())
+    )
 
 
 def _padded_keys(x: Array, keys: int) -> Array:
@@ -66,12 +68,13 @@ def _masked_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Heads:
-    """`offset` is the first query's position. `used` counts the real keys of a cache of fixed size."""
+    """`offset` is the first query's position. `used` counts the real keys, where there is room for more."""
     query, key, value = heads
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     hard = None
     if unidirectional:  # ONNX Runtime never masks the last query, even where keys outnumber queries
-        hard = Band(offset, right=0).mask(queries, keys) | (jnp.arange(queries) == queries - 1)[:, None]
+        is_last = jnp.arange(queries) == ctx.true_size("query", queries) - 1
+        hard = Band(offset, right=0).mask(queries, keys) | is_last[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
         key, value = (jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in (key, value))  # may be NaN
@@ -116,12 +119,12 @@ def _self_attention(
     query, key, value = (split_heads(x, num_heads) for x in jnp.split(projected, np.cumsum(sizes[:2]), -1))
     past_key, past_value = (None, None) if past is None else past
     length = past_length if past_present_share_buffer and past is not None else None
-    offset = _past_length(past_key, length)
+    offset = _past_length(ctx, past_key, length)
     if do_rotary:
         width = rotary_embedding_dim or query.shape[3]
         query, key = (_rotated_by_position(x, offset, width) for x in (query, key))
-    heads = query, _appended(past_key, key, length), _appended(past_value, value, length)
-    used = None if length is None else offset + key.shape[2]
+    heads = query, _appended(ctx, past_key, key, length), _appended(ctx, past_value, value, length)
+    used = ctx.true_size("key", None) if length is None else offset + key.shape[2]
     y = _masked_attention(ctx, heads, mask, bias, offset, used, **options).output()
     return [merge_heads(y), jnp.stack(heads[1:])] if ctx.wants(1) else [merge_heads(y)]
 
@@ -221,14 +224,14 @@ def multi_head_attention(
         raise InvalidModel("past_key and past_value go together")
     q, k, v = _projections(query, key, value, bias, num_heads)
     length = None if past_key is None else past_sequence_length
-    offset = _past_length(past_key, length)
-    used = None if length is None else offset + k.shape[2]
-    seen = present = [_appended(past_key, k, length), _appended(past_value, v, length)]
+    offset = _past_length(ctx, past_key, length)
+    used = ctx.true_size("key", None) if length is None else offset + k.shape[2]
+    seen = present = [_appended(ctx, past_key, k, length), _appended(ctx, past_value, v, length)]
     if cache_indirection is not None and length is not None:
         seen = [_from_beams(cache, cache_indirection, offset) for cache in present]
     elif cache_indirection is not None and past_key is not None:
         raise InvalidModel("cache_indirection needs the input past_sequence_length")
-    if used is not None and ctx.wants(3):
+    if length is not None and ctx.wants(3):
         raise Unsupported("the output qk is not supported with a cache of fixed size")
     result = _masked_attention(ctx, [q, *seen], key_padding_mask, attention_bias, offset, used, **options)
     outputs = [merge_heads(result.output()), *present]

@@ -29,11 +29,11 @@ def _rows(x: Array, indices: Array, valid: Array) -> Array:
     return jnp.where(valid[:, None, :, None], chosen, jnp.zeros((), x.dtype))
 
 
-def _extended(past: Array | None, new: Array, kept: Array, capacity: int) -> Array:
-    """For each sequence, the first `kept` rows of the past, then the new rows, then zeros."""
+def _extended(past: Array | None, new: Array, kept: Array, added: Array | int, capacity: int) -> Array:
+    """For each sequence, the first `kept` rows of the past, then `added` new rows, then zeros."""
     row, before = jnp.arange(capacity), 0 if past is None else past.shape[2]
     joined = new if past is None else jnp.concatenate([past, new], 2)
-    return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + new.shape[2])
+    return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + added)
 
 
 def _evicted(total: Array, capacity: int, window: int) -> Array:
@@ -42,10 +42,10 @@ def _evicted(total: Array, capacity: int, window: int) -> Array:
     return step * -(-jnp.maximum(total - capacity, 0) // step)
 
 
-def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
+def _normalised(ctx: Context, x: Array, weight: Array | None, epsilon: float) -> Array:
     if weight is None:
         return x
-    y, _ = rms_normalization(x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)
+    y, _ = rms_normalization(ctx, x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)
     return y.astype(x.dtype)
 
 
@@ -104,24 +104,34 @@ def group_query_attention(
         raise InvalidInput("a sliding cache must have room for local_window_size positions")
 
     # For each sequence, as [batch, 1]: its length after this step, and the position of its first query.
-    total = seqlens_k.reshape(-1, 1) + 1
-    first = jnp.maximum(total - (queries if query_seqlens is None else query_seqlens.reshape(-1, 1)), 0)
-    cached = first if k.shape[2] == queries else total - k.shape[2]
+    total, steps = seqlens_k.reshape(-1, 1) + 1, ctx.true_size("query", queries)
+    first = jnp.maximum(total - (steps if query_seqlens is None else query_seqlens.reshape(-1, 1)), 0)
+    added, longest = ctx.true_size("new", k.shape[2]), ctx.true_size("longest", total_sequence_length)
+    cached = jnp.where(added == steps, first, total - added)
 
-    q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-    k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    q = _normalised(ctx, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalised(ctx, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise InvalidModel("do_rotary needs cos_cache and sin_cache")
         positions = first + jnp.arange(queries) if position_ids is None else position_ids
-        if position_ids is not None and query_seqlens is None and queries == total_sequence_length:
-            positions = position_ids.ravel()[:1, None] + jnp.arange(queries)  # a prompt reads only the first
+        if position_ids is not None and query_seqlens is None:  # a prompt reads only the first
+            counted, is_prompt = position_ids.ravel()[:1, None] + jnp.arange(queries), steps == longest
+            if isinstance(is_prompt, jax.Array):
+                positions = jnp.where(is_prompt, counted, positions[:, :queries])
+            elif is_prompt:
+                positions = counted
+        if ctx.true_sizes:  # padding may reach past the tables
+            positions = jnp.where(jnp.arange(positions.shape[1]) < jnp.maximum(steps, added), positions, 0)
         tables = cos_cache, sin_cache
         q, k = (rotated_at(ctx, x, positions[:, : x.shape[2]], *tables, rotary_interleaved) for x in (q, k))
 
     start = _evicted(cached, slots, local_window_size) if sliding_window_cache else jnp.zeros_like(total)
     capacity = slots + k.shape[2] if sliding_window_cache else jax.core.max_dim(slots, total_sequence_length)
-    k, v = (_extended(past, new, cached - start, capacity) for past, new in ((past_key, k), (past_value, v)))
+    k, v = (
+        _extended(past, new, cached - start, added, capacity)
+        for past, new in ((past_key, k), (past_value, v))
+    )
     position = start + jnp.arange(capacity)
     if not causal and local_window_size >= 0:
         raise InvalidModel("local_window_size needs causal attention")
@@ -133,10 +143,13 @@ def group_query_attention(
     scoring = Scoring(scale or None, softcap, attention_bias, band=band, lengths=lengths, sink=sink)
     heads = Heads(ctx, q, k, v, scoring)
     # Lengths that the cache cannot hold must not look like an answer.
-    fits = (cached - start <= slots) & (total - start <= capacity) & (total > 0)
-    message = "seqlens_k does not fit the cache and total_sequence_length"
-    y = ctx.guarded(heads.output(), fits, message) if ctx.settings.check else heads.output()
-    y = jnp.where(fits[..., None], merge_heads(y), np.nan)
+    fits = (cached - start <= ctx.true_size("past", slots)) & (
+        total - start <= ctx.true_size("key", capacity)
+    )
+    fits &= total > 0
+    if ctx.settings.check:
+        ctx.require(fits, "seqlens_k does not fit the cache and total_sequence_length")
+    y = jnp.where(fits[..., None], merge_heads(heads.output()), np.nan)
     if sliding_window_cache:
         rows = _evicted(total, slots, local_window_size) - start + jnp.arange(slots)
         k, v = (_rows(x, rows, rows + start < total) for x in (k, v))

@@ -199,8 +199,8 @@ def qlinear_reduce_mean(
     keepdims: int,
 ) -> Array:
     axes = normalise_all(axes, x.ndim)
-    total = (as_float(jnp, x) - _zero(x_zero)).sum(axes, keepdims=bool(keepdims))
-    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes), np.float32)
+    total = jnp.sum(as_float(jnp, x) - _zero(x_zero), axes, keepdims=bool(keepdims))
+    count = jnp.asarray(ctx.true_size("count", math.prod(x.shape[axis] for axis in axes)), np.float32)
     steps = total * divide(jnp, single(x_scale), single(y_scale) * count)
     return encode(jnp, steps, _zero(y_zero), _code_type(y_zero, x_zero, x), ctx.carried)
 

@@ -73,7 +73,7 @@ def causal_conv_with_state(
 ) -> list[Array]:
     if ctx.wants(2):
         raise Unsupported("the output state_update is not supported")
-    return stateful.causal_conv_with_state(x, weight, bias, past_state, **options)
+    return stateful.causal_conv_with_state(ctx, x, weight, bias, past_state, **options)
 
 
 @forwards(to=conv.pack_kernel)

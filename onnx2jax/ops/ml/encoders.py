@@ -164,5 +164,5 @@ def one_hot_encoder(
             raise InvalidInput(f"{x[~known][0]!r} is not one of its categories")
         return hot
     if ctx.settings.check:
-        return ctx.guarded(hot, known, "a value is not one of its categories")
+        ctx.require(known, "a value is not one of its categories")
     return jnp.where(known[..., None], hot, np.nan)

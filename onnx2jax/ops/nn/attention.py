@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,6 +29,16 @@ def split_heads(x: Array, heads: int | None) -> Array:
 def merge_heads(x: Array) -> Array:
     batch, heads, length, size = x.shape
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
+
+
+def appended(past: Array, new: Array, length: Array | int) -> Array:
+    """`new` after the first `length` rows of `past`, whose other rows are padding."""
+    joined = jnp.concatenate([past, new], 2)
+    return (
+        jax.lax.dynamic_update_slice_in_dim(joined, new, length, 2)
+        if isinstance(length, jax.Array)
+        else joined
+    )
 
 
 class Heads:
@@ -107,14 +118,17 @@ def attention(
     query, key, value = split_heads(q, q_num_heads), *(split_heads(x, kv_num_heads) for x in (k, v))
     offset = 0
     if past_key is not None and past_value is not None:
-        key, value = jnp.concatenate([past_key, key], 2), jnp.concatenate([past_value, value], 2)
-        offset = past_key.shape[2]
+        offset = ctx.true_size("past", past_key.shape[2])
+        key, value = appended(past_key, key, offset), appended(past_value, value, offset)
     bias, mask = _bias_and_mask(attn_mask, key.shape[2])
-    start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - query.shape[2]
+    start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - ctx.true_size("query", query.shape[2])
     left, right = left_window_size, 0 if is_causal else right_window_size
     band = Band(start, left, right) if max(left, right) >= 0 else None
     least = available(jnp, softmax_precision or np.float32)  # it can only widen
-    scoring = Scoring(scale, softcap, bias, mask, band, lengths=nonpad_kv_seqlen, softmax_type=least)
+    lengths = nonpad_kv_seqlen
+    if (keys := ctx.true_size("key", None)) is not None:
+        lengths = jnp.asarray(keys if lengths is None else jnp.minimum(lengths, keys))
+    scoring = Scoring(scale, softcap, bias, mask, band, lengths=lengths, softmax_type=least)
     heads = Heads(ctx, query, key, value, scoring)
     scores = heads.scores()[qk_matmul_output_mode].astype(q.dtype) if ctx.wants(3) else None
     return [merge_heads(heads.output()) if q.ndim == 3 else heads.output(), key, value, scores]

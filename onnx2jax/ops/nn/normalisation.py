@@ -17,10 +17,23 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.math.arithmetic import root
 
 
-def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    """The mean of equal items is exact, since a tiny deviation would magnify its last bit."""
-    mean = divide_items(x.sum(tuple(axes), keepdims=True), math.prod(x.shape[axis] for axis in axes))
-    return mean, jnp.square(x - mean).mean(tuple(axes), keepdims=True)
+def moments(x: Array, axes: Sequence[int], real: Array | None = None) -> tuple[Array, Array]:
+    """The mean of equal items is exact, since a tiny deviation would magnify its last bit.
+
+    `real` has the rank of `x`, and is False where that has zeros for padding.
+    """
+    axes = tuple(axes)
+    if real is None:
+        mean = divide_items(x.sum(axes, keepdims=True), math.prod(x.shape[axis] for axis in axes))
+        return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+    repeats = math.prod(x.shape[axis] for axis in axes if real.shape[axis] == 1)
+    count = jnp.maximum(real.sum(axes, keepdims=True) * repeats, 1).astype(x.dtype)
+    mean = divide_items(x.sum(axes, keepdims=True), count)
+    return mean, jnp.where(real, jnp.square(x - mean), 0).sum(axes, keepdims=True) / count
+
+
+def _stored_mask(ctx: Context, axes: Sequence[int]) -> Array | None:
+    return None if ctx.real_mask is None else ctx.real_mask.transpose(np.argsort(axes))
 
 
 def widened(x: Array) -> Array:
@@ -73,7 +86,7 @@ def batch_normalization(
     channel, running = axes[1] if x.ndim > 1 else 0, []
     if is_training(ctx.outputs, training_mode):
         over = [axis for axis in axes if axis != channel] if spatial else [0]
-        batch = [m.reshape(mean.shape) for m in moments(stored, over)]
+        batch = [m.reshape(mean.shape) for m in moments(stored, over, _stored_mask(ctx, axes))]
         pairs = zip((mean, variance), batch, strict=True)
         running = [old * momentum + new * (1 - momentum) for old, new in pairs]
         mean, variance = batch
@@ -84,15 +97,18 @@ def batch_normalization(
 
 
 @op("InstanceNormalization", upcast=True, ranks={"x": at_least(2)}, axes=leading(1), learns=("scale", "bias"))
-def instance_normalization(x: Permutable, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Permutable:
+def instance_normalization(
+    ctx: Context, x: Permutable, scale: Array, bias: Array, *, epsilon: float = 1e-5
+) -> Permutable:
     stored, axes = as_stored(x)
-    mean, variance = moments(stored, axes[2:])
+    mean, variance = moments(stored, axes[2:], _stored_mask(ctx, axes))
     gain = spread(scale, axes[1], x.ndim) * jax.lax.rsqrt(variance + epsilon)
     return permuted((stored - mean) * gain + spread(bias, axes[1], x.ndim), axes)
 
 
 @op("LayerNormalization", axes=from_axis_on("scale", "bias"), learns=("scale", "bias"))
 def layer_normalization(
+    ctx: Context,
     x: Array,
     scale: Array,
     bias: Array | None = None,
@@ -103,7 +119,7 @@ def layer_normalization(
 ) -> list[Array]:
     """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
     wide = widened(x)
-    mean, variance = moments(wide, _trailing(x, axis))
+    mean, variance = moments(wide, _trailing(x, axis), ctx.real_mask)
     inverse = jax.lax.rsqrt(variance + epsilon)
     y = (wide - mean) * inverse * scale
     y = y if bias is None else y + bias
@@ -112,10 +128,12 @@ def layer_normalization(
 
 @op("RMSNormalization", axes=from_axis_on("scale"), learns=("scale",))
 def rms_normalization(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: Context, x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Array]:
     wide = widened(x)
-    inverse = jax.lax.rsqrt(jnp.square(wide).mean(_trailing(x, axis), keepdims=True) + epsilon)
+    axes = _trailing(x, axis)
+    count = ctx.true_size("count", math.prod(x.shape[axis] for axis in axes))
+    inverse = jax.lax.rsqrt(jnp.square(wide).sum(axes, keepdims=True) / jnp.maximum(count, 1) + epsilon)
     return [(wide * inverse * scale).astype(scale.dtype), inverse.astype(_stashed(stash_type))]
 
 
@@ -124,7 +142,14 @@ alias("SimplifiedLayerNormalization", rms_normalization)
 
 @op("GroupNormalization", upcast=True, ranks={"x": at_least(2)}, axes=leading(1), learns=("scale", "bias"))
 def group_normalization(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> Array:
     """Opset 18 has a scale and bias for each group, and opset 21 for each channel."""
     batch, channels = x.shape[:2]
@@ -132,22 +157,29 @@ def group_normalization(
         raise InvalidInput(f"{channels} channels and {scale.size} scales do not fit {num_groups} groups")
     if not scale.size or not bias.size:
         raise InvalidInput("the scale or the bias is empty")
-    groups = x.reshape(batch, num_groups, math.prod(x.shape[1:]) // num_groups)
-    mean, variance = moments(groups, [2])
+    groups = x.reshape(batch, num_groups, channels // num_groups, *x.shape[2:])
+    real = None if ctx.real_mask is None else ctx.real_mask[:, None]
+    mean, variance = moments(groups, range(2, groups.ndim), real)
     scale, bias = (spread(jnp.repeat(term, channels // term.size), 1, x.ndim) for term in (scale, bias))
     return ((groups - mean) * jax.lax.rsqrt(variance + epsilon)).reshape(x.shape) * scale + bias
 
 
 @op("MeanVarianceNormalization", since=9, upcast=True, axes=Along("axes"))
-def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
-    mean, variance = moments(x, normalise_all(axes or range(x.ndim), x.ndim))
+def mean_variance_normalization(
+    ctx: Context, x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
+    mean, variance = moments(x, normalise_all(axes or range(x.ndim), x.ndim), ctx.real_mask)
     return (x - mean) / (root(variance) + epsilon)
 
 
 @op("MeanVarianceNormalization", upcast=True, axes="its statistics are those of the whole batch")
-def mean_variance_before_opset_9(x: Array, *, across_channels: int = 0, normalize_variance: int = 1) -> Array:
+def mean_variance_before_opset_9(
+    ctx: Context, x: Array, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Array:
     axes = [axis for axis in range(x.ndim) if axis != 1 or across_channels]
-    return mean_variance_normalization(x, axes=axes) if normalize_variance else x - moments(x, axes)[0]
+    if normalize_variance:
+        return mean_variance_normalization(ctx, x, axes=axes)
+    return x - moments(x, axes, ctx.real_mask)[0]
 
 
 @op("LpNormalization", upcast=True, axes=Along(), ignores=zero)

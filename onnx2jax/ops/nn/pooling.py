@@ -1,17 +1,19 @@
 """Pools. They work on their input as it lies in memory, channels first or last."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax.core import Array, Call, Context, Ints, Window, forwards, op, spread
 from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, leading
 from onnx2jax.core.rounding import quotient
+from onnx2jax.core.sizes import Dim, chosen, least, same, true_size
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import MAXIMUM, SUM, zero
 from onnx2jax.core.values import Static, is_symbolic
@@ -31,22 +33,23 @@ class PoolGeometry:
     pads: Ints = None
     strides: Ints = None
 
-    def declared(self, x: Permutable) -> Window:
+    def declared(self, sizes: Sequence[Any]) -> Window:
         window = Window.of(self.kernel_shape, self.strides, self.dilations, self.pads)
-        return window.auto_padded(x.shape[2:], self.auto_pad)
+        return window.auto_padded(sizes, self.auto_pad)
 
-    def window(self, x: Permutable) -> Window:
+    def window(self, sizes: Sequence[Any]) -> Window:
         """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
 
         Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.
         """
-        window, pads = self.declared(x), []
-        axes = zip(x.shape[2:], window.pads, window.extents, window.strides, strict=True)
+        window, pads = self.declared(sizes), list[Any]()
+        axes: Iterable[Any] = zip(sizes, window.pads, window.extents, window.strides, strict=True)
         for size, (before, after), extent, stride in axes:
             span = size + before + after - extent
-            if self.ceil_mode or (not is_symbolic(span) and -stride < span < 0):
-                last = jax.core.min_dim(-(-span // stride), (size + before - 1) // stride)
-                after = last * stride + extent - size - before
+            rounds_up: Dim = self.ceil_mode or (0 if is_symbolic(span) else (span > -stride) * (span < 0))
+            if not same(rounds_up, 0):
+                last = least(-(-span // stride), (size + before - 1) // stride)
+                after = chosen(rounds_up, last * stride + extent - size - before, after)
             pads.append((before, after))
         return replace(window, pads=tuple(pads))
 
@@ -62,7 +65,7 @@ def _global_axes(call: Call) -> Axes:
 @op("MaxPool", axes=_max_pool_axes, selects=("x",))
 @forwards(to=PoolGeometry)
 def max_pool(ctx: Context, x: Permutable, *, storage_order: int = 0, **given: Any) -> list[Permutable]:
-    window = PoolGeometry(**given).window(x)
+    window = PoolGeometry(**given).window(x.shape[2:])
     stored, axes = as_stored(x)
     y = permuted(pool(ctx, stored, axes[2:], window, MAXIMUM), axes)
     return [y, _max_indices(untagged(x), untagged(y), window, storage_order)] if ctx.wants(1) else [y]
@@ -84,17 +87,28 @@ def _max_indices(x: Array, y: Array, window: Window, storage_order: int) -> Arra
 @forwards(to=PoolGeometry)
 def average_pool(ctx: Context, x: Permutable, *, count_include_pad: int = 0, **given: Any) -> Permutable:
     geometry = PoolGeometry(**given)
-    declared, window = geometry.declared(x), geometry.window(x)
     stored, axes = as_stored(x)
-    total = pool(ctx, stored, axes[2:], window, SUM)
-    count: int | Array = 1
-    for index, axis in enumerate(axes[2:]):
-        before, after = declared.pads[index]
-        first, end = (-before, stored.shape[axis] + after) if count_include_pad else (0, stored.shape[axis])
-        starts = jnp.arange(total.shape[axis])[:, None] * window.strides[index] - before
-        positions = starts + jnp.arange(window.kernel[index]) * window.dilations[index]
-        count = count * spread(((positions >= first) & (positions < end)).sum(1), axis, x.ndim)
+    total = pool(ctx, stored, axes[2:], geometry.window(x.shape[2:]), SUM)
+    count = ctx.true_size("count", None)
+    if count is None:
+        count = items_averaged(
+            geometry, x.shape[2:], [total.shape[axis] for axis in axes[2:]], count_include_pad
+        )
+    count = count[None, None].transpose(np.argsort(axes))
     return permuted(quotient(ctx, total, jnp.maximum(count, 1).astype(x.dtype)), axes)
+
+
+def items_averaged(
+    geometry: PoolGeometry, sizes: Sequence[Dim], counts: Sequence[int], with_pads: int
+) -> Array:
+    """For each of `counts` windows along the spatial axes, how many of its items count."""
+    window, factors = geometry.declared(sizes), []
+    for axis, (size, (before, after)) in enumerate(zip(sizes, window.pads, strict=True)):
+        first, end = map(true_size, (0, before + size + after) if with_pads else (before, before + size))
+        starts = jnp.arange(counts[axis])[:, None] * window.strides[axis]
+        positions = starts + jnp.arange(window.kernel[axis]) * window.dilations[axis]
+        factors.append(spread(((positions >= first) & (positions < end)).sum(1), axis, len(sizes)))
+    return functools.reduce(jnp.multiply, factors)
 
 
 def _lp_root(total: Array, p: int) -> Array:
@@ -107,7 +121,7 @@ def _lp_root(total: Array, p: int) -> Array:
 @forwards(to=PoolGeometry)
 def lp_pool(ctx: Context, x: Permutable, *, p: int = 2, **given: Any) -> Permutable:
     stored, axes = as_stored(x)
-    total = pool(ctx, jnp.abs(stored) ** p, axes[2:], PoolGeometry(**given).window(x), SUM)
+    total = pool(ctx, jnp.abs(stored) ** p, axes[2:], PoolGeometry(**given).window(x.shape[2:]), SUM)
     return permuted(_lp_root(total, p), axes)
 
 

@@ -103,6 +103,7 @@ def attend_linearly(
 
 @op("CausalConvWithState", since=27, **CAUSAL_CONV_TRAITS)
 def causal_conv_with_state(
+    ctx: Context,
     x: Array,
     weight: Array,
     bias: Array | None = None,
@@ -123,4 +124,5 @@ def causal_conv_with_state(
     taps = (whole[:, :, tap * dilation : tap * dilation + length] * weight[:, :, tap] for tap in range(size))
     y = functools.reduce(jnp.add, taps)
     y = y if bias is None else y + bias[:, None]
-    return [y if activation == "none" else jax.nn.silu(y), whole[:, :, length:]]
+    state = jax.lax.dynamic_slice_in_dim(whole, ctx.true_size("time", length), shape[2], 2)
+    return [y if activation == "none" else jax.nn.silu(y), state]

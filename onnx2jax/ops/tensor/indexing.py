@@ -32,10 +32,10 @@ def checked(xp: Namespace, ctx: Context, indices: Array, size: int) -> Array:
     if is_static(indices) and indices.dtype != object and not is_symbolic(size):
         if (outside := indices[(indices < -size) | (indices >= size)]).size:
             raise InvalidInput(f"index {outside[0]} is out of range for an axis of {size}")
-    elif ctx.settings.check and xp is not np:
+    elif ctx.checks_values and xp is not np:
         indices = to_namespace(xp, indices)
         within = (indices >= -size) & (indices < size)
-        return ctx.guarded(indices, within, f"an index is out of range for an axis of {size}")
+        ctx.require(within, f"an index is out of range for an axis of {size}")
     return to_namespace(xp, indices)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from onnx2jax.core import INTERNAL, Array, Context, Namespace, normalise, op
 from onnx2jax.core.dtypes import int64, is_integer
 from onnx2jax.core.labels import FROM_SIZES, SIZED_BY_VALUES
-from onnx2jax.core.tagged import Measured, PaddedTensor, Size
-from onnx2jax.core.values import AsIs, is_static, is_symbolic, traced
+from onnx2jax.core.padded import Measured, PaddedTensor, sized, with_padding
+from onnx2jax.core.placement import placement_of, to_device
+from onnx2jax.core.sizes import Variable, product, same
+from onnx2jax.core.values import AsIs, Shaped, is_static, is_symbolic, is_tracer, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 
@@ -43,23 +45,24 @@ def _coordinates(x: Array, most: int) -> tuple[Array, Array]:
 )
 def non_zero(xp: Namespace, ctx: Context, x: AsIs[Array]) -> Array | PaddedTensor:
     """A scalar counts as a vector of one item, as in ONNX Runtime."""
-    if ctx.bound is None or is_static(x):
+    if (room := ctx.room(x.size)) is None or is_static(x):
         return np.array(np.nonzero(np.atleast_1d(ctx.content(x))), np.int64)
-    return ctx.padded(*_coordinates(x, ctx.bound), axis=1)
+    return ctx.padded(*_coordinates(x, room), x.size, axis=1)
 
 
-@op("NonZero", domain=INTERNAL, pads=True, axes=SIZED_BY_VALUES, steps=True)
-def mask_indices(
-    xp: Namespace, ctx: Context, x: AsIs[Array], twin: AsIs[Array | PaddedTensor] | None = None
+@op("SameCount", domain=INTERNAL, axes=SIZED_BY_VALUES)
+def same_count(
+    xp: Namespace,
+    indices: AsIs[Array | PaddedTensor],
+    mask: Shaped[Array | PaddedTensor],
+    other_indices: AsIs[Array | PaddedTensor],
+    other_mask: Shaped[Array | PaddedTensor],
 ) -> Array | PaddedTensor:
-    """NonZero, padded to the size of its mask. `twin` is that of a mask with the same share of ones."""
-    if is_static(x) or x.size == 0:
-        return non_zero(xp, ctx, x if is_static(x) else np.zeros(x.shape, bool))
-    coordinates, count = _coordinates(x, x.size)
-    if isinstance(twin, PaddedTensor) and twin.array.shape[1] == x.size:
-        # The same tracer, so that the sizes are provably equal.
-        return PaddedTensor(coordinates, (len(coordinates), twin.shape[1]))
-    return PaddedTensor(coordinates, (len(coordinates), count))
+    """`indices`, provably as many as the others if the masks, with one share of ones, are equally large."""
+    are_padded = isinstance(indices, PaddedTensor) and isinstance(other_indices, PaddedTensor)
+    if are_padded and same(product(mask.shape), product(other_mask.shape)):
+        return sized(with_padding(indices), [indices.shape[0], other_indices.shape[1]])
+    return indices
 
 
 @op("AtMost", domain=INTERNAL, axes=FROM_SIZES)
@@ -69,11 +72,14 @@ def at_most(ctx: Context, sizes: AsIs[Array]) -> Array | Measured:
         return sizes
     if ctx.bound is None or not is_integer(sizes.dtype):
         raise InvalidInput("bounds= must name a tensor of integers here")
-    ok = (sizes >= 0) & (sizes <= ctx.bound)
     message = f"a size is negative or exceeds the bound of {ctx.bound}; raise it in bounds="
-    sizes = ctx.guarded(sizes, ok, message)
-    items = np.array([Size(size.astype(int64()), ctx.bound) for size in sizes.ravel()]).reshape(sizes.shape)
-    return Measured(sizes, items, np.dtype(np.int64) if sizes.dtype == int64() else sizes.dtype)
+    ctx.require((sizes >= 0) & (sizes <= ctx.bound), message)
+    items = [
+        Variable(0, ctx.bound, jnp.clip(size, 0, ctx.bound)).size for size in sizes.astype(int64()).ravel()
+    ]
+    return Measured(
+        np.array(items).reshape(sizes.shape), np.dtype(np.int64) if sizes.dtype == int64() else sizes.dtype
+    )
 
 
 @op("Compress", bounded=True, axes=SIZED_BY_VALUES)
@@ -82,15 +88,24 @@ def compress(
 ) -> Array | PaddedTensor:
     if condition.ndim != 1 or condition.dtype != np.bool_:
         raise InvalidModel("the condition must be a vector of booleans")
-    x, axis = (x.ravel(), 0) if axis is None else (x, normalise(axis, x.ndim))
-    if is_symbolic(x.shape[axis]) and is_static(condition):
+    axis = None if axis is None else normalise(axis, x.ndim)
+    length = x.size if axis is None else x.shape[axis]
+    if is_symbolic(length) and is_static(condition):
         raise InvalidInput("a constant condition cannot select from an axis of symbolic length")
-    if ctx.bound is None or is_static(condition):
-        return xp.take(x, np.flatnonzero(ctx.content(condition)[: x.shape[axis]]), axis)
-    if x.shape[axis] == 0:
-        return ctx.padded(x, jnp.zeros((), int64()), axis)
-    positions, count = _first_true(condition[: x.shape[axis]], ctx.bound)
-    return ctx.padded(jnp.take(x, positions, axis), count, axis)
+    if (room := ctx.room(length)) is None or is_static(condition):
+        return _picked(x, np.flatnonzero(ctx.content(condition)[:length]), axis)
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    if length == 0:
+        return ctx.padded(x, jnp.zeros((), int64()), 0, axis)
+    positions, count = _first_true(condition[:length], room)
+    return ctx.padded(jnp.take(x, positions, axis), count, length, axis)
+
+
+def _picked(x: Array, positions: Array, axis: int | None) -> Array:
+    """A concrete tensor goes through the host, as XLA would compile a program for each count."""
+    if is_static(x) or is_tracer(x):
+        return (np if is_static(x) else jnp).take(x, positions, axis)
+    return to_device(np.take(np.asarray(x), positions, axis), placement_of([x]))
 
 
 @op("Unique", bounded=True, axes=SIZED_BY_VALUES, steps=True)
@@ -98,19 +113,25 @@ def unique(
     xp: Namespace, ctx: Context, x: AsIs[Array], *, axis: int | None = None, sorted: int = 1
 ) -> list[Array | PaddedTensor]:
     along = 0 if axis is None else normalise(axis, x.ndim)
-    items = x.ravel() if axis is None else x
-    if ctx.bound is None or is_static(x):
+    length = x.size if axis is None else x.shape[along]
+    if ctx.room(length) is None or is_static(x):
         first, inverse, counts = _groups(np, _ranks(ctx.content(x), axis), sorted)
-        return [(np if is_static(x) else jnp).take(items, first, along), first, inverse, counts]
-    length = items.shape[along]
+        return [_picked(x, first, None if axis is None else along), first, inverse, counts]
+    items = x.ravel() if axis is None else x
     if length == 0:
-        none, count = jnp.zeros(0, int64()), jnp.zeros((), int64())
-        return [ctx.padded(items, count, along), ctx.padded(none, count), none, ctx.padded(none, count)]
+        none = jnp.zeros(0, int64())
+        return _distinct(ctx.padded(items, jnp.zeros((), int64()), 0, along), along, none, none, none)
     keys = jax.lax.stop_gradient(traced(items))
     ranks = jnp.unique(keys, return_inverse=True, axis=None if axis is None else along, size=length)[1]
     first, inverse, counts = _groups(jnp, ranks.ravel().astype(int64()), sorted)
     count, values = ranks.max().astype(int64()) + 1, jnp.take(items, first, along, mode="clip")
-    return [ctx.padded(values, count, along), ctx.padded(first, count), inverse, ctx.padded(counts, count)]
+    return _distinct(ctx.padded(values, count, length, along), along, first, inverse, counts)
+
+
+def _distinct(
+    values: PaddedTensor, axis: int, first: Array, inverse: Array, counts: Array
+) -> list[Array | PaddedTensor]:
+    return [values, sized(first, [values.shape[axis]]), inverse, sized(counts, [values.shape[axis]])]
 
 
 def _ranks(x: np.ndarray, axis: int | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Sequences, which are tuples of tensors, and optionals, which are a value or None."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,16 @@ from onnx2jax import limits
 from onnx2jax.core import Array, Context, Namespace, Subgraph, normalise, op, values
 from onnx2jax.core.hosting import joined
 from onnx2jax.core.labels import NO_TENSORS
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.values import AsIs, PreferStatic, Shaped, Static, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.control.common import trimmed
+from onnx2jax.ops.control.common import by_itself
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.tensor.indexing import checked
 from onnx2jax.ops.tensor.shape import Untagged, pieces
 
-Tensors = tuple[Array, ...]
+Tensors = tuple[Any, ...]
+"""Each is an array, or a padded tensor if the operator has a rule for those."""
 
 
 def _position(sequence: Tensors, position: int, *, past_end: int = 0) -> int:
@@ -34,7 +37,7 @@ def sequence_empty(xp: Namespace, *, dtype: int = 1) -> Tensors:
 
 
 @op("SequenceConstruct", axes=NO_TENSORS)
-def sequence_construct(xp: Namespace, *tensors: AsIs[Array]) -> Tensors:
+def sequence_construct(xp: Namespace, *tensors: AsIs[Array | PaddedTensor]) -> Tensors:
     return tensors
 
 
@@ -54,7 +57,10 @@ def sequence_at(xp: Namespace, ctx: Context, sequence: AsIs[Tensors], position: 
 
 @op("SequenceInsert", axes=NO_TENSORS)
 def sequence_insert(
-    xp: Namespace, sequence: AsIs[Tensors], tensor: AsIs[Array], position: Static[int] | None = None
+    xp: Namespace,
+    sequence: AsIs[Tensors],
+    tensor: AsIs[Array | PaddedTensor],
+    position: Static[int] | None = None,
 ) -> Tensors:
     at = _position(sequence, len(sequence) if position is None else position, past_end=1)
     return (*sequence[:at], tensor, *sequence[at:])
@@ -101,7 +107,7 @@ def concat_from_sequence(
 
 @op("SequenceMap", axes=NO_TENSORS)
 def sequence_map(
-    ctx: Context, sequence: AsIs[Tensors], *others: AsIs[Array | Tensors], body: Subgraph
+    ctx: Context, sequence: AsIs[Tensors], *others: AsIs[Array | PaddedTensor | Tensors], body: Subgraph
 ) -> list[Tensors]:
     if any(isinstance(other, tuple) and len(other) != len(sequence) for other in others):
         raise InvalidInput("the sequences must be equally long")
@@ -111,7 +117,7 @@ def sequence_map(
             history.count_trace()
             rest = (other[index] if isinstance(other, tuple) else other for other in others)
             rows.append(body(item, *rest, step=index))
-    return [tuple(trimmed(row[index]) for row in rows) for index in range(body.output_count)]
+    return [tuple(by_itself(row[index]) for row in rows) for index in range(body.output_count)]
 
 
 @op("Optional", axes=NO_TENSORS)

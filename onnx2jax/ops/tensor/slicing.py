@@ -10,7 +10,8 @@ import numpy as np
 from onnx2jax.core import Array, Call, Context, Namespace, along, normalise_all, op, values
 from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, working_across
-from onnx2jax.core.tagged import LoopIndex, PaddedTensor, untagged
+from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.tagged import LoopIndex, untagged
 from onnx2jax.core.values import PreferStatic, Static, is_static, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -24,7 +25,7 @@ def _within_int32(position: int) -> int:
     return min(max(position, -_ENDLESS), _ENDLESS)
 
 
-def _clamped(start: int, end: int, step: int, length: int) -> slice:
+def clamped(start: int, end: int, step: int, length: int) -> slice:
     """ONNX's clamping, as a Python slice. Exporters write "to the end" as INT32_MAX or INT64_MAX."""
     if step == 0:
         raise InvalidInput("a step is zero")
@@ -85,12 +86,12 @@ def slice_(
         raise InvalidModel("starts, ends, axes and steps must be equally long")
     if (moving := _moving_window(x, starts, ends, chosen, steps)) is not None:
         return moving
-    if ctx.bound is not None and not (is_static(starts) and is_static(ends)):
-        return _bounded(ctx, ctx.bound, traced(x), untagged(starts), untagged(ends), chosen, steps)
+    if (ctx.bound is not None or ctx.pads) and not (is_static(starts) and is_static(ends)):
+        return _bounded(ctx, traced(x), untagged(starts), untagged(ends), chosen, steps)
     index = [slice(None)] * x.ndim
     begins, finishes = (values.static(at).ravel().tolist() for at in (starts, ends))
     for axis, start, end, step in zip(chosen, begins, finishes, steps, strict=True):
-        index[axis] = _clamped(start, end, step, x.shape[axis])
+        index[axis] = clamped(start, end, step, x.shape[axis])
     if is_symbolic(*(n for part in index for n in (part.start, part.stop))):
         return traced(x)[tuple(index)]
     if xp is np or is_symbolic(*x.shape):
@@ -99,14 +100,16 @@ def slice_(
 
 
 def _bounded(
-    ctx: Context, most: int, x: Array, starts: Array, ends: Array, axes: Sequence[int], steps: Sequence[int]
+    ctx: Context, x: Array, starts: Array, ends: Array, axes: Sequence[int], steps: Sequence[int]
 ) -> PaddedTensor:
     if 0 in steps:
         raise InvalidInput("a step is zero")
     shape = list(x.shape)
     positions = (at.ravel().tolist() if is_static(at) else at.ravel() for at in (starts, ends))
     for axis, start, end, step in zip(axes, *positions, steps, strict=True):
-        part = ctx.padded(*traced_window(x, axis, start, end, step, x.shape[axis], most), axis)
+        most = -(-x.shape[axis] // abs(step))
+        window = traced_window(x, axis, start, end, step, x.shape[axis], ctx.room(most) or 0)
+        part = ctx.padded(*window, most, axis)
         x, shape[axis] = part.array, part.shape[axis]
     return PaddedTensor(x, shape)
 
@@ -128,10 +131,10 @@ def _moving_window(
         return None
     if not (is_static(ends) or (isinstance(ends, LoopIndex) and ends.loop is starts.loop)):
         return None
-    x, begins, finishes = traced(x), _first_and_last(starts), _first_and_last(ends)
+    x, begins, finishes = traced(x), first_and_last(starts), first_and_last(ends)
     for index, (axis, step, begin, finish) in enumerate(zip(axes, steps, begins, finishes, strict=True)):
         if begin[0] == begin[1] and finish[0] == finish[1]:
-            x = x[along(axis, _clamped(begin[0], finish[0], step, x.shape[axis]))]
+            x = x[along(axis, clamped(begin[0], finish[0], step, x.shape[axis]))]
             continue
         size = finish[0] - begin[0]
         if step < 1 or size != finish[1] - begin[1] or is_symbolic(size) or size < 0:
@@ -146,7 +149,7 @@ def _moving_window(
     return x
 
 
-def _first_and_last(at: _Position) -> list[list[int]]:
+def first_and_last(at: _Position) -> list[list[int]]:
     """For each axis, the position in a loop's first iteration and in its last."""
     first, last = (at.first, at.last) if isinstance(at, LoopIndex) else (at, at)
     return np.stack([first.ravel(), last.ravel()], 1).tolist()
@@ -160,7 +163,7 @@ def _stays_inside(begins: Sequence[int], finishes: Sequence[int], length: int) -
         return False
 
 
-def _widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[tuple[int, int]]:
+def pad_widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[tuple[int, int]]:
     chosen = normalise_all(range(rank) if axes is None else axes, rank)
     if len(pads) != 2 * len(chosen):
         raise InvalidModel(f"pads must have {2 * len(chosen)} items, not {len(pads)}")
@@ -169,11 +172,11 @@ def _widths(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> list[
 
 
 def _padded_shape(x: Array, pads: list[int], _: object, axes: list[int] | None, **__: str) -> list[int]:
-    return [size + sum(width) for size, width in zip(x.shape, _widths(x.ndim, pads, axes), strict=True)]
+    return [size + sum(width) for size, width in zip(x.shape, pad_widths(x.ndim, pads, axes), strict=True)]
 
 
 def _pad_axes(call: Call) -> Axes | None:
-    widths = _widths(call.rank("x"), call.get("pads"), call.get("axes"))
+    widths = pad_widths(call.rank("x"), call.get("pads"), call.get("axes"))
     return working_across(call, [axis for axis, width in enumerate(widths) if any(width)])
 
 
@@ -189,7 +192,7 @@ def pad(
 ) -> Array:
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise InvalidModel(f"there is no mode {mode!r}")
-    widths = _widths(x.ndim, pads, axes)
+    widths = pad_widths(x.ndim, pads, axes)
     fill = xp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
     if mode == "constant" and xp is not np:
         return jax.lax.pad(x, fill, [(before, after, 0) for before, after in widths])

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import Array, alias, forwards, normalise_all, op, spread
+from onnx2jax.core import Array, Call, alias, forwards, normalise_all, op, spread
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.values import Static, is_symbolic
+from onnx2jax.core.padded import fitted
+from onnx2jax.core.rounding import divide_exactly, rounded
+from onnx2jax.core.sizes import Dim, Undecided, equal, padded_size, product, same, surely, true_size, varies
+from onnx2jax.core.values import Static, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.vision.sampling import cubic_weight
 
@@ -36,80 +39,99 @@ class Sampling:
     antialias: int = 0
     extrapolation_value: float = 0.0
 
-    def positions(self, length: int, size: int, scale: float, roi: Region = (0, 1)) -> np.ndarray:
-        """Where each of `size` outputs lies among `length` inputs."""
-        at, ratio, last = np.arange(size, dtype=_F), _F(scale), _F(length - 1)
+    def positions(self, length: Dim, size: Dim, scale: Any, roi: Region = (0, 1)) -> Any:
+        """Where each of `size` outputs lies among `length` inputs. It is traced if either is padded."""
+        xp, divide = (jnp, _traced_quotient) if varies(length, size, scale) else (np, np.divide)
+        count, inputs, ratio = (xp.asarray(true_size(n)).astype(_F) for n in (size, length, scale))
+        at, last, steps = xp.arange(padded_size(size), dtype=_F), inputs - 1, xp.maximum(count - 1, 1)
         match self.coordinates:
             case "asymmetric":
-                return at / ratio
+                return divide(at, ratio)
             case "half_pixel":
-                return (at + _F(0.5)) / ratio - _F(0.5)
+                return divide(at + _F(0.5), ratio) - _F(0.5)
             case "pytorch_half_pixel":
-                return (at + _F(0.5)) / ratio - _F(0.5) if size > 1 else at
-            case "half_pixel_symmetric":
-                offset = _F(length) / 2 * (1 - _F(size) / (ratio * _F(length)))
+                return xp.where(count > 1, divide(at + _F(0.5), ratio) - _F(0.5), at)
+            case "half_pixel_symmetric" if xp is np:
+                offset = inputs / 2 * (1 - count / (ratio * inputs))
                 return (offset + (at.astype(float) + 0.5) / ratio - 0.5).astype(_F)
+            case "half_pixel_symmetric":
+                raise Undecided  # it takes float64
             case "tf_half_pixel_for_nn":
-                return (at + _F(0.5)) / ratio
+                return divide(at + _F(0.5), ratio)
             case "align_corners":
-                return at * last / _F(size - 1) if size > 1 else at
+                return divide(at * last, steps)
             case "tf_crop_and_resize":
                 start, end = map(_F, roi)
-                if size > 1:
-                    return start * last + at * (end - start) * last / _F(size - 1)
-                return at + (start + end) / 2 * last
+                return xp.where(
+                    count > 1, start * last + at * (end - start) * last / steps, (start + end) / 2 * last
+                )
         raise InvalidModel(f"there is no coordinate_transformation_mode {self.coordinates!r}")
 
-    def nearest(self, positions: np.ndarray, scale: float) -> np.ndarray:
+    def nearest(self, positions: Array, scale: Any) -> Array:
+        xp = np if is_static(positions) else jnp
+        below = xp.floor(positions)
         match self.nearest_mode:
             case "floor":
-                return np.floor(positions)
+                return below
             case "ceil":
-                return np.ceil(positions)
+                return xp.ceil(positions)
             case "round_prefer_floor":
-                return np.ceil(positions.astype(float) - 0.5 - _TIE)
+                return below + (positions - below - 0.5 > _TIE)
             case "round_prefer_ceil":
-                return np.floor(positions.astype(float) + 0.5 + _TIE)
+                return below + (positions - below - 0.5 >= -_TIE)
             case "before_opset_11":
-                return np.ceil(positions) if scale < 1 else np.floor(positions)
+                return xp.where(true_size(scale) < 1, xp.ceil(positions), below)
         raise InvalidModel(f"there is no nearest_mode {self.nearest_mode!r}")
 
-    def taps(self, positions: np.ndarray, length: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    def taps(self, positions: Array, length: Array | int, scale: float) -> tuple[Array, Array]:
         """For each output, the inputs that it blends and their weights."""
         if self.mode not in ("linear", "bilinear", "cubic"):
             raise InvalidModel(f"there is no mode {self.mode!r}")
-        squeeze = min(scale, 1) if self.antialias else 1
+        xp, squeeze = np if is_static(positions) else jnp, min(scale, 1) if self.antialias else 1
         is_cubic = self.mode == "cubic"
         reach = math.ceil((2 if is_cubic else 1) / squeeze)
-        indices = np.floor(positions).astype(int)[:, None] + np.arange(1 - reach, 1 + reach)
-        gap = np.abs(indices - positions[:, None].astype(float)) * squeeze
-        weights = cubic_weight(np, gap, self.cubic_coeff_a) if is_cubic else np.maximum(1 - gap, 0)
+        below, offsets = xp.floor(positions)[:, None], np.arange(1 - reach, 1 + reach)
+        indices = below.astype(int) + offsets
+        gap = xp.abs(offsets - (positions[:, None] - below).astype(float)) * squeeze
+        weights = cubic_weight(xp, gap, self.cubic_coeff_a) if is_cubic else xp.maximum(1 - gap, 0)
         if self.exclude_outside:
-            weights = np.where((indices < 0) | (indices >= length), 0, weights)
+            weights = xp.where((indices < 0) | (indices >= length), 0, weights)
         total = weights.sum(1, keepdims=True)
-        return np.clip(indices, 0, length - 1), weights / np.where(total == 0, 1, total)
+        return xp.clip(indices, 0, length - 1), weights / xp.where(total == 0, 1, total)
 
-    def along(self, x: Array, axis: int, size: int, scale: float, roi: Region = (0, 1)) -> Array:
-        length = x.shape[axis]
+    def along(self, x: Array, axis: int, length: Dim, size: Dim, scale: Any, roi: Region = (0, 1)) -> Array:
         if is_symbolic(length, size):
             raise Unsupported("an axis of symbolic length cannot be resized")
-        limits.enforce(size, limits.FOLDED_ELEMENTS, "the length of a resized axis")
+        limits.enforce(padded_size(size), limits.FOLDED_ELEMENTS, "the length of a resized axis")
+        if self.mode == "nearest" and self._repeats(length, size, scale, roi):
+            return jnp.repeat(x, int(scale), axis)
         positions = self.positions(length, size, scale, roi)
         if self.mode == "nearest":
-            return _take(x, np.clip(self.nearest(positions, scale), 0, length - 1).astype(int), axis)
-        indices, weights = self.taps(positions, length, scale)
+            return _take(x, self.nearest(positions, scale).astype(int).clip(0, true_size(length) - 1), axis)
+        indices, weights = self.taps(positions, true_size(length), scale)
         terms = zip(indices.T, weights.T.astype(x.dtype), strict=True)
         return jnp.asarray(sum(_take(x, at, axis) * spread(weight, axis, x.ndim) for at, weight in terms))
+
+    def _repeats(self, length: Dim, size: Dim, scale: Any, roi: Region) -> bool:
+        """Whether each input is the nearest to the same number of outputs, whatever the true length is."""
+        if varies(scale) or scale % 1 or not same(size, length * int(scale)):
+            return False
+        if varies(length) and self.coordinates in ("align_corners", "half_pixel_symmetric"):
+            return False
+        room = padded_size(length)
+        nearest = self.nearest(self.positions(room, room * int(scale), scale, roi), scale)
+        return np.array_equal(nearest, np.arange(room).repeat(int(scale)))
 
     def outside(self, length: int, size: int, scale: float, roi: Region) -> np.ndarray:
         positions = self.positions(length, size, scale, roi)
         return (positions < 0) | (positions > length - 1)
 
 
-def _take(x: Array, indices: np.ndarray, axis: int) -> Array:
-    repeats = indices.size // max(x.shape[axis], 1)
-    if repeats and np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
-        return jnp.repeat(x, repeats, axis)
+def _traced_quotient(a: Array, b: Array) -> Array:
+    return rounded(divide_exactly(rounded(a), b))
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
     return jnp.take(x, indices.astype(np.int32), axis, mode="clip")
 
 
@@ -133,10 +155,11 @@ def _targets(
     return [(math.floor(_F(ratio) * _F(n) + 0.5), ratio) for n in lengths]
 
 
-def _resample(
+def resample(
     x: Array,
     axes: Sequence[int],
-    targets: Sequence[tuple[int, float]],
+    lengths: Sequence[Any],
+    targets: Sequence[tuple[Any, Any]],
     roi: Sequence[float] | None,
     sampling: Sampling,
 ) -> Array:
@@ -146,15 +169,20 @@ def _resample(
         raise InvalidInput(f"roi must have {2 * len(axes)} items, not {len(edges)}")
     regions = zip(edges[: len(axes)], edges[len(axes) :], strict=True)
     y = x if is_float(x.dtype) or sampling.mode == "nearest" else x.astype(_F)
-    same_shape = all(size == x.shape[axis] for axis, (size, _) in zip(axes, targets, strict=True))
+    same_shape = product(equal(size, length) for length, (size, _) in zip(lengths, targets, strict=True))
     outside: Array | bool = False
-    for axis, (size, scale), region in zip(axes, targets, regions, strict=True):
+    for axis, length, (size, scale), region in zip(axes, lengths, targets, regions, strict=True):
         # Where a scale is too near 1 to change the size, ONNX Runtime mostly copies.
-        copied = size == x.shape[axis] and (scale == 1 or same_shape or sampling.antialias)
-        if not copied or region != (0, 1):
-            y = sampling.along(y, axis, size, scale, region)
-            if cropping:
-                outside = outside | spread(sampling.outside(x.shape[axis], size, scale, region), axis, x.ndim)
+        copied = equal(size, length) if scale == 1 or sampling.antialias else same_shape
+        if surely(copied) and region == (0, 1):
+            continue
+        resampled = sampling.along(y, axis, length, size, scale, region)
+        if varies(copied) or (varies(scale) and scale.low <= 1 <= scale.high):
+            is_copied = (true_size(copied) != 0) | (true_size(scale) == 1)
+            resampled = jnp.where(is_copied, fitted(y, resampled.shape), resampled)
+        y = resampled
+        if cropping:
+            outside = outside | spread(sampling.outside(length, size, scale, region), axis, x.ndim)
     if cropping:
         y = jnp.where(outside, np.array(sampling.extrapolation_value).astype(y.dtype), y)
     return y if y.dtype == x.dtype else _as_integers(y, x.dtype, sampling)
@@ -187,13 +215,21 @@ def resize(
     lengths = [x.shape[axis] for axis in chosen]
     targets = _targets(lengths, scales or (), sizes or (), keep_aspect_ratio_policy)
     sampling = Sampling(mode, coordinate_transformation_mode, nearest_mode, **attributes)
-    return _resample(x, chosen, targets, roi, sampling)
+    return resample(x, chosen, lengths, targets, roi, sampling)
 
 
 @op("Upsample", upcast=True, axes=_FOR_THE_WHOLE, arithmetic="no larger")
 def upsample(x: Array, scales: Static[list[float]], *, mode: str = "nearest") -> Array:
     sampling = Sampling(mode, nearest_mode="before_opset_11")
-    return _resample(x, range(x.ndim), _targets(x.shape, scales, (), "stretch"), None, sampling)
+    return resample(x, range(x.ndim), x.shape, _targets(x.shape, scales, (), "stretch"), None, sampling)
 
 
 alias("Resize", upsample)
+
+
+def sampling_of(call: Call) -> Sampling:
+    if call.op.function is upsample:
+        return Sampling(call.get("mode"), nearest_mode="before_opset_11")
+    names = ("mode", "coordinate_transformation_mode", "nearest_mode")
+    options = {own.name: call.get(own.name) for own in fields(Sampling) if own.kw_only}
+    return Sampling(*map(call.get, names), **options)

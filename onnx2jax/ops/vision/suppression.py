@@ -7,7 +7,7 @@ import numpy as np
 from onnx2jax.core import Array, Context, Namespace, flow, op
 from onnx2jax.core.dtypes import int64, is_float
 from onnx2jax.core.labels import SIZED_BY_VALUES
-from onnx2jax.core.tagged import PaddedTensor
+from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.values import AsIs, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 
@@ -35,7 +35,13 @@ def non_max_suppression(
     given = [boxes, scores, most, overlap, *([] if score_threshold is None else [score_threshold])]
     if any(x.size != 1 for x in given[2:]):
         raise InvalidInput("the limit and the thresholds must be single values")
-    xp = np if ctx.bound is None or all(map(is_static, given)) else jnp
+    each = (
+        jax.core.min_dim(int(np.clip(most.item(), 0, 2**31 - 1)), scores.shape[2])
+        if is_static(most)
+        else scores.shape[2]
+    )
+    in_all = scores.shape[0] * scores.shape[1] * each
+    xp = np if ctx.room(in_all) is None or all(map(is_static, given)) else jnp
     if xp is np:
         given = [ctx.content(x) for x in given]
     if is_static(given[3]) and not 0 <= given[3].item() <= 1:
@@ -45,7 +51,7 @@ def non_max_suppression(
     boxes, scores, most, overlap, *floor = given if xp is np else jax.lax.stop_gradient(traced(tuple(given)))
     eligible = scores > floor[0].reshape(()) if floor else xp.ones(scores.shape, bool)
     problem = _corners(xp, boxes, center_point_box), scores, eligible, most.reshape(()), overlap.reshape(())
-    return _on_host(*problem) if xp is np else _traced(ctx, *problem)
+    return _on_host(*problem) if xp is np else _traced(ctx, in_all, *problem)
 
 
 def _corners(xp: Namespace, boxes: Array, centred: int) -> Array:
@@ -79,13 +85,13 @@ def _on_host(corners: Array, scores: Array, eligible: Array, most: Array, thresh
 
 
 def _traced(
-    ctx: Context, corners: Array, scores: Array, eligible: Array, most: Array, threshold: Array
+    ctx: Context, in_all: int, corners: Array, scores: Array, eligible: Array, most: Array, threshold: Array
 ) -> PaddedTensor:
     batches, classes, count = scores.shape
-    bound = ctx.bound or 0  # with none, the host runs it
+    bound = ctx.room(in_all) or 0  # with none, the host runs it
     nothing = jnp.zeros((bound, 3), int64()), jnp.zeros((), int64())
-    if scores.size == 0:
-        return ctx.padded(*nothing)
+    if in_all == 0:
+        return ctx.padded(*nothing, in_all)
 
     def select_class(index: Array, result: tuple[Array, Array]) -> tuple[Array, Array]:
         batch, label = jnp.divmod(index, classes)
@@ -105,4 +111,5 @@ def _traced(
 
         return flow.while_loop(goes_on, keep_best, (eligible[batch, label], *result))[1:]
 
-    return ctx.padded(*flow.fori_loop(0, batches * classes, select_class, nothing))
+    rows, total = flow.fori_loop(0, batches * classes, select_class, nothing)
+    return ctx.padded(rows, total, in_all)

@@ -1,6 +1,6 @@
 """Hands each of the user's `bounds=` to the nodes that it limits."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from numbers import Integral
 
 from onnx2jax.core import Graph, Node, derived, make_node
@@ -40,6 +40,23 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
             raise InvalidInput(f"bounds= names {name!r}, which has no size to bound; these nodes do: {known}")
     graph = graph.with_replaced({node: [node.replace(bound=n)] for node, n in (inherited | direct).items()})
     return _limit_sizes(graph, sizes) if sizes else graph
+
+
+def provable_bounds(graph: Graph, hidden: Container[str]) -> frozenset[Node]:
+    """The nodes with no bound whose result cannot outgrow their input, and depends on `hidden` values."""
+    origins = find_static(graph, graph.captures).origins
+    return frozenset(
+        node
+        for node in graph.walk()
+        if node.bound is None
+        and not (node.pads or node.subgraphs or node.op.sized_by)
+        and _varies(node, origins)
+        if node not in graph.members or any(name in hidden for name in node.outputs)
+    )
+
+
+def padded_to_the_most(graph: Graph, nodes: Iterable[Node]) -> Graph:
+    return graph.with_replaced({node: [node.replace(pads=True)] for node in nodes})
 
 
 def _counts(node: Node) -> tuple[str, ...]:

@@ -1,27 +1,33 @@
-"""Gives masked assignment, `y[mask] = f(x[mask])`, the fixed shape of a `Where`.
+"""Gives masked assignment, `y[mask] = f(x[mask])`, and routed experts a fixed shape.
 
-Exporters write it as NonZero, GatherND, any operators and ScatterND. Here such a NonZero is padded
+Exporters write them as NonZero, gathers, any operators and a scatter. Here such a NonZero is padded
 to the size of its mask, so that `f` runs on as many rows as `Where` would, and the scatter drops the
 padding. If `f` cannot respect a true size, the stage ends there, as it would have at the NonZero.
 """
 
-from onnx2jax.core import Graph, Node, make_node
+from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.ops.tensor import selection, shape
-from onnx2jax.ops.tensor.indexing import gather_nd, scatter_nd
+from onnx2jax.ops.tensor.indexing import scatter_elements, scatter_nd
 from onnx2jax.passes.analysis.stored import Stored
 
 
 def rewrite_masking(graph: Graph, stored: Stored) -> Graph:
     replaced = {}
     for level in graph.levels():
-        first_by_mask: dict[str, str] = {}
+        first_by_mask: dict[str, Node] = {}
         for node in level.nodes:
-            if node.is_a(selection.non_zero) and node.bound is None and _is_masking(level, node):
-                (result,), mask = node.outputs, _original(level, node.inputs[0])
-                twin = first_by_mask.setdefault(mask, result)
-                inputs = node.inputs[0], "" if twin == result else twin
-                replaced[node] = [make_node(selection.mask_indices, inputs, result, name=node.name)]
+            if node.is_a(selection.non_zero) and node.bound is None and _ends_scattered(level, node):
+                first = first_by_mask.setdefault(_original(level, node.inputs[0]), node)
+                replaced[node] = [node.replace(pads=True)] if first is node else _as_many_as(first, node)
     return graph.with_replaced(replaced)
+
+
+def _as_many_as(first: Node, node: Node) -> list[Node]:
+    """Saves a check at run time that the two counts are equal, which an exported program cannot make."""
+    own = derived(node.outputs[0], "counted")
+    inputs = own, *node.inputs, *first.outputs, *first.inputs
+    joined = make_node(selection.same_count, inputs, *node.outputs, name=node.name)
+    return [node.replace(outputs=(own,), pads=True), joined]
 
 
 def _original(graph: Graph, mask: str) -> str:
@@ -32,21 +38,15 @@ def _original(graph: Graph, mask: str) -> str:
     return mask
 
 
-def _is_masking(graph: Graph, non_zero: Node) -> bool:
-    """Whether its result only indexes, and everything that follows ends up scattered into a tensor."""
-    transposes = graph.readers[non_zero.outputs[0]]
-    if not all(node and node.is_a(shape.transpose) for node in transposes):
-        return False
-    users = [user for node in transposes if node for user in graph.readers[node.outputs[0]]]
-    if not all(node and node.is_a(gather_nd, scatter_nd, shape.shape_of) for node in users):
-        return False
+def _ends_scattered(graph: Graph, non_zero: Node) -> bool:
+    """Whether everything that follows from it ends up scattered into a tensor."""
     pending, seen = list(non_zero.outputs), set()
     while pending:
         name = pending.pop()
         for node in graph.readers.get(name, ()):
             if node is None or node.subgraphs:
                 return False
-            if node not in seen and (not node.is_a(scatter_nd) or name == node.inputs[0]):
+            if node not in seen and (not node.is_a(scatter_nd, scatter_elements) or name == node.inputs[0]):
                 seen.add(node)
                 pending += filter(None, node.outputs)
     return True

@@ -16,7 +16,7 @@ def split_packing(graph: Graph, stored: Stored) -> tuple[Graph, Graph]:
     packed_once: dict[tuple[object, ...], str] = {}
 
     def is_ahead(node: Node) -> bool:
-        changes_size = node.op.grows or node.op.bounded or node.op.pads
+        changes_size = node.op.grows or node.op.bounded
         if not node.op.foldable or changes_size or weights.isdisjoint(node.inputs):
             return False
         converts = node.op.gives_codes or node.op.parameter(0).holds is Holds.CODES

@@ -12,7 +12,7 @@ from onnx2jax.core.tagged import as_stored, permuted, untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
-from onnx2jax.ops.vision.resize import Sampling, resize, upsample
+from onnx2jax.ops.vision.resize import Sampling, resize, sampling_of, upsample
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule
 from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
 from onnx2jax.pulse.step import Step, as_array
@@ -57,16 +57,8 @@ def resize_(step: Step, call: Call) -> StreamValue:
     return x if scale == 1 else _resize_time(step, call, step.unmerged(x), scale, counts)
 
 
-def _sampling(call: Call) -> Sampling:
-    if call.op.function is upsample:
-        return Sampling(call.get("mode"), nearest_mode="before_opset_11")
-    names = ("nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias")
-    coordinates = call.get("coordinate_transformation_mode")
-    return Sampling(call.get("mode"), coordinates, **{name: call.get(name) for name in names})
-
-
 def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.ndarray) -> Signal:
-    sampling, ratio = _sampling(call), Fraction(scale).limit_denominator(1024)
+    sampling, ratio = sampling_of(call), Fraction(scale).limit_denominator(1024)
     ragged = sampling.coordinates == "half_pixel_symmetric" and ratio.denominator > 1
     if sampling.coordinates not in _STEADY or ragged:
         raise NotStreamable(f"with {sampling.coordinates}, every position depends on the total length")
@@ -100,7 +92,7 @@ def _resize_time(step: Step, call: Call, x: Signal, scale: float, counts: np.nda
     return step.signal(permuted(y.astype(x.dtype), axes), x.axis, length, reach.delay)
 
 
-def _taps(sampling: Sampling, scale: float, ratio: Fraction) -> tuple[np.ndarray, np.ndarray]:
+def _taps(sampling: Sampling, scale: float, ratio: Fraction) -> tuple[Array, Array]:
     """The frames and weights of one period of results, as if the sequence had no ends."""
     period, shift, periods = ratio.numerator, ratio.denominator, max(_SAMPLE // ratio.numerator, 16)
     positions = sampling.positions(periods * shift, periods * period, scale)

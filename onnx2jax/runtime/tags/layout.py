@@ -82,8 +82,7 @@ def _concat(call: Call, x: Permuted) -> list[Value] | None:
 
 @_rule(slicing.slice_)
 def _slice(call: Call, x: Permuted) -> list[Value] | None:
-    starts = call.get("starts")
-    if not (isinstance(starts, list) or is_static(starts)):
+    if not all(isinstance(at, list) or is_static(at) for at in map(call.get, ("starts", "ends"))):
         return None
     return _like(x, call(x.array, axes=_stored_axes(x, slicing.sliced_axes(call))))
 

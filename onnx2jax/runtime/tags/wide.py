@@ -14,7 +14,8 @@ from onnx import TensorProto
 from onnx2jax.core import Call, Value
 from onnx2jax.core.call import SMALL
 from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.tagged import PaddedTensor, Tensor, Wide, untagged
+from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.tagged import Tensor, Wide, untagged
 from onnx2jax.core.values import NeedsValue, is_static, surely_at_most, warn_narrowed, x64_enabled
 from onnx2jax.ops.math.cast import cast_like
 from onnx2jax.ops.math.generators import range_

@@ -1,36 +1,37 @@
 """What the rules for padded tensors share."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Value, along
+from onnx2jax.core import Array, Call, along
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.padded import Measured, filled, fitted, sized, sizes_in, with_padding
 from onnx2jax.core.registry import keyed_by_function
-from onnx2jax.core.tagged import Measured, PaddedTensor, Size, Tensor, Wide, untagged
-from onnx2jax.core.values import is_static, traced
+from onnx2jax.core.sizes import Dim, assumed, chosen, equal, is_hosted, same, true_size, varies
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import Role, is_static
 from onnx2jax.errors import InvalidInput
-from onnx2jax.runtime.tags import wide
-from onnx2jax.runtime.tags.padding.dims import Dim, padded_size, same, true_size, varies
+from onnx2jax.runtime.tags import unpadded
 
-RULES: dict[Callable[..., object], Callable[[Call], list[Value]]] = {}
+RULES: dict[Callable[..., object], Callable[[Call], list[Any]]] = {}
 rule = keyed_by_function(RULES)
 
 
 class NoRule(Exception):
-    """This use of an operator cannot respect a true size."""
+    """This use of an operator cannot respect a true size. Its arguments, if any, are the sizes at fault."""
 
 
-def sizes_of(x: Tensor) -> list[Dim]:
-    if not isinstance(x, PaddedTensor):
-        return list(x.shape)
-    pairs = zip(x.shape, x.array.shape, strict=True)
-    return [Size(size, bound) if isinstance(size, jax.Array) else size for size, bound in pairs]
+def require_fixed(*sizes: Dim) -> None:
+    if varies(*sizes):
+        raise NoRule(*filter(varies, sizes))
 
 
-def sizes_in(call: Call, name: str) -> list[Dim]:
+def listed_sizes(call: Call, name: str) -> list[Any]:
     """An input or attribute that holds sizes."""
     value = call.given(name)
     if isinstance(value, Measured):
@@ -40,73 +41,67 @@ def sizes_in(call: Call, name: str) -> list[Dim]:
     return np.ravel(value).tolist()
 
 
-def with_padding(x: Tensor) -> Any:
-    """The whole array, which keeps any other tag that it has."""
-    return x.array if isinstance(x, PaddedTensor) else x
+def harmless(call: Call, x: Any, fill: float = 1) -> Any:
+    """The whole array, for an operator that keeps the padding apart. Only a gradient could mix it in."""
+    return with_padding(x) if call.ctx.is_bucketed or not is_float(x.dtype) else filled(x, fill)
 
 
-def filled(x: Tensor, fill: Array | float) -> Tensor:
-    return x.filled(fill) if isinstance(x, PaddedTensor) else x
-
-
-def fitted(array: Array, sizes: Sequence[Dim]) -> Array:
-    """An array with just the room that `sizes` ask for."""
-    widths = [(0, padded_size(size) - length, 0) for size, length in zip(sizes, array.shape, strict=True)]
-    if all(width[1] == 0 for width in widths):
-        return array
-    array = traced(untagged(array))
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
-
-
-def sized(array: Tensor, sizes: Sequence[Dim]) -> Tensor:
-    """A result: `sizes` has its varying axes, and the array itself knows the rest."""
-    if array is None or not varies(*sizes):
-        return array
-    array = array if isinstance(array, Wide) else traced(untagged(array))
-    pairs = zip(sizes, array.shape, strict=True)
-    return PaddedTensor(array, [size.value if isinstance(size, Size) else length for size, length in pairs])
+def knowing(call: Call, **true_sizes: Dim | Array) -> Call:
+    return replace(call, ctx=replace(call.ctx, true_sizes=true_sizes))
 
 
 def run_padded(call: Call, *leading: object, **changed: object) -> list[Any]:
     """The operator on whole arrays, with some inputs or attributes replaced."""
     inner = call.replaced(*leading, **changed)
-    if any(isinstance(x, PaddedTensor) for x in inner.args):
-        raise NoRule
-    is_wide = inner.ctx.widens or any(isinstance(x, Wide) for x in inner.args)
-    return (wide.apply(inner) if is_wide else None) or inner()
+    for index, x in enumerate(inner.args):
+        is_data = isinstance(x, Measured) and call.op.parameter(index).role not in (
+            Role.STATIC,
+            Role.PREFER_STATIC,
+        )
+        if not is_data:
+            require_fixed(*sizes_in(x))
+    args = [x.plain() if isinstance(x, Measured) else x for x in inner.args]
+    return unpadded.apply(replace(inner, args=args, must_fold=False))
 
 
-def require_at_run_time(call: Call, value: Tensor, ok: Array | bool, message: str) -> Array:
-    """`value`, on a condition that only the run can check. That takes a callback, so it must be allowed."""
-    if not (call.ctx.settings.bounded or call.ctx.settings.check):
-        raise NoRule
-    return call.ctx.guarded(traced(untagged(value)), ok, message)
+def broadcast_size(sizes: Iterable[Dim]) -> Dim:
+    long = list(dict.fromkeys(size for size in sizes if not same(size, 1)))
+    if len(long) > 1:
+        long = [size for size in long if not assumed(equal(size, 1))]
+    if not all(map(varies, long)) or is_hosted(*long):
+        return next((size for size in long if not varies(size)), long[0] if long else 1)
+    return functools.reduce(lambda a, b: a if same(a, b) else chosen(equal(a, 1), b, a), long)
 
 
-def matched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Tensor:
+def broadcast_dims(*shapes: Sequence[Dim]) -> list[Dim]:
+    rank = max(map(len, shapes))
+    columns = zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes), strict=True)
+    return [broadcast_size(column) for column in columns]
+
+
+def matched(call: Call, x: Any, wanted: Sequence[Dim]) -> Any:
     """A tensor whose sizes must be `wanted`, in the room that those have."""
     if x.ndim != len(wanted):
         raise InvalidInput("the ranks of its inputs do not match")
-    pairs = [(a, b) for a, b in zip(sizes_of(x), wanted, strict=True) if not same(a, b)]
-    if not all(varies(a, b) for a, b in pairs):
-        raise InvalidInput("the shapes of its inputs do not match")
-    array = fitted(with_padding(x), wanted)
-    if pairs:
-        ok = jnp.array([true_size(a) == true_size(b) for a, b in pairs])
-        array = require_at_run_time(call, array, ok, "the sizes of its inputs do not match")
-    return sized(array, wanted)
+    for size, goal in zip(x.shape, wanted, strict=True):
+        call.ctx.require(size is goal or equal(size, goal), "the sizes of its inputs do not match")
+    return sized(with_padding(x), wanted)
 
 
-def stretched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Tensor:
+def stretched(call: Call, x: Any, wanted: Sequence[Dim]) -> Any:
     """A tensor, ready to broadcast to `wanted`. A varying size that turns out to be 1 broadcasts too."""
-    array, sizes = with_padding(x), sizes_of(x)
-    for axis, (size, goal) in enumerate(zip(sizes_of(x), wanted[len(wanted) - x.ndim :], strict=True)):
-        if same(size, 1) or not varies(size, goal):
+    array, sizes = with_padding(x), list(x.shape)
+    for axis, (size, goal) in enumerate(zip(x.shape, wanted[len(wanted) - x.ndim :], strict=True)):
+        if size is goal or same(size, 1) or not varies(size, goal):
             continue
         sizes[axis] = goal
-        array = fitted(array, [*array.shape[:axis], goal, *array.shape[axis + 1 :]])
-        if not same(size, goal):
-            ok = (true_size(size) == true_size(goal)) | (true_size(size) == 1)
-            array = require_at_run_time(call, array, ok, "the sizes of its inputs do not broadcast")
-            array = jnp.where(true_size(size) == 1, array[along(axis, slice(1))], array)
-    return sized(array, sizes)
+        if assumed(equal(size, goal)):
+            continue
+        is_single = equal(size, 1)
+        if assumed(is_single):
+            sizes[axis] = 1
+            continue
+        call.ctx.require(equal(size, goal) + is_single, "the sizes of its inputs do not broadcast")
+        array = untagged(fitted(array, [*array.shape[:axis], goal, *array.shape[axis + 1 :]]))
+        array = jnp.where(true_size(is_single), array[along(axis, slice(1))], array)
+    return x if tuple(sizes) == x.shape else sized(array, sizes)

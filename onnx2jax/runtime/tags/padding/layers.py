@@ -1,111 +1,162 @@
 """Rules for the operators that combine the items along an axis."""
 
-from collections.abc import Callable
+import contextlib
+from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
-from onnx2jax.core import Call, Value, normalise
+from onnx2jax.core import Call, normalise, normalise_all
 from onnx2jax.core.dtypes import highest, lowest
-from onnx2jax.core.labels import axes_of
-from onnx2jax.core.registry import BY_FUNCTION
-from onnx2jax.core.tagged import Size, Tensor, untagged
-from onnx2jax.core.values import traced
-from onnx2jax.ops.internal import dot_product_attention
-from onnx2jax.ops.math import activations, reductions
-from onnx2jax.ops.math.arithmetic import add, multiply
-from onnx2jax.ops.math.linalg import matmul
-from onnx2jax.ops.nn.conv import conv, conv_transpose
-from onnx2jax.ops.nn.pooling import max_pool
-from onnx2jax.runtime.tags.padding import base, dims, generic
-from onnx2jax.runtime.tags.padding.base import NoRule, filled, rule, run_padded, sized, sizes_of
-from onnx2jax.runtime.tags.padding.dims import padded_size, same, true_size, varies
+from onnx2jax.core.labels import Along, Axes, labelled
+from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
+from onnx2jax.core.sizes import Size, least, padded_size, product, true_size, varies
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import rank_of
+from onnx2jax.ops.math import reductions
+from onnx2jax.ops.microsoft import experts, qlinear
+from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_lstm
+from onnx2jax.ops.microsoft.normalisation import (
+    embed_layer_normalization,
+    group_norm,
+    quantised_embed_layer_normalization,
+    skip_group_norm,
+)
+from onnx2jax.ops.nn import normalisation, recurrent
+from onnx2jax.runtime.tags.padding import base, generic, shapes
+from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, require_fixed, rule, run_padded
 
 
 @rule(reductions.arg_max, reductions.arg_min)
-def _arg_extreme(call: Call) -> list[Value]:
-    (y,), length = generic.follow(call), sizes_of(call.args[0])[call.get("axis")]
+def _arg_extreme(call: Call) -> list[Any]:
+    (y,), length = generic.follow(call), call.args[0].shape[call.get("axis")]
     if not isinstance(length, Size):
         return [y]
+    call.ctx.require(length > 0, "the axis is empty")
     # The padding can tie with the last real item.
-    inside = jnp.minimum(base.with_padding(y), length.value - 1)
-    return [sized(base.require_at_run_time(call, inside, length.value > 0, "the axis is empty"), sizes_of(y))]
-
-
-@rule(dot_product_attention)
-def _attention(call: Call) -> list[Value]:
-    if axes_of(call) is None:
-        return [_attention_by_steps(call)]
-    keys = dims.broadcast_size([sizes_of(call.given("k"))[-1], sizes_of(call.given("v"))[-2]])
-    if varies(keys):
-        call = call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys]))
-    return generic.follow(call)
-
-
-def _attention_by_steps(call: Call) -> Tensor:
-    """The rewrite cannot see ranks, so an operand may be a vector, as where attention pools some rows."""
-
-    def step(function: Callable[..., object], *args: Tensor, **attributes: int) -> Tensor:
-        return generic.follow(Call(BY_FUNCTION[function], args, attributes, call.ctx))[0]
-
-    q, k, v, bias = map(call.given, ("q", "k", "v", "bias"))
-    if call.get("zeroes_nan") or q.dtype != v.dtype:
-        raise NoRule
-    scores = step(multiply, step(matmul, q, k), np.array(call.get("scale"), q.dtype))
-    softmax = activations.softmax_before_opset_13 if call.get("flattens") else activations.softmax
-    weights = step(softmax, scores if bias is None else step(add, scores, bias), axis=call.get("axis"))
-    return step(matmul, weights, v)
-
-
-@rule(max_pool)
-def _max_pool(call: Call) -> list[Value]:
-    """Padding at the end of the batch changes no flat index."""
-    batch, *others = sizes_of(call.args[0])
-    if varies(*others):
-        raise NoRule
-    outputs = run_padded(call, call.args[0].filled(1))
-    return [y if y is None else sized(y, [batch, *y.shape[1:]]) for y in outputs]
+    return [sized(jnp.minimum(untagged(with_padding(y)), length.value - 1), y.shape)]
 
 
 @rule(reductions.top_k)
-def _top_k(call: Call) -> list[Value]:
+def _top_k(call: Call) -> list[Any]:
     """Ties go to the lower index, so a real item beats the padding."""
-    x, (k,), sizes = call.args[0], base.sizes_in(call, "k"), sizes_of(call.args[0])
+    x, (k,), sizes = call.args[0], listed_sizes(call, "k"), list(call.args[0].shape)
     axis = normalise(call.get("axis"), x.ndim)
-    array, length = filled(x, (lowest if call.get("largest") else highest)(x.dtype)), sizes[axis]
-    if not same(k, length) and (varies(length) or padded_size(k) > padded_size(length)):
-        ok = true_size(k) <= true_size(length)
-        array = base.require_at_run_time(call, array, ok, "k is larger than the axis")
-    sizes[axis] = Size(k.value, min(k.bound, padded_size(length))) if isinstance(k, Size) else k
-    room = max(padded_size(sizes[axis]), padded_size(length))
-    array = base.fitted(base.with_padding(array), [*sizes[:axis], room, *sizes[axis + 1 :]])
-    return [sized(y, sizes) for y in run_padded(call, array, k=padded_size(sizes[axis]))]
-
-
-@rule(conv, conv_transpose)
-def _convolve(call: Call) -> list[Value]:
-    """Padding of zeros is what the operator adds itself, so only the sizes need working out."""
-    x, sizes = call.args[0], sizes_of(call.args[0])
-    strides = call.get("strides") or [1] * (x.ndim - 2)
-    transposed, same_mode = call.op.function is conv_transpose, call.get("auto_pad").startswith("SAME")
-    if varies(*sizes[1:2]) or (varies(*sizes[2:]) and call.get("output_shape")):
+    if not varies(k, sizes[axis]):
         raise NoRule
-    y = traced(untagged(run_padded(call, filled(x, 0))[0]))
-    for axis, stride in enumerate(strides, 2):
-        size = sizes[axis]
-        if isinstance(size, Size) and (transposed or stride == 1):
-            sizes[axis] = dims.affine(size, stride, y.shape[axis] - size.bound * stride)
-        elif isinstance(size, Size):
-            if same_mode:
-                raise NoRule  # how its padding is split depends on the size
-            span = dims.affine(size, 1, _slack(call, axis - 2) + stride)
-            sizes[axis] = Size(true_size(span) // stride, y.shape[axis])
-    return [sized(y, sizes)]
+    call.ctx.require((k >= 0) * (k <= sizes[axis]), "k is negative, or larger than the axis")
+    worst, length = (lowest if call.get("largest") else highest)(x.dtype), padded_size(sizes[axis])
+    sizes[axis] = least(k, length)
+    return [sized(y, sizes) for y in run_padded(call, filled(x, worst), k=padded_size(sizes[axis]))]
 
 
-def _slack(call: Call, index: int) -> int:
-    """A convolution's own padding along a spatial axis, less the extent of its kernel."""
-    kernel = call.args[1].shape[2:]
-    pads = call.get("pads") if call.get("auto_pad") != "VALID" else None
-    gap = (call.get("dilations") or [1] * len(kernel))[index]
-    return sum((pads or [])[index :: len(kernel)]) - ((kernel[index] - 1) * gap + 1)
+@rule(
+    normalisation.batch_normalization,
+    normalisation.instance_normalization,
+    normalisation.group_normalization,
+    normalisation.mean_variance_normalization,
+    normalisation.mean_variance_before_opset_9,
+    group_norm,
+    skip_group_norm,
+)
+def _normalise_channels(call: Call) -> list[Any]:
+    x, skip = call.args[0], call.given("skip")
+    if not isinstance(x, PaddedTensor):
+        raise NoRule
+    with contextlib.suppress(NoRule):
+        return generic.follow(call)
+    if call.op.learns:  # it has weights for each channel, or with `spatial=0` for each position
+        require_fixed(x.shape[-1 if call.get("channels_last") else min(1, x.ndim - 1)])
+        require_fixed(*x.shape[1 : 1 + call.rank("mean")])
+    changed = {}
+    if skip is not None:
+        changed["skip"] = filled(
+            base.stretched(call, skip, [x.shape[0], *(x if skip.ndim > 2 else skip).shape[1:]]), 0
+        )
+    array = x.filled(0)
+    array = untagged(array) if isinstance(call.op.axes, Along) else array  # else its axes would be renumbered
+    y, *others = run_padded(replace(call, ctx=replace(call.ctx, real_mask=x.mask())), array, **changed)
+    return [sized(y, x.shape), *(others if skip is None else [sized(own, x.shape) for own in others])]
+
+
+@rule(normalisation.layer_normalization, normalisation.rms_normalization)
+def _normalise_last_axes(call: Call) -> list[Any]:
+    x = call.args[0]
+    first = normalise(call.get("axis"), x.ndim)
+    if not varies(*x.shape[first:]):
+        raise NoRule
+    for weight in filter(rank_of, call.args[1:]):
+        require_fixed(
+            *(size for size, own in zip(x.shape[::-1], weight.shape[::-1], strict=False) if own != 1)
+        )
+    call = knowing(call, count=product(x.shape[first:]))
+    y, *statistics = run_padded(replace(call, ctx=replace(call.ctx, real_mask=x.mask())), x.filled(0))
+    return [sized(y, x.shape), *(sized(own, [*x.shape[:first], *own.shape[first:]]) for own in statistics)]
+
+
+@rule(qlinear.qlinear_reduce_mean, qlinear.qlinear_global_average_pool)
+def _quantised_mean(call: Call) -> list[Any]:
+    x, zero = call.args[0], call.given("x_zero")
+    axes = call.get("axes") or (range(1, x.ndim - 1) if call.get("channels_last") else range(2, x.ndim))
+    axes = normalise_all(axes, x.ndim)
+    call = knowing(call, count=product(x.shape[axis] for axis in axes))
+    (y,) = run_padded(call, filled(x, 0 if zero is None else untagged(zero).reshape(())))
+    sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return [
+        sized(y, sizes if y.ndim == x.ndim else [size for axis, size in enumerate(sizes) if axis not in axes])
+    ]
+
+
+def run_labelled(call: Call, axes: Axes, **changed: object) -> list[Any]:
+    """For an operator that ignores zeros along these axes, or that reads their true sizes by label."""
+    sizes = generic.shared_sizes(call, axes)
+    told = knowing(call, **{str(label): size for label, size in sizes.items()})
+    return generic.results(run_padded(told, *zero_filled(call, axes, sizes), **changed), axes, sizes)
+
+
+def zero_filled(call: Call, axes: Axes, sizes: generic.Sizes) -> list[Any]:
+    def operand(index: int, x: Any) -> Any:
+        wanted = generic.by_label([axes.of_input(index, axis) for axis in range(x.ndim)], x, sizes)
+        return filled(base.stretched(call, x, wanted), 0)
+
+    return [operand(index, x) if isinstance(x, PaddedTensor) else x for index, x in enumerate(call.args)]
+
+
+@rule(recurrent.rnn, recurrent.gru, recurrent.lstm, dynamic_quantize_lstm)
+def _recur(call: Call) -> list[Any]:
+    """The state holds still in the padding, so a backward pass starts at the last real frame."""
+    x, lengths = call.args[0], call.given("sequence_lens")
+    if x.ndim != 3:
+        raise NoRule
+    is_batch_first = call.get("layout")
+    frames, state = (["batch", "time"], ["batch"]) if is_batch_first else (["time", "batch"], [None, "batch"])
+    inputs = labelled(call, x=frames, sequence_lens=["batch"], initial_h=state, initial_c=state)
+    axes = Axes(inputs, [frames if is_batch_first else ["time", None, "batch"], state])
+    sizes = dict(zip(frames, x.shape, strict=False)) | generic.shared_sizes(call, axes)
+    time, batch = sizes["time"], sizes["batch"]
+    if lengths is None:
+        real = sized(jnp.ones(list(map(padded_size, (time, batch))), bool), [time, batch])
+        return run_labelled(call, axes, sequence_lens=filled(real, False))
+    if varies(time):
+        call.ctx.require(
+            untagged(filled(lengths, 0)) <= true_size(time), "a length exceeds that of the input"
+        )
+    return run_labelled(call, axes)
+
+
+@rule(embed_layer_normalization, quantised_embed_layer_normalization)
+def _embed(call: Call) -> list[Any]:
+    tokens = ["batch", "time"]
+    inputs = labelled(call, input_ids=tokens, segment_ids=tokens, mask=tokens, position_ids=tokens)
+    return run_labelled(call, Axes(inputs, [tokens, ["batch"], tokens]))
+
+
+@rule(experts.mixture_of_experts, experts.quantised_mixture_of_experts)
+def _route(call: Call) -> list[Any]:
+    x, logits = call.args[:2]
+    require_fixed(x.shape[-1], logits.shape[-1])
+    tokens = product(x.shape[:-1])
+    rows = shapes.reshaped(x, [tokens, x.shape[-1]])
+    scores = base.matched(call, logits, [tokens, logits.shape[-1]])
+    (y,) = run_padded(call, filled(rows, 0), filled(scores, 0))
+    return [shapes.reshaped(sized(y, rows.shape), x.shape)]

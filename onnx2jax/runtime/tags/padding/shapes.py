@@ -1,224 +1,281 @@
 """Rules for the operators that make or rearrange a padded axis."""
 
+import itertools
 import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Value, normalise, normalise_all, spread
-from onnx2jax.core.dtypes import int64, require_same_type
-from onnx2jax.core.tagged import Measured, PaddedTensor, Size, Tensor, untagged
-from onnx2jax.core.values import is_static, is_symbolic, sizes_array, traced
+from onnx2jax import limits
+from onnx2jax.core import Array, Call, normalise, spread
+from onnx2jax.core.dtypes import available, int64, is_float, require_same_type
+from onnx2jax.core.padded import filled, fitted, sized, taken, with_padding
+from onnx2jax.core.registry import BY_FUNCTION
+from onnx2jax.core.sizes import (
+    Dim,
+    Size,
+    assumed,
+    equal,
+    greatest,
+    is_hosted,
+    limits_of,
+    padded_size,
+    product,
+    same,
+    true_size,
+    varies,
+)
+from onnx2jax.core.tagged import Wide, untagged
+from onnx2jax.core.values import is_empty, is_symbolic, traced
 from onnx2jax.errors import InvalidInput
-from onnx2jax.ops.math import generators, randomness
-from onnx2jax.ops.tensor import shape, slicing
-from onnx2jax.runtime.tags.padding import base, dims
-from onnx2jax.runtime.tags.padding.base import NoRule, rule, run_padded, sized, sizes_of, with_padding
-from onnx2jax.runtime.tags.padding.dims import Dim, padded_size, product, same, true_size, varies
+from onnx2jax.ops.math import generators
+from onnx2jax.ops.tensor import shape
+from onnx2jax.runtime.tags.padding import base, measures
+from onnx2jax.runtime.tags.padding.base import NoRule, listed_sizes, require_fixed, rule, run_padded
 
 
 @rule(shape.squeeze)
-def _squeeze(call: Call) -> list[Value]:
+def _squeeze(call: Call) -> list[Any]:
     x = call.args[0]
-    if not call.get("axes"):
-        raise NoRule  # the rank would depend on the true size
-    axes = {normalise(axis, x.ndim) for axis in call.get("axes")}
-    x = base.matched(call, x, [1 if axis in axes else size for axis, size in enumerate(sizes_of(x))])
-    kept = [size for axis, size in enumerate(sizes_of(x)) if axis not in axes]
-    return [sized(run_padded(call, with_padding(x))[0], kept)]
+    if call.get("axes"):
+        axes = {normalise(axis, x.ndim) for axis in listed_sizes(call, "axes")}
+    else:
+        axes = {axis for axis, size in enumerate(x.shape) if equal(size, 1)}
+    x = base.matched(call, x, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return [sized(run_padded(call, with_padding(x), axes=sorted(axes))[0], kept) if axes else x]
 
 
 @rule(shape.flatten)
-def _flatten(call: Call) -> list[Value]:
+def _flatten(call: Call) -> list[Any]:
     x, axis = call.args[0], call.get("axis")
     axis = axis if axis == x.ndim else normalise(axis, x.ndim)
-    return [_reshaped(x, [product(sizes_of(x)[:axis]), product(sizes_of(x)[axis:])])]
+    return [reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])]
 
 
 @rule(shape.reshape)
-def _reshape(call: Call) -> list[Value]:
-    x, wanted = call.args[0], base.sizes_in(call, "shape")
-    if not call.get("allowzero"):
-        wanted = [sizes_of(x)[axis] if same(size, 0) else size for axis, size in enumerate(wanted)]
-    open_axes = [axis for axis, size in enumerate(wanted) if same(size, -1)]
-    have, need = _cancelled(sizes_of(x), [size for size in wanted if not same(size, -1)])
-    fixed, divisor = (math.prod(n for n in sizes if not isinstance(n, Size)) for sizes in (have, need))
-    if len(open_axes) > 1 or any(not isinstance(size, Size) and size < 0 for size in need):
-        raise InvalidInput("the shape has a negative size")
-    if open_axes:
-        if varies(*need) or divisor == 0:
-            raise NoRule
-        if fixed % divisor == 0:
-            wanted[open_axes[0]] = product([*filter(varies, have), fixed // divisor])
-            return [_reshaped(x, wanted)]
-        n = product(have)
-        wanted[open_axes[0]] = Size(n.value // divisor, n.bound // divisor) if isinstance(n, Size) else 0
-    elif not varies(*have, *need) and fixed == divisor:
-        return [_reshaped(x, wanted)]
-    y, ok = with_padding(_reshaped(x, wanted)), true_size(product(sizes_of(x))) == true_size(product(wanted))
-    y = base.require_at_run_time(call, y, ok, "the shape does not fit the size of its input")
-    return [sized(y, wanted)]
-
-
-def _cancelled(first: list[Dim], second: list[Dim]) -> tuple[list[Dim], list[Dim]]:
-    """Two shapes without the varying sizes that they share."""
-    left, right = [], list(second)
-    for size in first:
-        twin = next((i for i, other in enumerate(right) if varies(size) and same(size, other)), None)
-        if twin is None:
-            left.append(size)
-        else:
-            del right[twin]
-    return left, right
-
-
-def _reshaped(x: Tensor, wanted: list[Dim]) -> Tensor:
-    array, rooms = traced(untagged(with_padding(x))), list(map(padded_size, wanted))
-    old, new = ([size for size in sizes if not same(size, 1)] for sizes in (sizes_of(x), wanted))
-    if len(old) == len(new) and all(map(same, old, new)):
-        return sized(base.fitted(array.reshape(list(map(padded_size, old))), new).reshape(rooms), wanted)
-    if not varies(*old[1:], *new[1:]) or not array.size:  # the padding is at the end of both
-        return sized(base.fitted(array.ravel(), [math.prod(rooms)]).reshape(rooms), wanted)
-    place: Array = jnp.zeros(rooms, int)
+def _reshape(call: Call) -> list[Any]:
+    x, wanted = call.args[0], listed_sizes(call, "shape")
     for axis, size in enumerate(wanted):
-        place = place * true_size(size) + spread(jnp.arange(padded_size(size)), axis, len(wanted))
-    index = []
-    for size in reversed(sizes_of(x)):
-        place, coordinate = jnp.divmod(place, jnp.maximum(true_size(size), 1))
-        index.append(coordinate)
-    return sized(array[tuple(index[::-1])], wanted)
+        if varies(size) and not assumed(size > 0):
+            if is_hosted(size):
+                raise NoRule(size)
+            call.ctx.require(size >= 0, "the shape has a negative size")
+        elif same(size, 0) and not call.get("allowzero"):
+            wanted[axis] = x.shape[normalise(axis, x.ndim)]
+    open_axes = [axis for axis, size in enumerate(wanted) if not varies(size) and size == -1]
+    if len(open_axes) > 1 or any(not varies(size) and not is_symbolic(size) and size < -1 for size in wanted):
+        raise InvalidInput("the shape has a negative size")
+    for axis in open_axes:
+        wanted[axis] = _quotient(x.shape, [*wanted[:axis], *wanted[axis + 1 :]])
+    call.ctx.require(equal(product(x.shape), product(wanted)), "the shape does not fit the size of its input")
+    return [reshaped(x, wanted)]
+
+
+def _quotient(have: Sequence[Dim], others: Sequence[Dim]) -> Dim:
+    """The size that is left for the open axis. The sizes that both shapes have cancel first."""
+    left, divisors = list(have), []
+    for size in others:
+        twins = (index for index, own in enumerate(left) if varies(own) and assumed(equal(own, size)))
+        if varies(size) and (twin := next(twins, None)) is not None:
+            del left[twin]
+        else:
+            divisors.append(size)
+    divisor = product(divisors)
+    if same(divisor, 0) or (is_hosted(*others) and not assumed(product(others) > 0)):
+        raise NoRule
+    return product(left) // divisor
+
+
+def reshaped(x: Any, wanted: Sequence[Dim]) -> Any:
+    """`x` has as many items as `wanted`. They move only where padding lies inside a group of axes."""
+    groups = list(_groups(*([size for size in sizes if not same(size, 1)] for sizes in (x.shape, wanted))))
+    y = traced(with_padding(x) if isinstance(with_padding(x), Wide) else untagged(with_padding(x)))
+    y = _with_shape(y, [math.prod(map(padded_size, old)) for old, _ in groups])
+    for axis, (old, new) in enumerate(groups):
+        if varies(*old[1:], *new[1:]):
+            y = _regrouped(untagged(y), axis, old, new)
+    y = fitted(y, [math.prod(map(padded_size, new)) for _, new in groups])
+    return sized(_with_shape(y, list(map(padded_size, wanted))), wanted)
+
+
+def _with_shape(x: Any, lengths: Sequence[int]) -> Any:
+    if not isinstance(x, Wide):
+        return x.reshape(lengths)
+    with jax.enable_x64(True):
+        return Wide(x.array.reshape(lengths), x.bits, x.is_sum)
+
+
+def _groups(old: list[Dim], new: list[Dim]) -> Iterator[tuple[list[Dim], list[Dim]]]:
+    """The shortest runs of axes that hold the same items in both shapes."""
+    while old and new:
+        ends = itertools.product(range(1, len(old)), range(1, len(new)))
+        splits = (end for end in ends if assumed(equal(product(old[: end[0]]), product(new[: end[1]]))))
+        stop, other = next(splits, (len(old), len(new)))
+        yield old[:stop], new[:other]
+        old, new = old[stop:], new[other:]
+    if old or new:
+        yield old, new
+
+
+def _regrouped(x: Array, axis: int, old: list[Dim], new: list[Dim]) -> Array:
+    """Along `axis`, `x` has the items of `old` with their padding. The result has those of `new`."""
+    old, new = _with_fixed_end(old), _with_fixed_end(new)
+    block = math.gcd(old[-1], new[-1])  # type: ignore[arg-type]
+    old[-1], new[-1] = old[-1] // block, new[-1] // block
+    place: Any = 0
+    for index, size in enumerate(new):
+        place = place * true_size(size) + spread(jnp.arange(padded_size(size)), index, len(new))
+    rows = padded_places(place.ravel(), old)
+    blocks = x.reshape(*x.shape[:axis], x.shape[axis] // max(block, 1), block, *x.shape[axis + 1 :])
+    return taken(blocks, axis, rows).reshape(*x.shape[:axis], rows.size * block, *x.shape[axis + 1 :])
+
+
+def _with_fixed_end(sizes: list[Dim]) -> list[Dim]:
+    """The fixed axes at the end, as one."""
+    count = max(
+        (index + 1 for index, size in enumerate(sizes) if varies(size) or is_symbolic(size)), default=0
+    )
+    return [*sizes[:count], product(sizes[count:])]
+
+
+def padded_places(places: Array, sizes: Sequence[Dim]) -> Array:
+    """Positions among the real items of a tensor, as positions among all the items of its array."""
+    return converted_places(places, list(map(true_size, sizes)), list(map(padded_size, sizes)))
+
+
+def converted_places(places: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
+    """Flat positions in a tensor of the shape `old`, as those of the same coordinates in one of `new`."""
+    result, stride = jnp.zeros_like(places), 1
+    for length, other in zip(old[:0:-1], new[:0:-1], strict=True):
+        length = jnp.maximum(length, 1).astype(places.dtype)
+        result, places = result + jax.lax.rem(places, length) * stride, jax.lax.div(places, length)
+        stride = stride * other
+    return result + places * stride
+
+
+def _sizes_given(call: Call, name: str) -> list[Dim]:
+    sizes = listed_sizes(call, name)
+    for size in sizes:
+        call.ctx.require(is_symbolic(size) or size >= 0, f"{name} has a negative size")
+    return sizes
 
 
 @rule(shape.expand)
-def _expand(call: Call) -> list[Value]:
-    x, wanted = call.args[0], base.sizes_in(call, "shape")
-    sizes = dims.broadcast_dims(sizes_of(x), wanted)
-    pairs = zip(wanted, sizes[len(sizes) - len(wanted) :], strict=True)
-    unsure = [(true_size(a), true_size(b)) for a, b in pairs if not (same(a, b) or same(a, 1))]
-    (y,) = run_padded(call, with_padding(base.stretched(call, x, sizes)), shape=list(map(padded_size, sizes)))
-    if unsure:
-        ok = jnp.array([(a == b) | (a == 1) for a, b in unsure])
-        y = base.require_at_run_time(call, y, ok, "its input does not broadcast to the shape")
-    return [sized(y, sizes)]
+def _expand(call: Call) -> list[Any]:
+    x, wanted = call.args[0], _sizes_given(call, "shape")
+    sizes = base.broadcast_dims(x.shape, wanted)
+    for size, goal in zip(wanted, sizes[len(sizes) - len(wanted) :], strict=True):
+        call.ctx.require(equal(size, goal) + equal(size, 1), "its input does not broadcast to the shape")
+    array = with_padding(base.stretched(call, x, sizes))
+    return [sized(run_padded(call, array, shape=list(map(padded_size, sizes)))[0], sizes)]
+
+
+@rule(shape.tile)
+def _tile(call: Call) -> list[Any]:
+    x, repeats = call.args[0], _sizes_given(call, "repeats")
+    if len(repeats) != x.ndim:
+        raise InvalidInput(f"repeats must have one item for each axis, not {len(repeats)}")
+    (y,) = run_padded(call, with_padding(x), repeats=list(map(padded_size, repeats)))
+    apart = [size for pair in zip(repeats, x.shape, strict=True) for size in pair]
+    y = sized(_with_shape(y, list(map(padded_size, apart))), apart)
+    return [reshaped(y, [count * size for count, size in zip(repeats, x.shape, strict=True)])]
 
 
 @rule(generators.constant_of_shape)
-def _constant_of_shape(call: Call) -> list[Value]:
-    sizes = base.sizes_in(call, "shape")
+def _constant_of_shape(call: Call) -> list[Any]:
+    sizes = _sizes_given(call, "shape")
     return [sized(run_padded(call, shape=list(map(padded_size, sizes)))[0], sizes)]
 
 
-@rule(randomness.random_normal_like, randomness.random_uniform_like)
-def _same_shape(call: Call) -> list[Value]:
-    return [sized(run_padded(call, with_padding(call.args[0]))[0], sizes_of(call.args[0]))]
+@rule(generators.eye_like)
+def _eye_like(call: Call) -> list[Any]:
+    return [sized(run_padded(call, with_padding(call.args[0]))[0], call.args[0].shape)]
+
+
+@rule(generators.one_hot)
+def _one_hot(call: Call) -> list[Any]:
+    indices, (depth,) = call.args[0], listed_sizes(call, "depth")
+    if not isinstance(depth, Size) or not measures.is_whole(depth):
+        raise NoRule
+    call.ctx.require(depth > 0, "depth must be positive")
+    places = traced(untagged(filled(indices, 0))).astype(int64())
+    room, sizes = padded_size(depth), list(indices.shape)
+    places = jnp.where(places < -depth.value, room, jnp.where(places < 0, places + depth.value, places))
+    sizes.insert(normalise(call.get("axis"), indices.ndim + 1), depth)
+    return [sized(run_padded(call, places, depth=room)[0], sizes)]
 
 
 @rule(generators.range_)
-def _range(call: Call) -> list[Value]:
-    (start,), (limit,), (delta,) = (base.sizes_in(call, name) for name in ("start", "limit", "delta"))
-    if isinstance(start, Size) or isinstance(delta, Size) or call.ctx.bound is not None:
+def _range(call: Call) -> list[Any]:
+    """Of floats, only where no sum rounds: whole numbers, and small fractions such as halves."""
+    (start,), (limit,), (delta,) = (listed_sizes(call, name) for name in ("start", "limit", "delta"))
+    require_same_type(*call.args)
+    dtype = np.dtype(np.int64) if call.args[0].dtype == object else call.args[0].dtype
+    is_asked = call.ctx.bound is not None and not is_hosted(start, limit, delta)
+    if is_asked or not all(measures.is_whole(x) for x in (start, limit, delta) if varies(x)):
         raise NoRule
-    if delta <= 0 or start % 1 or delta % 1:
+    unit = math.lcm(*(Fraction(x).denominator for x in (start, limit, delta) if isinstance(x, float)))
+    first, last, step = (int(x * unit) if isinstance(x, float) else x * unit for x in (start, limit, delta))
+    if is_float(dtype) and max(abs(end) for x in (first, last, step) for end in limits_of(x)) > 2**23:
         raise NoRule
-    start, delta = (int(x) if isinstance(x, float) else x for x in (start, delta))
-    most = padded_size(limit)
-    (y,) = run_padded(call, limit=np.array(most, call.args[0].dtype) if type(most) is int else most)
-    span = dims.affine(limit, 1, delta - 1 - start)
-    return [sized(y, [span if delta == 1 else _counted(true_size(span) // delta, y.shape[0])])]
+    if not (assumed(step > 0) or (not varies(step) and step)):
+        raise NoRule
+    count = greatest(-((first - last) // step), 0)
+    limits.enforce(
+        padded_size(count) if not is_symbolic(padded_size(count)) else 0,
+        limits.TENSOR_ELEMENTS,
+        "the items of one tensor",
+    )
+    if (
+        max(abs(end) for x in (first, last) for end in limits_of(x) if not is_symbolic(end))
+        > np.iinfo(int64()).max
+    ):
+        raise NoRule
+    items = true_size(first) + jnp.arange(padded_size(count), dtype=int64()) * true_size(step)
+    return [sized((items if unit == 1 else items * (1 / unit)).astype(available(jnp, dtype)), [count])]
 
 
-def _counted(value: int | Array, bound: int) -> Size:
-    return Size(jnp.asarray(value).astype(int64()), bound)
+@rule(shape.depth_to_space, shape.space_to_depth)
+def _by_blocks(call: Call) -> list[Any]:
+    x, block = call.args[0], call.get("blocksize")
+    batch, channels, *spatial = x.shape
+    require_fixed(channels)
+    if call.op.function is shape.depth_to_space:
+        array, sizes = with_padding(x), [size * block for size in spatial]
+    else:
+        sizes = [size // block for size in spatial]
+        array = with_padding(base.matched(call, x, [batch, channels, *(size * block for size in sizes)]))
+    (y,) = run_padded(call, array)
+    return [sized(y, [batch, y.shape[1], *sizes])]
 
 
 @rule(shape.concat)
-def _concat(call: Call) -> list[Value]:
-    parts = [x for x in call.args if not any(same(size, 0) for size in sizes_of(x))] or list(call.args)
-    axis, sizes = normalise(call.get("axis"), parts[0].ndim), sizes_of(parts[0])
-    before, after = sizes[:axis], sizes[axis + 1 :]
-    parts = [base.matched(call, x, [*before, *sizes_of(x)[axis : axis + 1], *after]) for x in parts]
-    lengths = [sizes_of(x)[axis] for x in parts]
-    if varies(*lengths):
-        sizes[axis] = _counted(sum(map(true_size, lengths)), sum(map(padded_size, lengths)))
-    if not varies(*lengths[:-1]) and len(parts) == len(call.args):
-        return [sized(run_padded(call, *map(with_padding, parts))[0], sizes)]
-    arrays = [traced(untagged(with_padding(x))) for x in parts]
-    require_same_type(*arrays)
-    y = jnp.concatenate(arrays, axis)
-    offset: int | Array = 0
-    for array, length in zip(arrays, lengths, strict=True):  # each part covers the padding of the last
-        y = jax.lax.dynamic_update_slice_in_dim(y, array, offset, axis)
-        offset = offset + true_size(length)
-    return [sized(y, sizes)]
+def _concat(call: Call) -> list[Any]:
+    return [joined_along(call, call.args, call.get("axis"))]
 
 
-@rule(slicing.pad)
-def _pad(call: Call) -> list[Value]:
-    x, pads, sizes = call.args[0], call.get("pads"), sizes_of(call.args[0])
-    if not isinstance(x, PaddedTensor):
-        raise NoRule
-    axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        if varies(sizes[axis]) and (before or after):
-            if call.get("mode") != "constant":
-                raise NoRule
-            sizes[axis] = dims.affine(sizes[axis], 1, before + after)
-    value = call.get("value")
-    fill = 0 if value is None or not np.prod(np.shape(value)) else traced(untagged(value))
-    return [sized(run_padded(call, x.filled(fill))[0], sizes)]
-
-
-@rule(slicing.slice_)
-def _slice(call: Call) -> list[Value]:
-    x, sizes = call.args[0], sizes_of(call.args[0])
-    starts, ends = (_positions(call, name) for name in ("starts", "ends"))
-    axes = normalise_all(call.get("axes") or range(len(starts)), x.ndim)
-    steps = call.get("steps") or [1] * len(starts)
-    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
-        raise NoRule
-    y = with_padding(x)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length, is_computed = sizes[axis], any(isinstance(at, jax.Array) for at in (start, end))
-        if not (varies(start, end, length) or is_computed):
-            window = {"starts": sizes_array([start]), "ends": sizes_array([end])}
-            (y,) = run_padded(call, y, axes=[axis], steps=[step], **window)
-            sizes[axis] = y.shape[axis]
-        elif not is_computed and same(start, 0) and step == 1 and (kept := _prefix(end, length)):
-            sizes[axis] = kept
-            y = base.fitted(y, sizes)
-        elif varies(length) or varies(end) or call.ctx.bound is not None:
-            bound = _longest(start, end, step, padded_size(length))
-            first, last, real = map(true_size, (start, end, length))
-            y, count = slicing.traced_window(traced(untagged(y)), axis, first, last, step, real, bound)
-            if is_computed and call.ctx.bound is not None:
-                limited = call.ctx.padded(y, count, axis)
-                y, count = limited.array, jnp.asarray(limited.shape[axis])
-            sizes[axis] = _counted(count, y.shape[axis])
-        else:
-            raise NoRule
-    return [sized(y, sizes)]
-
-
-def _positions(call: Call, name: str) -> list[Any]:
-    """Each is a fixed number, a `Size` or a traced scalar."""
-    value = call.get(name)
-    if isinstance(value, list | Measured) or is_static(value):
-        return base.sizes_in(call, name)
-    return list(untagged(value).ravel())
-
-
-def _prefix(end: Dim, length: Dim) -> Size | None:
-    """The size of `x[:end]`, where it is provably one of the two."""
-    room = padded_size(length)
-    if same(end, length) or (not isinstance(end, Size) and end >= (2**31 - 1 if is_symbolic(room) else room)):
-        return length if isinstance(length, Size) else None
-    return end if isinstance(end, Size) and not varies(length) and end.bound <= room else None
-
-
-def _longest(start: Dim, end: Dim, step: int, length: int) -> int:
-    if step > 0 and type(start) is int and not is_symbolic(length):
-        last = padded_size(end) if type(padded_size(end)) is int and padded_size(end) >= 0 else length
-        length = min(-start, length) if start < 0 else max(min(last, length) - start, 0)
-    return -(-length // abs(step))
+def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
+    parts = [x for x in tensors if not is_empty(x)] or list(tensors)
+    axis = normalise(axis, parts[0].ndim)
+    if any(x.ndim != parts[0].ndim for x in parts):
+        raise InvalidInput("the ranks of its inputs do not match")
+    sizes = [
+        next((size for size in own if not varies(size)), own[0])
+        for own in zip(*(x.shape for x in parts), strict=True)
+    ]
+    parts = [base.matched(call, x, [*sizes[:axis], x.shape[axis], *sizes[axis + 1 :]]) for x in parts]
+    lengths = [x.shape[axis] for x in parts]
+    sizes[axis] = sum(lengths)
+    arrays = list(map(with_padding, parts))
+    (y,) = run_padded(Call(BY_FUNCTION[shape.concat], arrays, {"axis": axis}, call.ctx))
+    for array, offset in zip(arrays, itertools.accumulate(lengths, initial=0), strict=False):
+        if isinstance(offset, Size):  # each part covers the padding of the last
+            y = jax.lax.dynamic_update_slice_in_dim(
+                traced(untagged(y)), traced(untagged(array)), offset.value, axis
+            )
+    return sized(y, sizes)

@@ -1,0 +1,225 @@
+"""Rules for attention and the other mixers of a sequence, with a padded batch, sequence or cache."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core import Call
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.labels import Axes, Labels, axes_of, labelled
+from onnx2jax.core.padded import PaddedTensor, filled, fitted, sized, with_padding
+from onnx2jax.core.registry import BY_FUNCTION
+from onnx2jax.core.sizes import Dim, greatest, padded_size, same, varies
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import rank_of, traced
+from onnx2jax.ops.internal import dot_product_attention
+from onnx2jax.ops.math import activations
+from onnx2jax.ops.math.arithmetic import add, multiply
+from onnx2jax.ops.math.linalg import matmul
+from onnx2jax.ops.microsoft import attention as fused
+from onnx2jax.ops.microsoft import standard
+from onnx2jax.ops.microsoft.group_query import group_query_attention
+from onnx2jax.ops.nn import stateful
+from onnx2jax.ops.nn.attention import attention
+from onnx2jax.runtime.tags.padding import base, generic, layers
+from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, rule, run_padded
+
+_SCORES = ["batch", None, "query", "key"]
+_PAST, _PRESENT = ["batch", None, "past"], ["batch", None, "key"]
+
+
+@rule(dot_product_attention)
+def _recovered(call: Call) -> list[Any]:
+    if axes_of(call) is None:
+        return [_by_steps(call)]
+    keys = base.broadcast_size([call.given("k").shape[-1], call.given("v").shape[-2]])
+    if varies(keys):
+        call = call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys]))
+    return generic.follow(call)
+
+
+def _by_steps(call: Call) -> Any:
+    """The rewrite cannot see ranks, so an operand may be a vector, as where attention pools some rows."""
+
+    def step(function: Callable[..., object], *args: Any, **attributes: int) -> Any:
+        return generic.follow(Call(BY_FUNCTION[function], args, attributes, call.ctx))[0]
+
+    q, k, v, bias = map(call.given, ("q", "k", "v", "bias"))
+    if call.get("zeroes_nan") or q.dtype != v.dtype:
+        raise NoRule
+    scores = step(multiply, step(matmul, q, k), np.array(call.get("scale"), q.dtype))
+    softmax = activations.softmax_before_opset_13 if call.get("flattens") else activations.softmax
+    weights = step(softmax, scores if bias is None else step(add, scores, bias), axis=call.get("axis"))
+    return step(matmul, weights, v)
+
+
+def _tokens(call: Call, name: str, label: str) -> Labels:
+    """Only a tensor of rank 4 has its heads before its sequence."""
+    return ["batch", None, label] if call.rank(name) == 4 else ["batch", label]
+
+
+def _size_along(call: Call, axes: Axes, label: str) -> Dim | None:
+    found = (x.shape[own.index(label)] for x, own in zip(call.args, axes.inputs, strict=True) if label in own)
+    return next(found, None)
+
+
+def _all_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:
+    """With the fixed ones too. The new keys are as many as the queries, unless some input says otherwise."""
+    found = {label: _size_along(call, axes, label) for label in ("query", "new", "past")}
+    sizes = {label: size for label, size in found.items() if size is not None} | generic.shared_sizes(
+        call, axes
+    )
+    return {"new": sizes["query"], "past": 0} | sizes
+
+
+def _attend(call: Call, axes: Axes) -> list[Any]:
+    """The operator puts the new keys after the real ones of the past, and hides the rest."""
+    sizes = _all_sizes(call, axes)
+    sizes["key"] = sizes["past"] + sizes["new"]
+    room = padded_size(sizes["past"]) + padded_size(sizes["new"])
+    args = []
+    for x, labels in zip(call.args, axes.inputs, strict=True):
+        if rank_of(x) and (isinstance(x, PaddedTensor) or varies(*map(sizes.get, labels))):
+            x = filled(base.stretched(call, x, generic.by_label(labels, x, sizes)), 0)
+            if labels[-1:] == ["key"] and x.shape[-1] != 1:
+                x = fitted(x, [*x.shape[:-1], room])
+        args.append(x)
+    outputs = run_padded(_told(call, sizes), *args)
+    return [
+        y if y is None else sized(y, generic.by_label(axes.of_output(i), y, sizes))
+        for i, y in enumerate(outputs)
+    ]
+
+
+def _told(call: Call, sizes: Mapping[Hashable, Dim]) -> Call:
+    return knowing(call, **{str(label): size for label, size in sizes.items() if varies(size)})
+
+
+@rule(attention)
+def _standard(call: Call) -> list[Any]:
+    q, mask = _tokens(call, "q", "query"), call.given("attn_mask")
+    new = {name: _tokens(call, name, "new") for name in ("k", "v")}
+    inputs = labelled(
+        call, q=q, **new, attn_mask=_SCORES, past_key=_PAST, past_value=_PAST, nonpad_kv_seqlen=["batch"]
+    )
+    axes = Axes(inputs, [q, _PRESENT, _PRESENT, _SCORES])
+    if rank_of(mask):  # the keys past the end of a short mask are hidden
+        sizes = _all_sizes(call, axes)
+        keys, hidden = sizes["past"] + sizes["new"], False if mask.dtype == np.bool_ else -np.inf
+        if not same(mask.shape[-1], keys) and varies(mask.shape[-1], keys):
+            call.ctx.require(mask.shape[-1] <= keys, "attn_mask has more columns than there are keys")
+            array = untagged(with_padding(mask))
+            array = array if array.dtype == np.bool_ or is_float(array.dtype) else array.astype(np.float32)
+            wider = [*mask.shape[:-1], keys]
+            call = call.replaced(
+                attn_mask=sized(fitted(filled(sized(array, mask.shape), hidden), wider, hidden), wider)
+            )
+            return _standard(call)
+    return _attend(call, axes)
+
+
+def _mask_labels(call: Call, name: str, batch: Dim) -> Labels:
+    """A vector holds lengths, in one of several ways. Of rank 4, a mask is square and of its own size."""
+    rank = call.rank(name)
+    if rank == 1:
+        return ["batch"] if varies(batch) else [None]
+    return {2: ["batch", "key"], 3: ["batch", "query", "key"]}.get(rank, [None] * rank)
+
+
+def _refuse_fixed_cache(call: Call) -> None:
+    """Its rows past the length in use go out as they came in, which padding would overwrite."""
+    if (
+        call.given("past_sequence_length") is not None
+        or call.rank("mask_index") + call.rank("key_padding_mask") == 4
+    ):
+        raise NoRule
+
+
+@rule(fused.attention, fused.quantised_attention)
+def _with_projection(call: Call) -> list[Any]:
+    tokens, mask = ["batch", "query"], _mask_labels(call, "mask_index", call.args[0].shape[0])
+    inputs = labelled(call, x=tokens, mask_index=mask, past=[None, *_PAST], attention_bias=_SCORES)
+    axes = Axes(inputs, [tokens, [None, *_PRESENT]])
+    _refuse_fixed_cache(call)
+    return _attend(call, axes)
+
+
+@rule(fused.multi_head_attention)
+def _multi_head(call: Call) -> list[Any]:
+    query, new = (
+        _tokens(call, "query", "query"),
+        {name: _tokens(call, name, "new") for name in ("key", "value")},
+    )
+    mask = _mask_labels(call, "key_padding_mask", call.args[0].shape[0])
+    inputs = labelled(
+        call,
+        query=query,
+        **new,
+        key_padding_mask=mask,
+        attention_bias=_SCORES,
+        past_key=_PAST,
+        past_value=_PAST,
+    )
+    axes = Axes(inputs, [["batch", "query"], _PRESENT, _PRESENT, _SCORES])
+    _refuse_fixed_cache(call)
+    return _attend(call, axes)
+
+
+@rule(group_query_attention)
+def _group_query(call: Call) -> list[Any]:
+    """It hides the keys past each sequence's own length already."""
+    if call.get("sliding_window_cache") or call.ctx.wants(3):
+        raise NoRule
+    query, new, batch = ["batch", "query"], ["batch", "new"], ["batch", None][: call.rank("seqlens_k")]
+    inputs = labelled(
+        call,
+        query=query,
+        key=new,
+        value=new,
+        past_key=_PAST,
+        past_value=_PAST,
+        seqlens_k=batch,
+        position_ids=query,
+        attention_bias=["batch", None, "query", "column"],
+        query_seqlens=["batch"],
+    )
+    axes, (longest,) = Axes(inputs, [query, _PRESENT]), listed_sizes(call, "total_sequence_length")
+    sizes = _all_sizes(call, axes)
+    sizes |= {"longest": longest, "key": greatest(sizes["past"], longest)}
+    if call.given("attention_bias") is not None:
+        call.ctx.require(
+            call.given("attention_bias").shape[-1] >= longest, "attention_bias has too few columns"
+        )
+    args = layers.zero_filled(call, axes, sizes)
+    outputs = run_padded(_told(call, sizes), *args, total_sequence_length=padded_size(longest))
+    return [sized(y, generic.by_label(axes.of_output(index), y, sizes)) for index, y in enumerate(outputs)]
+
+
+@rule(fused.rotary_embedding)
+def _rotate_from_offset(call: Call) -> list[Any]:
+    x, offset = call.args[0], call.given("position_ids")
+    if offset.ndim >= 2 or isinstance(offset, PaddedTensor):
+        raise NoRule
+    length = x.shape[2 if x.ndim == 4 else 1]
+    positions = traced(untagged(offset)).reshape(1, 1) + jnp.arange(padded_size(length))
+    return generic.follow(call.replaced(position_ids=sized(positions, [1, length])))
+
+
+@rule(stateful.linear_attention, standard.linear_attention)
+def _linear(call: Call) -> list[Any]:
+    """A token of zeros neither decays the state nor adds to it."""
+    tokens = ["batch", "time"]
+    inputs = labelled(
+        call, **dict.fromkeys(("query", "key", "value", "decay", "beta"), tokens), past_state=["batch"]
+    )
+    return layers.run_labelled(call, Axes(inputs, [tokens, ["batch"], tokens]))
+
+
+@rule(stateful.causal_conv_with_state, standard.causal_conv_with_state)
+def _causal_conv(call: Call) -> list[Any]:
+    frames = ["batch", None, "time"]
+    return layers.run_labelled(
+        call, Axes(labelled(call, x=frames, past_state=["batch"]), [frames, ["batch"]])
+    )

@@ -1,0 +1,64 @@
+"""Rules for sequences of padded tensors."""
+
+from typing import Any
+
+from onnx2jax.core import Call, normalise
+from onnx2jax.core.padded import Measured, sized, with_padding
+from onnx2jax.core.sizes import Dim, Size, assumed, equal, varies
+from onnx2jax.core.values import is_static, rank_of
+from onnx2jax.ops.tensor import sequences, shape
+from onnx2jax.runtime.tags.padding import shapes, slices
+from onnx2jax.runtime.tags.padding.base import NoRule, listed_sizes, require_fixed, rule, run_padded
+
+
+@rule(shape.identity)
+def _identity(call: Call) -> list[Any]:
+    return [call.args[0]]
+
+
+@rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
+def _by_position(call: Call) -> list[Any]:
+    """These never look inside an item."""
+    position = call.given("position")
+    if not (position is None or is_static(position)) or isinstance(call.given("tensor"), Measured):
+        raise NoRule
+    return call()
+
+
+@rule(sequences.sequence_map)
+def _map(call: Call) -> list[Any]:
+    return call()
+
+
+@rule(sequences.split_to_sequence)
+def _split(call: Call) -> list[Any]:
+    x, split = call.args[0], call.given("split")
+    axis = normalise(call.get("axis"), x.ndim)
+    if rank_of(split):
+        return [tuple(slices.pieces(call, x, listed_sizes(call, "split"), axis))]
+    if split is not None and varies(x.shape[axis], size := listed_sizes(call, "split")[0]):
+        return [tuple(slices.pieces(call, x, _parts(x.shape[axis], size), axis))]
+    require_fixed(x.shape[axis])  # it would decide the length of the sequence
+    (parts,) = run_padded(call, with_padding(x))
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    return [tuple(sized(y, [*before, *y.shape[axis : y.ndim - len(after)], *after]) for y in parts)]
+
+
+def _parts(length: Dim, size: Dim) -> list[Dim]:
+    """For `torch.chunk`, whose parts grow with the length, so that their number stays the same."""
+    if not assumed(size > 1):
+        raise NoRule
+    count = -(-length // size)
+    number = count.example if isinstance(count, Size) else count
+    if number < 1 or not assumed(equal(count, number)):
+        raise NoRule
+    return [*[size] * (number - 1), length - size * (number - 1)]
+
+
+@rule(sequences.concat_from_sequence)
+def _concat(call: Call) -> list[Any]:
+    items, axis = call.args[0], call.get("axis")
+    if call.get("new_axis"):
+        axis = normalise(axis, items[0].ndim + 1)
+        items = [shapes.reshaped(x, [*x.shape[:axis], 1, *x.shape[axis:]]) for x in items]
+    return [shapes.joined_along(call, items, axis)]

@@ -9,17 +9,21 @@ from onnx2jax.passes.derivatives.straight_through import carry_codes
 from onnx2jax.passes.derivatives.unselected import guard_unselected
 from onnx2jax.passes.prepare.bounds import assign_bounds
 from onnx2jax.passes.prepare.exactness import mark_exact
+from onnx2jax.passes.prepare.fixed_state import capture_fixed_state
 from onnx2jax.passes.prepare.idioms import restore_log_sum_exp
 from onnx2jax.passes.prepare.masking import rewrite_masking
 from onnx2jax.passes.prepare.prune import cut, prune, remove_identities
 from onnx2jax.passes.prepare.qdq import recover_integer_products
 from onnx2jax.passes.prepare.training import attach_gradient_bodies, settle_dropouts
+from onnx2jax.passes.prepare.trip_counts import count_trips
 from onnx2jax.passes.prepare.validate import validate
 from onnx2jax.passes.prepare.widening import mark_wide
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune import fusion, layers
 
 PREPARE: tuple[Pass, ...] = (
+    capture_fixed_state,
+    count_trips,
     restore_log_sum_exp,
     recover_integer_products,
     carry_codes,
@@ -28,7 +32,7 @@ PREPARE: tuple[Pass, ...] = (
     mark_wide,  # the marks come last, so that the copies above get them too
     mark_exact,
 )
-"""These keep ONNX's meaning, in values and in derivatives, where XLA would lose it."""
+"""These keep ONNX's meaning, in values and in derivatives, where XLA would lose it, and make loops scans."""
 
 TUNE_STREAMS: tuple[Pass, ...] = (fusion.fold_batch_norms, fusion.fuse_projections)
 """The tuning that only does work on weights ahead of time, and so changes nothing in a stream's plan."""

@@ -47,10 +47,12 @@ def loop(
     body: Subgraph,
     declared: Declared,
     counter_rank: int = 0,
+    lists: int = 0,
 ) -> list[Value]:
     """The body's condition always counts, even if the node omits its own, as in ONNX Runtime.
 
     The loader adds `declared`, and sets `counter_rank` where the body declares its counter as a vector.
+    The last `lists` scan outputs stand for sequences, and are such where the trips run one by one.
     """
     common.require_fitting_body(ctx, body, 2 + len(state), len(state), extra=1)  # the condition
     if trips is not None and (math.prod(trips.shape) != 1 or not is_integer(trips.dtype)):
@@ -59,7 +61,7 @@ def loop(
     single_boolean(go)
     trips, go = _folded_together(trips, go)
     with in_nest(ctx) as history:
-        running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared, history)
+        running = _Loop(ctx, body, trips, go, list(state), (1,) * counter_rank, declared, history, lists)
         return running.one_by_one() if ctx.on_host or running.never_runs else _traced_or_unrolled(running)
 
 
@@ -114,6 +116,7 @@ class _Loop:
     counter_shape: tuple[int, ...]
     declared: Declared
     history: History
+    lists: int
 
     @property
     def most_trips(self) -> int | None:
@@ -231,7 +234,7 @@ class _Loop:
     def one_by_one(self) -> list[Value]:
         """Unrolls the loop while tracing; on the host, runs the compiled body once for each trip."""
         if self.never_runs:
-            return [*self.state, *self._no_rows()]
+            return [*self.state, *self._collected([])]
         if self.trips is not None:
             values.static(self.trips, "the host must run it, and needs its trip count")
         count, more, state = self.most_trips, self.condition, self.state
@@ -244,10 +247,19 @@ class _Loop:
             more, *results = self.body(index, _TRUE.reshape(self.condition.shape), *state, step=len(rows))
             state = results[: len(state)]
             rows.append(self._wanted(results))
-        if not rows:
-            return [*state, *self._no_rows()]
-        columns = enumerate(zip(*rows, strict=True))
-        return [*state, *(None if ys[0] is None else common.stacked(self.ctx, ys, i) for i, ys in columns)]
+        return [*state, *self._collected(rows)]
+
+    def _collected(self, rows: Sequence[Sequence[Value]]) -> list[Value]:
+        count = len(self.ctx.outputs) - len(self.state)
+        columns: list[list[Any]] = [[row[index] for row in rows] for index in range(count)]
+        tensors, lists = columns[: count - self.lists], columns[count - self.lists :]
+        if rows:
+            stacks = [
+                None if ys[0] is None else common.stacked(self.ctx, ys, i) for i, ys in enumerate(tensors)
+            ]
+        else:
+            stacks = self._no_rows(len(tensors))
+        return [*stacks, *(tuple(map(common.trimmed, ys)) for ys in lists)]
 
     def _goes_on(self, condition: Value, trips: int, state: list[Value]) -> bool:
         is_first_past_limit = trips == limits.UNROLLED_TRIPS + 1
@@ -258,11 +270,11 @@ class _Loop:
             raise NeedsHost("its shapes change or depend on values, and its condition is computed")
         return common.decided(condition)
 
-    def _no_rows(self) -> Sequence[Value]:
-        if not any(self.ctx.outputs[len(self.state) :]):
-            return []
+    def _no_rows(self, count: int) -> list[Any]:
+        if not any(self.ctx.outputs[len(self.state) :][:count]):
+            return [None] * count
         counter = self._bounded_counter(jnp.zeros((), int64()), 0)
         inputs = counter.first if self.ctx.on_host else counter, _TRUE.reshape(self.condition.shape)
         first_trip = partial(self.body, *inputs, *self.state, step=0)
-        declared = self.declared[1 + len(self.state) :]
-        return common.no_rows(self.ctx, lambda: self._wanted(first_trip()[1:]), declared)
+        declared = self.declared[1 + len(self.state) :][:count]
+        return common.no_rows(self.ctx, lambda: self._wanted(first_trip()[1:])[:count], declared)

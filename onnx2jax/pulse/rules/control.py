@@ -80,8 +80,10 @@ def scan_(step: Step, call: Call) -> list[StreamValue]:
 def _stacked(
     step: Step, call: Call, rows: Rows, first: int, axes: Sequence[int], backward: Sequence[int]
 ) -> list[StreamValue]:
-    if not rows and any(call.ctx.outputs[first:]):
-        raise NotStreamable("it runs no trips, so its scan outputs are empty")
+    if not rows:
+        if any(call.ctx.outputs[first:][: len(axes)]):
+            raise NotStreamable("it runs no trips, so its scan outputs are empty")
+        return [None] * len(axes)
     columns = zip(zip(*rows, strict=True), axes, backward, strict=False)
     return [
         stack(step, call, column[::-1] if back else column, axis) if call.ctx.wants(index) else None
@@ -105,5 +107,7 @@ def loop_(step: Step, call: Call) -> list[StreamValue]:
             going, *results = body(np.array(len(rows)), TRUE, *state)
             state = results[: len(state)]
             rows.append(results[len(state) :])
-    zeros = [0] * len(call.ctx.outputs)
-    return [*state, *_stacked(step, call, rows, len(state), zeros, zeros)]
+    count = len(call.ctx.outputs) - len(state)
+    zeros = [0] * (count - call.get("lists"))
+    lists = (tuple(row[index] for row in rows) for index in range(len(zeros), count))
+    return [*state, *_stacked(step, call, rows, len(state), zeros, zeros), *lists]

@@ -7,6 +7,7 @@ from onnx2jax.files.importer import Loaded
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.derivatives.straight_through import carry_codes
 from onnx2jax.passes.derivatives.unselected import guard_unselected
+from onnx2jax.passes.prepare.appends import scan_appended_lists
 from onnx2jax.passes.prepare.bounds import assign_bounds
 from onnx2jax.passes.prepare.exactness import mark_exact
 from onnx2jax.passes.prepare.fixed_state import capture_fixed_state
@@ -16,6 +17,7 @@ from onnx2jax.passes.prepare.prune import cut, prune, remove_identities
 from onnx2jax.passes.prepare.qdq import recover_integer_products
 from onnx2jax.passes.prepare.training import attach_gradient_bodies, settle_dropouts
 from onnx2jax.passes.prepare.trip_counts import count_trips
+from onnx2jax.passes.prepare.unbinding import gather_unbound_rows
 from onnx2jax.passes.prepare.validate import validate
 from onnx2jax.passes.prepare.widening import mark_wide
 from onnx2jax.passes.rewrite import Pass
@@ -24,6 +26,8 @@ from onnx2jax.passes.tune import fusion, layers
 PREPARE: tuple[Pass, ...] = (
     capture_fixed_state,
     count_trips,
+    scan_appended_lists,
+    gather_unbound_rows,
     restore_log_sum_exp,
     recover_integer_products,
     carry_codes,

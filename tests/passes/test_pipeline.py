@@ -8,6 +8,7 @@ from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS
 from onnx2jax.passes.prepare.validate import validate
 from onnx2jax.passes.tune.packing import split_packing
 from tests.graphs.drawing import draw
+from tests.passes.prepare.test_appends import SCANS
 from tests.passes.prepare.test_trip_counts import COUNTED
 from tests.passes.tune.spellings import ATTENTION, GELU, LAYER_NORM, spelled
 from tests.support import graph
@@ -54,7 +55,7 @@ def test_each_pass_keeps_the_invariants():
     acted = passes_that_act(quantised)
     for body in (*ATTENTION.values(), *GELU.values(), *LAYER_NORM.values()):
         acted |= passes_that_act(spelled(body)[0])
-    for proto in COUNTED.values():
+    for proto in (*COUNTED.values(), *SCANS.values()):
         acted |= passes_that_act(proto)
     for case in map(draw, range(150)):
         acted |= passes_that_act(case.model(), bounds=case.bounds)

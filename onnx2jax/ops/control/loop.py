@@ -259,7 +259,7 @@ class _Loop:
             ]
         else:
             stacks = self._no_rows(len(tensors))
-        return [*stacks, *(tuple(map(common.trimmed, ys)) for ys in lists)]
+        return [*stacks, *(tuple(map(common.by_itself, ys)) for ys in lists)]
 
     def _goes_on(self, condition: Value, trips: int, state: list[Value]) -> bool:
         is_first_past_limit = trips == limits.UNROLLED_TRIPS + 1

@@ -22,6 +22,7 @@ def construct(step: Step, call: Call) -> StreamValue:
     return tuple(call.args)
 
 
+@rule(sequences.row_at, sequences.row_count)
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
 def by_position(step: Step, call: Call) -> StreamValue:
     """The operator runs on a sequence of the items' numbers, which says where each goes."""
@@ -32,7 +33,7 @@ def by_position(step: Step, call: Call) -> StreamValue:
     items = [*sequence, *added]
     numbers = [np.array(index) for index in range(len(items))]
     (y,) = call(tuple(numbers[: len(sequence)]), *numbers[len(sequence) :])
-    if call.op.function is sequences.sequence_length:
+    if call.op.function in (sequences.sequence_length, sequences.row_count):
         return y
     return tuple(items[int(index)] for index in y) if isinstance(y, tuple) else items[int(y)]
 
@@ -47,12 +48,18 @@ def split(step: Step, call: Call) -> StreamValue:
     return tuple(op(step, call, indexing.gather, x, part, axis=axis) for part in parts)
 
 
-@rule(sequences.concat_from_sequence)
+@rule(sequences.appended)
+def append(step: Step, call: Call) -> StreamValue:
+    rows, sequence = call.args
+    return None if isinstance(rows, Timed) or not isinstance(sequence, tuple) else (*sequence, *rows)
+
+
+@rule(sequences.concat_from_sequence, sequences.join_rows)
 def join(step: Step, call: Call) -> StreamValue:
     (items,), axis, stacks = call.args, call.get("axis"), call.get("new_axis")
-    if not isinstance(items, Stacked):
+    if not isinstance(items, Stacked | Timed):
         return stack(step, call, items, axis) if stacks else op(step, call, shape.concat, *items, axis=axis)
-    x = items.frames
+    x = items.frames if isinstance(items, Stacked) else items
     axis = normalise(axis, x.ndim if stacks else x.ndim - 1)
     y = op(step, call, shape.transpose, x, perm=[*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
     if stacks:

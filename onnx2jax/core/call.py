@@ -50,7 +50,11 @@ class Call:
         """As `given`, but a static input comes in the form that the operator gets it."""
         for parameter, value in zip(self.op.inputs, self.args, strict=False):
             if parameter.name == name and value is not None and parameter.role is Role.STATIC:
-                return parameter.from_static(values.static(value))
+                return (
+                    value
+                    if isinstance(value, list | int | float)
+                    else parameter.from_static(values.static(value))
+                )
         return self.given(name)
 
     def rank(self, name: str) -> int:

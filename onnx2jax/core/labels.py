@@ -30,12 +30,14 @@ class Axes:
     """A label for each leading axis of the leading inputs and of the outputs, as in an einsum.
 
     The operator works across an axis whose label is `mixed` or missing from an output. Nothing is known of
-    an axis labelled None. The last of `outputs` stands for any further ones.
+    an axis labelled None. The last of `outputs` stands for any further ones. Along a `strict` label, one item
+    does not broadcast.
     """
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
     mixed: Collection[Hashable] = ()
+    strict: Collection[Hashable] = ()
 
     def of_input(self, index: int, axis: int) -> Hashable:
         labels = self.inputs[index] if index < len(self.inputs) else ()
@@ -147,7 +149,11 @@ def product_axes(*like_result: str, by_row: Sequence[str] = ()) -> Callable[[Cal
                 labels.insert(len(labels) - call.rank(name.lower()), labels.pop(-2))
         result = [*batch, *rows, *columns]
         others = {name: rows if call.rank(name) == 1 else result for name in by_row}
-        return Axes(labelled(call, a=a, b=b, **dict.fromkeys(like_result, result), **others), [result])
+        return Axes(
+            labelled(call, a=a, b=b, **dict.fromkeys(like_result, result), **others),
+            [result],
+            strict=["inner"],
+        )
 
     return axes
 

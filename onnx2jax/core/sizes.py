@@ -244,7 +244,7 @@ def least(a: Dim, b: Dim) -> Dim:
     if not varies(a, b):
         return jax.core.min_dim(a, b)
     if surely(a <= b) or surely(b <= a):
-        return a if a <= b else b
+        return a if surely(a <= b) else b
     if is_hosted(a, b) and not _can_try_all(variables_of([a, b])):  # its limits would be rough
         return a if a <= b else b
     return applied(_minimum, a, b)

@@ -103,6 +103,13 @@ class LoopIndex(Tagged):
     last: np.ndarray
     loop: "Trips"
 
+    @property
+    def true_last(self) -> list[Dim]:
+        """Its items in the last trip that really runs, where the trip count is padded."""
+        paces = ((self.last - self.first) // max(self.loop.count - 1, 1)).ravel().tolist()
+        firsts = self.first.ravel().tolist()
+        return [first + pace * (self.loop.true_count - 1) for first, pace in zip(firsts, paces, strict=True)]
+
 
 @dataclass(frozen=True, eq=False)
 class Trips:

@@ -80,7 +80,7 @@ def _attention_axes(call: Call) -> Axes | None:
     batch = range(max(ranks) - 2)
     q, k, v = [*batch, "query", "size"], [*batch, "size", "key"], [*batch, "key", "feature"]
     inputs = labelled(call, q=q, k=k, v=v, bias=[*batch, "query", "key"], real_keys=["key"])
-    return Axes(inputs, [[*batch, "query", "feature"]])
+    return Axes(inputs, [[*batch, "query", "feature"]], strict=["size"])
 
 
 @op("DotProductAttention", domain=INTERNAL, axes=_attention_axes, ignores=zero)

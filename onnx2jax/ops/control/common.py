@@ -10,9 +10,18 @@ import numpy as np
 from onnx2jax.core import Array, Context, Subgraph, Value
 from onnx2jax.core.hosting import joined
 from onnx2jax.core.padded import PaddedTensor, sized, sizes_in, with_padding
-from onnx2jax.core.sizes import Dim, variables_of
+from onnx2jax.core.sizes import Dim, assumed, equal, is_hosted, limits_of, variables_of
 from onnx2jax.core.tagged import Tagged, Tensor, Wide, untagged
-from onnx2jax.core.values import NeedsHost, NeedsValue, concrete, describe, is_static, traced, warn_narrowed
+from onnx2jax.core.values import (
+    NeedsHost,
+    NeedsValue,
+    concrete,
+    describe,
+    is_empty,
+    is_static,
+    traced,
+    warn_narrowed,
+)
 from onnx2jax.errors import Error, InvalidModel, NotStatic
 
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
@@ -65,15 +74,30 @@ def carriable(values: Sequence[Value]) -> list[Any]:
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), arrays)  # none is weakly typed
 
 
-def next_state(results: Sequence[Value], old: Sequence[Value], shapes: Shapes) -> list[Value]:
+def next_state(ctx: Context, results: Sequence[Value], old: Sequence[Value], shapes: Shapes) -> list[Value]:
     """`carriable`, for a loop's state, which must keep its layout and its true sizes."""
     if any(isinstance(x, Wide) and x.is_sum for x in map(with_padding, results)):
         warn_narrowed("an int64 sum over the trips of a loop")
     arrays, new_shapes = without_sizes(results)
+    if len(new_shapes) == len(shapes):
+        new_shapes = [
+            old if _stays(ctx, old, new) else new for old, new in zip(shapes, new_shapes, strict=True)
+        ]
     if layout_of(new := carriable(arrays)) != layout_of(old) or new_shapes != shapes:
         before, after = (", ".join(map(describe, values)) for values in (with_sizes(old, shapes), results))
         raise Irregular(f"from ({before}) to ({after})")
     return new
+
+
+def _stays(ctx: Context, old: Sequence[Dim] | None, new: Sequence[Dim] | None) -> bool:
+    """Whether a state keeps its true sizes. Two inputs' sizes may be equal without that being provable."""
+    if old is None or new is None or list(map(limits_of, old)) != list(map(limits_of, new)):
+        return False
+    if is_hosted(*old, *new):
+        return all(map(assumed, map(equal, old, new)))
+    for before, after in zip(old, new, strict=True):
+        ctx.require(equal(before, after), "the true sizes of its state change from trip to trip")
+    return True
 
 
 def without_sizes(values: Sequence[Value]) -> tuple[list[Any], Shapes]:
@@ -159,9 +183,14 @@ def no_rows(ctx: Context, first_trip: Callable[[], Sequence[Value]], declared: D
             raise
         return [_as_declared(np.zeros((0,) * (1 + len(s or ())), t or np.float32), s) for t, s in declared]
     return [
-        None if y is None else _as_declared(untagged(stacked(ctx, [y], index))[:0], shape)
+        None if y is None else _as_declared(_without_rows(untagged(stacked(ctx, [y], index))), shape)
         for index, (y, (_, shape)) in enumerate(zip(rows, declared, strict=True))
     ]
+
+
+def _without_rows(one_row: Array) -> Array:
+    """An empty row has been read from past the end of an input, and says nothing but its rank."""
+    return np.zeros((0,) * one_row.ndim, one_row.dtype) if is_empty(one_row) else one_row[:0]
 
 
 def _as_declared(empty: Array, shape: Sequence[int | str | None] | None) -> Array:

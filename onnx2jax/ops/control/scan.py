@@ -93,7 +93,7 @@ def _traced(
         own = (sized(item, x.shape[1:]) for item, x in zip(frame, frames, strict=True))
         results = body(*common.with_sizes(old, shapes), *own, step=index, live=live)
         try:
-            new = common.next_state(results[: len(old)], old, shapes)
+            new = common.next_state(ctx, results[: len(old)], old, shapes)
         except Irregular as change:
             if any(shapes) or any(map(sizes_in, results)):
                 raise NeedsHost("the true sizes of its state may change") from None

@@ -8,22 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import Array, Call, Context, Namespace, Subgraph, normalise, op, values
+from onnx2jax.core import Array, Context, Namespace, Subgraph, normalise, op, values
 from onnx2jax.core.hosting import joined
-from onnx2jax.core.labels import NO_TENSORS, Axes
-from onnx2jax.core.registry import INTERNAL
-from onnx2jax.core.tagged import LoopIndex, untagged
-from onnx2jax.core.values import AsIs, NeedsHost, NeedsValue, PreferStatic, Shaped, Static, is_static, traced
+from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.values import AsIs, PreferStatic, Shaped, Static, is_static, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.control.common import by_itself
 from onnx2jax.ops.control.nest import in_nest
-from onnx2jax.ops.tensor.indexing import checked, gather
+from onnx2jax.ops.tensor.indexing import checked
 from onnx2jax.ops.tensor.shape import Untagged, pieces
 
 Tensors = tuple[Any, ...]
 """Each is an array, or a padded tensor if the operator has a rule for those."""
-
 
 
 def _position(sequence: Tensors, position: int, *, past_end: int = 0) -> int:

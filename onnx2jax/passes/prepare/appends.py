@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnx2jax.core import Graph, Node, derived, make_node
-from onnx2jax.ops.tensor import sequences
+from onnx2jax.ops.tensor import sequences, stacked_rows
 from onnx2jax.ops.tensor.shape import identity
 from onnx2jax.passes.analysis.affine import Sums, fixed_values
 from onnx2jax.passes.analysis.static import content_inputs
@@ -60,7 +60,7 @@ def _moving_reads(loop: Loop) -> Iterator[Node]:
 
 def _checked(read: Node) -> list[Node]:
     (items, position), build = read.inputs, Builder(read, "checked")
-    position = build(sequences.position_within, position, build(sequences.sequence_length, items))
+    position = build(stacked_rows.position_within, position, build(sequences.sequence_length, items))
     return [*build.nodes, read.replace(inputs=(items, position))]
 
 
@@ -68,7 +68,7 @@ def _scanned(loop: Loop, items: dict[State, str]) -> list[Node]:
     wanted = [state for state in items if state.final]
     rows = [Row(items[state], derived(state.final, "rows")) for state in wanted]
     lists = [
-        make_node(sequences.appended, [row.final, state.initial], state.final, name=loop.node.name)
+        make_node(stacked_rows.appended, [row.final, state.initial], state.final, name=loop.node.name)
         for state, row in zip(wanted, rows, strict=True)
     ]
     states = [state for state in loop.states if state not in items]
@@ -76,13 +76,13 @@ def _scanned(loop: Loop, items: dict[State, str]) -> list[Node]:
 
 
 _ROWS = Pattern()
-_NEW_LIST = Op(sequences.appended, _ROWS, Op(sequences.sequence_empty, shared=True), shared=True)
+_NEW_LIST = Op(stacked_rows.appended, _ROWS, Op(sequences.sequence_empty, shared=True), shared=True)
 
 
 _ON_ROWS: dict[Function, Function] = {
-    sequences.concat_from_sequence: sequences.join_rows,
-    sequences.sequence_at: sequences.row_at,
-    sequences.sequence_length: sequences.row_count,
+    sequences.concat_from_sequence: stacked_rows.join_rows,
+    sequences.sequence_at: stacked_rows.row_at,
+    sequences.sequence_length: stacked_rows.row_count,
 }
 
 

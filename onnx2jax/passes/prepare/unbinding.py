@@ -8,7 +8,7 @@ import numpy as np
 from onnx2jax.core import Graph, Node
 from onnx2jax.ops.math.arithmetic import minimum
 from onnx2jax.ops.math.generators import constant_of_shape
-from onnx2jax.ops.tensor import sequences
+from onnx2jax.ops.tensor import sequences, stacked_rows
 from onnx2jax.ops.tensor.indexing import gather
 from onnx2jax.ops.tensor.shape import reshape, shape_of, unsqueeze
 from onnx2jax.passes.analysis.stored import Stored
@@ -36,7 +36,7 @@ def gather_unbound_rows(graph: Graph, stored: Stored) -> Graph:
 def _row(match: Match, build: Builder) -> None:
     position, split = match[_POSITION], match.node(_ROWS)
     check = match.graph.producers.get(position)
-    unchecked = check.inputs[0] if check and check.is_a(sequences.position_within) else position
+    unchecked = check.inputs[0] if check and check.is_a(stacked_rows.position_within) else position
     if unchecked in match.stored.constants or _counts_rows(match, unchecked):
         position = build(reshape, unchecked, shape=[])
     elif unchecked == position:

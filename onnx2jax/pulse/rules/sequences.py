@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax.core import Call, normalise
 from onnx2jax.core.values import is_static
-from onnx2jax.ops.tensor import indexing, sequences, shape
+from onnx2jax.ops.tensor import indexing, sequences, shape, stacked_rows
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Sizes, Stacked, StreamValue, Timed
@@ -22,7 +22,7 @@ def construct(step: Step, call: Call) -> StreamValue:
     return tuple(call.args)
 
 
-@rule(sequences.row_at, sequences.row_count)
+@rule(stacked_rows.row_at, stacked_rows.row_count)
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
 def by_position(step: Step, call: Call) -> StreamValue:
     """The operator runs on a sequence of the items' numbers, which says where each goes."""
@@ -33,7 +33,7 @@ def by_position(step: Step, call: Call) -> StreamValue:
     items = [*sequence, *added]
     numbers = [np.array(index) for index in range(len(items))]
     (y,) = call(tuple(numbers[: len(sequence)]), *numbers[len(sequence) :])
-    if call.op.function in (sequences.sequence_length, sequences.row_count):
+    if call.op.function in (sequences.sequence_length, stacked_rows.row_count):
         return y
     return tuple(items[int(index)] for index in y) if isinstance(y, tuple) else items[int(y)]
 
@@ -48,13 +48,13 @@ def split(step: Step, call: Call) -> StreamValue:
     return tuple(op(step, call, indexing.gather, x, part, axis=axis) for part in parts)
 
 
-@rule(sequences.appended)
+@rule(stacked_rows.appended)
 def append(step: Step, call: Call) -> StreamValue:
     rows, sequence = call.args
     return None if isinstance(rows, Timed) or not isinstance(sequence, tuple) else (*sequence, *rows)
 
 
-@rule(sequences.concat_from_sequence, sequences.join_rows)
+@rule(sequences.concat_from_sequence, stacked_rows.join_rows)
 def join(step: Step, call: Call) -> StreamValue:
     (items,), axis, stacks = call.args, call.get("axis"), call.get("new_axis")
     if not isinstance(items, Stacked | Timed):

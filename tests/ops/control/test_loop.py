@@ -201,8 +201,9 @@ def test_a_long_loop_that_appends_runs_from_the_host(trips, wrap):
         ("int32[K]", "r = Gather(x, first) p = Cast<to=9>(r) u = Compress(r, p) s = Cast<to=6>(u)"),
         ("float[1,3]", "a = Unsqueeze(i, zero) e = Add(a, one) s = Slice(x, a, e)"),
         ("int64[2,3]", "s = NonZero(x)"),
+        ("float[?,?]", "a = Unsqueeze(i, zero) e = Add(a, one) s = Slice(x, a, e)"),
     ],
-    ids=["no fit", "type", "other size", "host"],
+    ids=["no fit", "type", "other size", "host", "past the end"],
 )
 @pytest.mark.parametrize(
     ("inputs", "wrap"), [("first, yes", jax.jit), ("n, yes", None), ("counted, yes", None), ('"", go', None)]

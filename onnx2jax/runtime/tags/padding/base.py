@@ -64,12 +64,17 @@ def run_padded(call: Call, *leading: object, **changed: object) -> list[Any]:
     return unpadded.apply(replace(inner, args=args, must_fold=False))
 
 
+def common_size(sizes: Sequence[Dim]) -> Dim:
+    """Of sizes that must be equal, the one that says most."""
+    return next((size for size in sizes if not varies(size)), sizes[0] if sizes else 1)
+
+
 def broadcast_size(sizes: Iterable[Dim]) -> Dim:
     long = list(dict.fromkeys(size for size in sizes if not same(size, 1)))
     if len(long) > 1:
         long = [size for size in long if not assumed(equal(size, 1))]
     if not all(map(varies, long)) or is_hosted(*long):
-        return next((size for size in long if not varies(size)), long[0] if long else 1)
+        return common_size(long)
     return functools.reduce(lambda a, b: a if same(a, b) else chosen(equal(a, 1), b, a), long)
 
 

@@ -47,7 +47,11 @@ def shared_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:
         for axis, size in enumerate(x.shape if rank_of(x) else ()):
             found.setdefault(axes.of_input(index, axis), []).append(size)
     require_fixed(*found.get(None, ()))
-    return {label: base.broadcast_size(sizes) for label, sizes in found.items() if varies(*sizes)}
+    return {
+        label: base.common_size(sizes) if label in axes.strict else base.broadcast_size(sizes)
+        for label, sizes in found.items()
+        if varies(*sizes)
+    }
 
 
 def by_label(labels: Labels, x: Tensor, sizes: Sizes) -> list[Dim]:

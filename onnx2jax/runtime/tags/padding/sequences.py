@@ -4,11 +4,15 @@ from typing import Any
 
 from onnx2jax.core import Call, normalise
 from onnx2jax.core.padded import Measured, sized, with_padding
+from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, Size, assumed, equal, varies
+from onnx2jax.core.tagged import LoopIndex, untagged
 from onnx2jax.core.values import is_static, rank_of
-from onnx2jax.ops.tensor import sequences, shape
+from onnx2jax.ops.tensor import sequences, shape, stacked_rows
+from onnx2jax.ops.tensor.indexing import gather
 from onnx2jax.runtime.tags.padding import shapes, slices
-from onnx2jax.runtime.tags.padding.base import NoRule, listed_sizes, require_fixed, rule, run_padded
+from onnx2jax.runtime.tags.padding.base import RULES, NoRule, listed_sizes, require_fixed, rule, run_padded
+from onnx2jax.runtime.tags.padding.measures import measured
 
 
 @rule(shape.identity)
@@ -62,3 +66,59 @@ def _concat(call: Call) -> list[Any]:
         axis = normalise(axis, items[0].ndim + 1)
         items = [shapes.reshaped(x, [*x.shape[:axis], 1, *x.shape[axis:]]) for x in items]
     return [shapes.joined_along(call, items, axis)]
+
+
+@rule(stacked_rows.position_within)
+def _position_within(call: Call) -> list[Any]:
+    position, (length,) = call.args[0], listed_sizes(call, "length")
+    if isinstance(position, LoopIndex):
+        ends = [position.first.item(), *position.true_last]
+    else:
+        ends = listed_sizes(call, "position") if isinstance(position, Measured) or is_static(position) else []
+    if not all(assumed((end >= -length) * (end < length)) for end in ends):
+        raise NoRule
+    return [untagged(position).reshape(())]
+
+
+def _rows(call: Call) -> Any:
+    """A loop's rows as one tensor, which is not empty."""
+    rows = call.args[0]
+    if isinstance(rows, tuple):
+        raise NoRule
+    call.ctx.require(rows.shape[0] > 0, "the sequence is empty")
+    return rows
+
+
+@rule(stacked_rows.row_count)
+def _row_count(call: Call) -> list[Any]:
+    rows = call.args[0]
+    return [measured(len(rows) if isinstance(rows, tuple) else rows.shape[0])]
+
+
+@rule(stacked_rows.row_at)
+def _row_at(call: Call) -> list[Any]:
+    if isinstance(call.args[0], tuple):
+        return _by_position(call)
+    (row,) = RULES[gather](Call(BY_FUNCTION[gather], [_rows(call), call.args[1]], {}, call.ctx))
+    return [shapes.reshaped(row, call.args[0].shape[1:])]
+
+
+@rule(stacked_rows.appended)
+def _appended(call: Call) -> list[Any]:
+    rows, sequence = call.args
+    if isinstance(rows, tuple):
+        return call()
+    require_fixed(rows.shape[0])  # it is the length of the sequence
+    items = run_padded(call, with_padding(rows), ())[0]
+    return [(*sequence, *(sized(item, rows.shape[1:]) for item in items))]
+
+
+@rule(stacked_rows.join_rows)
+def _join_rows(call: Call) -> list[Any]:
+    if isinstance(call.args[0], tuple) and call.args[0]:
+        return _concat(call)
+    (count, *sizes), is_new = _rows(call).shape, call.get("new_axis")
+    axis = normalise(call.get("axis"), len(sizes) + bool(is_new))
+    (y,) = run_padded(call, with_padding(call.args[0]), axis=axis, new_axis=1)
+    y = sized(y, [*sizes[:axis], count, *sizes[axis:]])
+    return [y if is_new else shapes.reshaped(y, [*sizes[:axis], count * sizes[axis], *sizes[axis + 1 :]])]

@@ -264,10 +264,7 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
     axis = normalise(axis, parts[0].ndim)
     if any(x.ndim != parts[0].ndim for x in parts):
         raise InvalidInput("the ranks of its inputs do not match")
-    sizes = [
-        next((size for size in own if not varies(size)), own[0])
-        for own in zip(*(x.shape for x in parts), strict=True)
-    ]
+    sizes = list(map(base.common_size, zip(*(x.shape for x in parts), strict=True)))
     parts = [base.matched(call, x, [*sizes[:axis], x.shape[axis], *sizes[axis + 1 :]]) for x in parts]
     lengths = [x.shape[axis] for x in parts]
     sizes[axis] = sum(lengths)

@@ -119,24 +119,17 @@ def _by_counter(call: Call) -> Any:
     x, starts, ends = map(call.given, ("x", "starts", "ends"))
     if not (isinstance(ends, LoopIndex) or is_static(ends)):
         raise NoRule
-    sizes, trips = list(x.shape), starts.loop
+    sizes, axes = list(x.shape), normalise_all(slicing.sliced_axes(call), x.ndim)
     (y,) = run_padded(call, with_padding(x))
-    axes = normalise_all(slicing.sliced_axes(call), x.ndim)
-    for axis, begin, finish in zip(axes, *map(slicing.first_and_last, (starts, ends)), strict=True):
-        if varies(sizes[axis]):
-            pace = (finish[1] - finish[0]) // max(trips.count - 1, 1)
-            last = finish[0] + pace * (trips.true_count - 1)
-            is_still = begin[0] == begin[1] and not pace
-            if (
-                is_still
-                and begin[0] == 0
-                and finish[0] >= padded_size(sizes[axis])
-                and y.shape[axis] == x.array.shape[axis]
-            ):
-                continue
-            if min(*begin, *finish) < 0 or not assumed((last if pace > 0 else finish[0]) <= sizes[axis]):
-                raise NoRule(sizes[axis])
-        sizes[axis] = y.shape[axis]
+    true_ends = ends.true_last if isinstance(ends, LoopIndex) else ends.ravel().tolist()
+    by_axis = zip(axes, *map(slicing.first_and_last, (starts, ends)), true_ends, strict=True)
+    for axis, begins, finishes, last in by_axis:
+        size = sizes[axis]
+        is_whole = begins == [0, 0] and y.shape[axis] == padded_size(size) <= min(finishes)
+        stays_inside = min(*begins, *finishes) >= 0 and (finishes[0] <= size) * (last <= size)
+        if varies(size) and not (is_whole or assumed(stays_inside + (starts.loop.true_count <= 0))):
+            raise NoRule(size)
+        sizes[axis] = size if is_whole else y.shape[axis]
     return sized(y, sizes)
 
 

@@ -1,26 +1,15 @@
-"""The operators that passes add for a list which a loop reads or fills, and which may be one tensor of rows."""
+"""The operators that passes add for a list which a loop reads or fills, as one tensor of rows."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax import limits
-from onnx2jax.core import Array, Call, Context, Namespace, Subgraph, normalise, op, values
-from onnx2jax.core.hosting import joined
+from onnx2jax.core import Array, Call, Context, Namespace, normalise, op, values
 from onnx2jax.core.labels import NO_TENSORS, Axes
 from onnx2jax.core.registry import INTERNAL
 from onnx2jax.core.tagged import LoopIndex, untagged
-from onnx2jax.core.values import AsIs, NeedsHost, NeedsValue, PreferStatic, Shaped, Static, is_static, traced
-from onnx2jax.core.padded import PaddedTensor
+from onnx2jax.core.values import AsIs, NeedsHost, NeedsValue, PreferStatic, Shaped, Static, is_static
 from onnx2jax.errors import InvalidInput, InvalidModel
-from onnx2jax.ops.control.common import by_itself
-from onnx2jax.ops.control.nest import in_nest
-from onnx2jax.ops.tensor.indexing import checked, gather
-from onnx2jax.ops.tensor.shape import Untagged, pieces
-
+from onnx2jax.ops.tensor.indexing import gather
 from onnx2jax.ops.tensor.sequences import Tensors, concat_from_sequence, sequence_at
 
 _MOST_TRACED_ITEMS = 256  # each is a result of the program
@@ -88,5 +77,3 @@ def join_rows(
     return (
         y if new_axis else y.reshape(*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :])
     )
-
-

@@ -44,15 +44,23 @@ def deepfilternet_encoder():
         return files.extractfile("tmp/export/enc.onnx").read()
 
 
+def piper():
+    return hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+
+
+def phonemes(count):
+    """With no noise, so that both sides give the same sound."""
+    ids = np.random.default_rng(count).integers(3, 130, (1, count))
+    return {"input": ids, "input_lengths": np.array([count]), "scales": np.float32([0, 1, 0])}
+
+
 LATENT = "/Mul_7_output_0"
 
 
 @cached
 def piper_vocoder():
     """Cut out as a file of its own, since the peers need one."""
-    voice = onnx.load(
-        hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    )
+    voice = onnx.load(piper())
     ends = {LATENT: [1, 192, "T"], "/dec/Tanh_output_0": [1, 1, "samples"]}
     voice.graph.ClearField("value_info")
     voice.graph.value_info.extend(

@@ -30,9 +30,9 @@ def download() -> str:
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
-    """The model's inputs. Each new length compiles once, so lengths are rounded up."""
+    """The model's inputs, as long as the longest sentence."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    encoded = tokenizer.encode_batch(sentences, padding=Padding(pad_to_multiple_of=8))
+    encoded = tokenizer.encode_batch(sentences, padding=Padding())
     return {
         "input_ids": np.array([sentence.ids for sentence in encoded]),
         "attention_mask": np.array([sentence.attention_mask for sentence in encoded]),

@@ -92,7 +92,7 @@ def what_follows_padding():
 
 
 def main():
-    pages = {"operators.md": tables, "streaming.md": what_streams, "dynamic-shapes.md": what_follows_padding}
+    pages = {"operators.md": tables, "streaming.md": what_streams, "varying-sizes.md": what_follows_padding}
     for name, blocks in pages.items():
         old = (DOCS / name).read_text(encoding="utf-8")
         new = "\n\n".join([old.partition(START)[0] + START, *blocks(), END + old.partition(END)[2]])

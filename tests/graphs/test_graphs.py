@@ -27,6 +27,9 @@ GRAPHS = {
     "traced_params": 10,
     "bounded_jit": 10,
     "bounded_grad": 6,
+    "buckets": 10,
+    "padded_jit": 10,
+    "padded_grad": 5,
 }
 
 

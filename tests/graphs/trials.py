@@ -1,5 +1,6 @@
 """The ways to call a model. Each takes a case, and raises `WrongAnswer` or says how much it judged."""
 
+import contextlib
 import enum
 import traceback
 import warnings
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import onnx2jax
+from tests.graphs import resizing
 from tests.graphs.oracle import HEADROOM, disagreement, expect, typical_size
 from tests.graphs.slopes import slopes
 
@@ -115,6 +117,53 @@ def bounded_grad(case):
     return _compare_gradients(case, onnx2jax.compile(case.model(), bounds=case.bounds), jax.jit)
 
 
+def buckets(case):
+    """Each length is padded, also one that the graph is tied to: it must then reject the same sizes."""
+    case, lengths = resizing.with_named_sizes(case), resizing.lengths(case)
+    ladders = {resizing.name_of(size): [size + resizing.SPARE_ROOM] for size in lengths}
+    bucketed, exact = (onnx2jax.compile(case.model(), buckets=option) for option in (ladders, False))
+    grown = {size: size + 1 + size % 2 for size in resizing.free_lengths(case)}
+    feeds = [case.feeds[0], resizing.resized(case.feeds[1], grown)]
+    feeds += [resizing.resized(case.feeds[0], {size: size + 1}) for size in lengths if size not in grown][:1]
+    return np.mean([_compare_with_exact(case, feed, bucketed, exact) for feed in feeds])
+
+
+def _compare_with_exact(case, feed, bucketed, exact):
+    try:
+        wanted = exact.run(feed)
+    except onnx2jax.Error as refusal:
+        with contextlib.suppress(type(refusal)):
+            bucketed.run(feed)
+            raise WrongAnswer(f"a bucket hides this: {refusal}") from None
+        return 1
+    outputs = bucketed.run(feed)
+    for name, y in wanted.items():
+        if (type(outputs[name]), outputs[name].dtype) != (type(y), y.dtype):
+            raise WrongAnswer(f"{name} is not of the exact program's type")
+    if not resizing.runs(case, feed):
+        return 1
+    # Each of the two may be off by the oracle's noise.
+    expected = {
+        name: replace(own, value=np.asarray(wanted[name], own.value.dtype), noise=2 * own.noise)
+        for name, own in expect(case, feed).items()
+        if own.has_sure_shape
+    }
+    return _compare(outputs, expected) if expected else 0
+
+
+def _with_padded_inputs(case):
+    named = resizing.with_named_sizes(case)
+    return resizing.WithPaddedInputs(onnx2jax.compile(named.model()), resizing.free_lengths(named))
+
+
+def padded_jit(case):
+    return _compare_calls(case, jax.jit(_with_padded_inputs(case).run))
+
+
+def padded_grad(case):
+    return _compare_gradients(case, _with_padded_inputs(case), jax.jit)
+
+
 def _compare_gradients(case, model, transform=lambda function: function):
     """The gradient of a random sum of the outputs, along a random direction for each input and param.
 
@@ -168,16 +217,18 @@ def _compare_slope(name, gradient, direction, expected_slopes, factors):
         raise WrongAnswer(f"the slope along {name} is {terms.sum():.6g}, not {want:.6g} within {allowed:.1e}")
 
 
-_PLAIN_CALLS = (plain, cuda_lowerings, other_params, bounded)
-_TRANSFORMED = (jit, vmap, grad, traced_params, bounded_jit, bounded_grad)
+_PLAIN_CALLS = (plain, cuda_lowerings, other_params, bounded, buckets)
+_TRANSFORMED = (jit, vmap, grad, traced_params, bounded_jit, bounded_grad, padded_jit, padded_grad)
 TRIALS = {trial.__name__: trial for trial in (*_PLAIN_CALLS, *_TRANSFORMED)}
 
 
 def applies(trial, case):
-    """A trial of bounds needs some, and finite differences need float32."""
+    """A trial of bounds needs some, one of padding a free length, and finite differences need float32."""
     has_half = any(x.dtype == np.float16 for x in case.tensors.values())
-    if trial in (grad, bounded_grad) and has_half:
+    if trial in (grad, bounded_grad, padded_grad) and has_half:
         return False
+    if trial in (buckets, padded_jit, padded_grad):
+        return bool(resizing.free_lengths(resizing.with_named_sizes(case)))
     return bool(case.bounds) or trial not in (bounded, bounded_jit, bounded_grad)
 
 

@@ -20,9 +20,15 @@ POSITIVES = "t = Tanh(x) p = Greater(t, f0) [pick] n = NonZero(p) y = Gather(z, 
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Grows by one for each stage that is traced."""
+    """Grows by one for each stage that is traced to its end, and so compiled."""
     calls, trace = [], Stages._trace
-    monkeypatch.setattr(Stages, "_trace", lambda *args: calls.append(None) or trace(*args))
+
+    def counted(*args):
+        results = trace(*args)
+        calls.append(None)
+        return results
+
+    monkeypatch.setattr(Stages, "_trace", counted)
     return calls
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import onnx2jax
 from tests.ops.drawn import FLOATS, seeded
-from tests.support import assert_close, assert_matches, check, graph, normal, reference
+from tests.support import assert_close, check, graph, normal, reference
 
 
 def epsilon(draw):
@@ -95,9 +95,8 @@ def test_statistics_of_the_batch_never_count_padding():
     body = "kept = Compress<axis=0>(x, keep) " + FROM_THE_BATCH.format("kept")
     proto = graph(body, x="float[5,4]", keep="bool[5]", opset=12, **STATISTICS)
     feeds = {"x": normal(5, 4), "keep": np.arange(5) < 3}
-    model = assert_matches(proto, feeds, bounds={"kept": 5})
-    with pytest.raises(onnx2jax.NotStatic, match="BatchNormalization"):
-        jax.jit(model.run)(feeds)
+    y = jax.jit(onnx2jax.compile(proto, bounds={"kept": 5}))(**feeds)
+    assert_close([y.trim()], reference(proto, feeds))
 
 
 def test_statistics_of_the_batch_do_not_stream():

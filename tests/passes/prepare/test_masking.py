@@ -44,11 +44,11 @@ def test_an_operator_that_needs_the_true_size_still_gets_it():
 
 
 def test_the_count_of_a_traced_mask_is_never_taken_from_stand_ins():
-    body = """m = Greater(x, zero) nz = NonZero(m) i = Transpose(nz) v = GatherND(x, i) n = Shape(v)
-        t = Tile(x, n) k = ReduceSum(t) y = ScatterND(x, first, k)"""
+    body = """m = Greater(x, zero) nz = NonZero(m) i = Transpose(nz) v = GatherND(x, i) n = Size(v)
+        t = HannWindow(n) k = ReduceSum(t) y = ScatterND(x, first, k)"""
     proto, x = graph(body, x="float[4]", zero=np.float32(0), first=np.int64([[0]])), np.float32([1, -2, 3, 4])
     model = assert_matches(proto, {"x": x})
-    with pytest.raises(onnx2jax.NotStatic, match="Tile"):
+    with pytest.raises(onnx2jax.NotStatic, match="HannWindow"):
         jax.jit(model)(x)
 
 

@@ -1,9 +1,13 @@
 """Decides which sizes of a stage's inputs to pad, and to what."""
 
 import bisect
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
+
+import numpy as np
 
 from onnx2jax.core import Spec
 from onnx2jax.errors import InvalidInput, listed
@@ -21,7 +25,15 @@ class Buckets:
     """The `buckets=` of one model, with the ladders that the user gave by input and axis."""
 
     ladders: Mapping[tuple[str, int], Ladder]
-    has_warned: bool = False
+    _warned: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def has_warned(self) -> bool:
+        return self._warned.locked()
+
+    def claim_warning(self) -> bool:
+        """True once, whatever the number of threads."""
+        return self._warned.acquire(blocking=False)
 
     @classmethod
     def of(cls, option: object, specs: Mapping[str, Spec]) -> "Buckets | None":
@@ -45,7 +57,7 @@ class Buckets:
 
 
 def _ladder(name: str, given: object) -> Ladder:
-    sizes = list(given) if hasattr(given, "__iter__") else []
+    sizes = list(given) if np.iterable(given) else []  # type: ignore[call-overload]
     if not sizes or not all(
         isinstance(n, Integral) and not isinstance(n, bool) and 0 < int(n) < 2**30 for n in sizes
     ):
@@ -86,6 +98,11 @@ class Sizing:
     slots: tuple[tuple[int | None, int], ...]
     ranges: tuple[Range, ...]
 
+    @cached_property
+    def largest(self) -> list[int]:
+        """The most that each slot can hold."""
+        return [n if variable is None else self.ranges[variable].high + n for variable, n in self.slots]
+
     def values(self, sizes: Sequence[int]) -> tuple[int, ...] | None:
         """Those of the variables, if these sizes fit."""
         values: dict[int, int] = {}
@@ -93,14 +110,11 @@ class Sizing:
             if size - number != (0 if variable is None else values.setdefault(variable, size - number)):
                 return None
         found = tuple(values[index] for index in range(len(self.ranges)))
-        return (
-            found
-            if all(own.low <= n <= own.high for own, n in zip(self.ranges, found, strict=True))
-            else None
-        )
+        fits = all(own.low <= n <= own.high for own, n in zip(self.ranges, found, strict=True))
+        return found if fits else None
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """The sizes that calls of one form have had, and where padding them has failed."""
 
@@ -118,15 +132,15 @@ class History:
         self.recent = dict.fromkeys([*self.recent, sizes][-_REMEMBERED_CALLS:])
 
     def refusal(self, index: int, size: int) -> str | None:
-        return self.refusals.get((index, self.slots[index].bucket(size)))
+        return self.refusals.get((index, self.slots[index].bucket(size))) if self.refusals else None
 
     def refuse(self, sizing: Sizing, variables: Sequence[int], sizes: Sequence[int], label: str) -> None:
         """From now on these variables get buckets, if any had none, and else exact sizes in these buckets."""
-        without = [variable for variable in variables if sizing.ranges[variable].is_open]
+        unbucketed = [variable for variable in variables if sizing.ranges[variable].is_open]
         for index, (variable, _) in enumerate(sizing.slots):
-            if variable in without:
+            if variable in unbucketed:
                 self.need_room.add(index)
-            elif variable in variables and not without:
+            elif variable in variables and not unbucketed:
                 self.refusals[index, self.slots[index].bucket(sizes[index])] = label
 
     def sizing(self, sizes: Sequence[int]) -> Sizing:

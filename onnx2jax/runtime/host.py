@@ -62,8 +62,8 @@ class _Run:
             arguments = {
                 k: _as_argument(x) for k, x in self.values.items() if k in read and not stays_on_host(x)
             }
-            request = Request(pending, self.known, arguments)
-            computed, progress = self.stages.programs.run(request, self.weights, self.rng)
+            request = Request(self.known, arguments)
+            computed, progress = self.stages.programs(pending).run(request, self.weights, self.rng)
             self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
             self.known = Known(progress.known)  # a copy, since jit's cache keeps `progress`
             if pending := progress.pending:

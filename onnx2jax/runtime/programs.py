@@ -1,16 +1,17 @@
-"""The compiled programs of one graph: which serves a request, and when to make another."""
+"""The compiled programs of one stage: which serves a request, and when to make another."""
 
+import inspect
 import threading
 import warnings
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from onnx2jax.core import Array, Graph
+from onnx2jax.core import Array, Node
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.padded import CannotPad, PaddedTensor
 from onnx2jax.core.values import Key, Weights, is_top_level
@@ -18,212 +19,221 @@ from onnx2jax.errors import Bug, Error, RecompileWarning, plain
 from onnx2jax.runtime.buckets import Buckets, History, Sizing
 from onnx2jax.runtime.known import Known
 from onnx2jax.runtime.progress import Progress
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.request import Form, Formulas, Request
 
-KEPT_PROGRAMS = 128
-PATIENCE = 8  # programs for single sizes, before the warning
+KEPT_PROGRAMS = 128  # exact ones for each stage, and as many for buckets
+PATIENCE = 8  # sizes or values that each took a program of their own, before the warning
 _MOST_VARIANTS = 4  # programs for one bucket, which differ in what they assume
 
 T = TypeVar("T")
-Results = tuple[dict[str, Any], Progress]
-Trace = Callable[..., tuple[dict[str, Any], Array | None, Progress]]
+Results: TypeAlias = tuple[dict[str, Any], Progress]
+Traced: TypeAlias = tuple[dict[str, Any], Array | None, Progress]
+"""A stage's results, and between them the flags of its checks."""
 
 
-@dataclass(eq=False)
-class _Program:
-    """Each has a `jax.jit` of its own, so that its memory goes with it."""
+class _Cache(Generic[T]):
+    """Keeps what was used last. Several threads may share it."""
 
-    run: Trace
-    sizing: Sizing | None = None
-    assumed: Progress | None = None
+    def __init__(self) -> None:
+        self._items: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if (found := self._items.get(key)) is not None:
+                self._items.move_to_end(key)
+            return found
+
+    def add(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            value = self._items.setdefault(key, value)
+            if len(self._items) > KEPT_PROGRAMS:
+                self._items.popitem(last=False)
+            return value
+
+    def newest_first(self) -> list[T]:
+        with self._lock:
+            return list(reversed(self._items.values()))
 
 
-@dataclass
-class _Family:
-    """The requests of one form."""
+@dataclass(frozen=True, eq=False)
+class _Bucketed:
+    """It serves the requests of its history's form that fit `sizing`, and to which `progress` agrees."""
 
+    run: Callable[..., Traced]
     history: History
-    keys: list[Hashable] = field(default_factory=list)
+    sizing: Sizing
+    progress: Progress
+
+
+class _Cause(NamedTuple):
+    """Why a request took a program of its own. `sample` is the part of it that is to blame."""
+
+    reason: str
+    sample: Hashable
 
 
 class Programs:
-    """A bounded cache, which several threads may share."""
+    """Each program has a `jax.jit` of its own, so that its memory goes when it leaves the cache."""
 
-    def __init__(self, graph: Graph, trace: Trace, buckets: Buckets | None) -> None:
-        self._graph, self._trace, self._buckets = graph, trace, buckets
-        self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
-        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
-        self._last_forms: dict[object, dict[str, Hashable]] = {}
-        self._recompiles: Counter[object] = Counter()
-        self._lock = threading.Lock()
+    def __init__(self, nodes: Sequence[Node], trace: Callable[..., Traced], buckets: Buckets | None) -> None:
+        self._nodes, self._trace, self._buckets = nodes, trace, buckets
+        self._exact = _Cache[Callable[..., Traced]]()
+        self._bucketed = _Cache[_Bucketed]()
+        self._histories = _Cache[History]()
+        self._last_form: Form = {}
+        self._blamed: set[Hashable] = set()
         self._compiling = threading.RLock()  # so that threads wait for one program, and do not each make it
 
     def run(self, request: Request, weights: Weights, rng: Key | None) -> Results:
-        key, cause = request.key, None
-        program = self._get(self._programs, key)
-        if program is None and self._buckets is not None and _is_plain(request, weights):
-            outcome = self._bucketed(self._buckets, request, weights, rng)
-            if not isinstance(outcome, str | None):
-                return outcome
-            cause = outcome
-        if program is None:
-            with self._compiling:
-                if (program := self._get(self._programs, key)) is None:
-                    program = self._new(request, None)
-                    results = _run_exact(program, request, weights, rng)
-                    self._put(self._programs, key, program)
-                    self._count(request, cause)
-                    return results
-        return _run_exact(program, request, weights, rng)
-
-    def _get(self, table: OrderedDict[Hashable, T], key: Hashable) -> T | None:
-        with self._lock:
-            if (found := table.get(key)) is not None:
-                table.move_to_end(key)
-            return found
-
-    def _put(self, table: OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
-        with self._lock:
-            value = table.setdefault(key, value)
-            if len(table) > KEPT_PROGRAMS:
-                table.popitem(last=False)
-            return value
-
-    def _new(self, request: Request, sizing: Sizing | None) -> _Program:
-        formulas = None if sizing is None else request.formulas(sizing)
-        static = request.pending, Known(request.known), request.twins, formulas
-        trace = self._trace
-
-        def stage(*traced: object) -> object:
-            return trace(*static, *traced)
-
-        return _Program(jax.jit(stage), sizing)
-
-    def _bucketed(
-        self, buckets: Buckets, request: Request, weights: Weights, rng: Key | None
-    ) -> Results | str | None:
-        """The results; or, if it takes an exact program, why that is more than a first call needs."""
-        key = request.pending, tuple(request.form.items())
-        family, cause = self._get(self._families, key), None
-        if family is None:
-            cause = self._change_of_form(request)
-            family = self._put(self._families, key, _Family(History(request.slots(buckets), request.sizes)))
-        with self._lock:
-            family.history.observe(request.sizes)
+        if (program := self._exact.get(request.key)) is not None:
+            return _checked(*program(request.arguments, None, weights, rng))
+        if self._buckets is None or not _host_can_pad(request, weights):
+            return self._run_exact(request, weights, rng)
+        history, cause = self._history(self._buckets, request)
         try:
-            if (program := self._find(family, request)) is not None:
-                return _run_padded(program, request, weights, rng)
-            with self._compiling:
-                return self._compile(family, request, weights, rng, cause)
+            results = self._run_bucketed(history, request, weights, rng)
         except (Error, Bug, CannotPad, jax.errors.JaxRuntimeError) as error:
             # The exact program says what is wrong with the input, if anything is.
-            return f"its padded form failed ({plain(str(error))})"
+            results, cause = None, _Cause(f"its padded form failed ({plain(str(error))})", request.key)
+        results = results or self._run_exact(request, weights, rng)
+        self._count(request, _refusal(history, request.sizes) or cause)
+        return results
 
-    def _find(self, family: _Family, request: Request) -> _Program | None:
-        for key in family.keys[::-1]:
-            program = self._programs.get(key)
-            if program is not None and program.sizing is not None and program.assumed is not None:
-                values = program.sizing.values(request.sizes)
-                if values is not None and program.assumed.objection(values) is None:
-                    return self._get(self._programs, key) or program
-        return None
+    def _jitted(self, request: Request, formulas: Formulas | None = None) -> Callable[..., Traced]:
+        trace, static = self._trace, (Known(request.known), request.twins, formulas)
 
-    def _compile(
-        self, family: _Family, request: Request, weights: Weights, rng: Key | None, cause: str | None
-    ) -> Results | str | None:
-        history, sizes = family.history, request.sizes
-        while (program := self._find(family, request)) is None:
-            with self._lock:
-                sizing = history.sizing(sizes)
-                family.keys = [key for key in family.keys if key in self._programs]
-                variants = [
-                    own for own in map(self._programs.get, family.keys) if own and own.sizing == sizing
-                ]
-            refusals = filter(None, map(history.refusal, range(len(sizes)), sizes))
-            cause = next((f"padding cannot pass {label}" for label in refusals), cause)
-            if not sizing.ranges:
-                return cause
-            try:
-                if len(variants) >= _MOST_VARIANTS:
-                    raise _too_particular(variants[-1], sizes)
-                program = self._new(request, sizing)
-                results = _run_padded(program, request, weights, rng)
-            except CannotPad as refusal:
-                at_fault = [variable.index for variable in refusal.variables] or range(len(sizing.ranges))
-                history.refuse(sizing, at_fault, sizes, refusal.label or "a node")
-                continue
-            finally:
-                if program is not None and program.assumed is not None:
-                    self._put(self._programs, program, program)
-                    family.keys.append(program)
-            self._count(request, cause)
-            return results
-        return _run_padded(program, request, weights, rng)
+        def stage(*traced: object) -> Traced:
+            return trace(*static, *traced)
 
-    def _change_of_form(self, request: Request) -> str | None:
-        before, self._last_forms[request.pending] = self._last_forms.get(request.pending), request.form
-        changed = [name for name, own in request.form.items() if before and before.get(name, own) != own]
-        for node in request.pending or self._graph.nodes:
+        return jax.jit(stage)
+
+    def _run_exact(self, request: Request, weights: Weights, rng: Key | None) -> Results:
+        with self._compiling:
+            program = self._exact.get(request.key) or self._jitted(request)
+            traced = program(request.arguments, None, weights, rng)
+            self._exact.add(request.key, program)
+        return _checked(*traced)
+
+    def _history(self, buckets: Buckets, request: Request) -> tuple[History, _Cause | None]:
+        """That of the request's form, and, if the form is new, what has changed."""
+        key, cause = frozenset(request.form.items()), None
+        if (history := self._histories.get(key)) is None:
+            history = self._histories.add(key, History(request.slots(buckets), request.sizes))
+            cause, self._last_form = self._change_of_form(request), request.form
+        history.observe(request.sizes)
+        return history, cause
+
+    def _change_of_form(self, request: Request) -> _Cause | None:
+        changed = {name for name, own in request.form.items() if self._last_form.get(name, own) != own}
+        for node in self._nodes:
             for name in filter(changed.__contains__, node.reads):
-                what = "value" if name in request.known else "form"
-                return f"{node.label} needs a program for each new {what} of {name!r}"
+                what = "value" if name in request.known else "shape"
+                reason = f"{node.label} needs a program for each new {what} of {name!r}"
+                return _Cause(reason, (name, request.form[name]))
         return None
 
-    def _count(self, request: Request, cause: str | None) -> None:
+    def _run_bucketed(
+        self, history: History, request: Request, weights: Weights, rng: Key | None
+    ) -> Results | None:
+        """None if no size is to be padded."""
+        if (found := self._find(history, request.sizes)) is None:
+            with self._compiling:
+                if (found := self._find(history, request.sizes)) is None:
+                    return self._compile_bucketed(history, request, weights, rng)
+        program, values = found
+        arguments = request.padded_arguments(program.sizing)
+        computed, flags, progress = program.run(arguments, np.array(values, np.int32), weights, rng)
+        # For other types or settings `jax.jit` traces again, and may assume otherwise.
+        if progress is not program.progress and (objection := progress.objection(values)) is not None:
+            raise objection
+        return _at_true_sizes(values, *_checked(computed, flags, progress))
+
+    def _find(self, history: History, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
+        """A program that serves these sizes, and the values of its variables."""
+        for program in self._bucketed.newest_first():
+            values = program.sizing.values(sizes) if program.history is history else None
+            if values is not None and program.progress.objection(values) is None:
+                self._bucketed.get(program)  # marks it as used
+                return program, values
+        return None
+
+    def _compile_bucketed(
+        self, history: History, request: Request, weights: Weights, rng: Key | None
+    ) -> Results | None:
+        """Pads fewer sizes after each refusal, until a program comes of it or none is left."""
+        while (sizing := history.sizing(request.sizes)).ranges:
+            formulas = request.formulas(sizing)
+            run, values = self._jitted(request, formulas), formulas.example
+            try:
+                self._limit_variants(history, sizing, values)
+                traced = run(request.padded_arguments(sizing), np.array(values, np.int32), weights, rng)
+            except CannotPad as refusal:
+                at_fault = [variable.index for variable in refusal.variables] or range(len(values))
+                history.refuse(sizing, at_fault, request.sizes, refusal.label or "a node")
+                continue
+            program = _Bucketed(run, history, sizing, traced[-1])
+            self._bucketed.add(program, program)
+            return _at_true_sizes(values, *_checked(*traced))
+        return None
+
+    def _limit_variants(self, history: History, sizing: Sizing, values: Sequence[int]) -> None:
+        """Programs that assume so much that each serves few sizes are no better than exact ones."""
+        variants = [x for x in self._bucketed.newest_first() if x.history is history and x.sizing == sizing]
+        if len(variants) >= _MOST_VARIANTS:
+            raise variants[0].progress.objection(values) or CannotPad([])
+
+    def _count(self, request: Request, cause: _Cause | None) -> None:
         if cause is None or self._buckets is None or self._buckets.has_warned:
             return
-        self._recompiles[request.pending] += 1
-        if self._recompiles[request.pending] >= PATIENCE:
-            self._buckets.has_warned = True
+        self._blamed.add(cause.sample)
+        if len(self._blamed) >= PATIENCE and self._buckets.claim_warning():
             warnings.warn(
-                f"this model keeps compiling, because {cause}. Give it only a few different sizes, or "
+                f"this model keeps compiling, because {cause.reason}. Give it only a few different ones, or "
                 "leave that node out with compile(..., inputs=) or outputs=. If it is an operator of yours "
                 "that works item by item, register it with elementwise=True. With buckets=False there is "
                 "no warning.",
                 RecompileWarning,
-                stacklevel=2,
+                stacklevel=_depth_of_caller(),
             )
 
 
-def _is_plain(request: Request, weights: Weights) -> bool:
-    """Whether the host can pad and trim: under no transformation, and with nothing split across devices."""
-    if not is_top_level() or not jax.sharding.get_abstract_mesh().empty:
+def _refusal(history: History, sizes: Sequence[int]) -> _Cause | None:
+    labels = {place: label for place in enumerate(sizes) if (label := history.refusal(*place))}
+    if not labels:
+        return None
+    return _Cause(f"its sizes vary and padding cannot pass {next(iter(labels.values()))}", tuple(labels))
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    frame, depth = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("onnx2jax."):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def _host_can_pad(request: Request, weights: Weights) -> bool:
+    """Whether the call is jitted, under no transformation, and has nothing split across devices."""
+    if not is_top_level() or jax.config.jax_disable_jit or not jax.sharding.get_abstract_mesh().empty:
         return False
     arrays = [*request.tensors.values(), *jax.tree.leaves(next(iter(weights.values()), None))]
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)
 
 
-def _run_exact(program: _Program, request: Request, weights: Weights, rng: Key | None) -> Results:
-    computed, flags, progress = program.run(request.arguments, None, weights, rng)
+def _checked(computed: dict[str, Any], flags: Array | None, progress: Progress) -> Results:
     if flags is not None:
         enforce(flags, progress.messages)
     return computed, progress
 
 
-def _run_padded(program: _Program, request: Request, weights: Weights, rng: Key | None) -> Results:
-    assert program.sizing is not None
-    values = program.sizing.values(request.sizes)
-    assert values is not None
-    computed, flags, progress = program.run(
-        request.padded(program.sizing), np.array(values, np.int32), weights, rng
-    )
-    # For other types or settings `jax.jit` traces again, and may assume otherwise.
-    if progress is not program.assumed:
-        program.assumed = progress
-        if (objection := progress.objection(values)) is not None:
-            raise objection
-    if flags is not None:
-        enforce(flags, progress.messages)
+def _at_true_sizes(values: Sequence[int], computed: dict[str, Any], progress: Progress) -> Results:
+    """A bucketed program's results as an exact one gives them."""
+
+    def trimmed(x: object) -> object:
+        if isinstance(x, tuple):
+            return tuple(map(trimmed, x))
+        return x.at(values) if isinstance(x, PaddedTensor) else x
+
     known = Known(progress.known | {name: x.at(values) for name, x in progress.measured.items()})
-    return {name: _trimmed(x, values) for name, x in computed.items()}, replace(progress, known=known)
-
-
-def _trimmed(value: object, values: tuple[int, ...]) -> object:
-    if isinstance(value, tuple):
-        return tuple(_trimmed(x, values) for x in value)
-    return value.at(values) if isinstance(value, PaddedTensor) else value
-
-
-def _too_particular(program: _Program, sizes: tuple[int, ...]) -> Exception:
-    assert program.sizing is not None and program.assumed is not None
-    return program.assumed.objection(program.sizing.values(sizes) or ()) or CannotPad([])
+    return {name: trimmed(x) for name, x in computed.items()}, replace(progress, known=known)

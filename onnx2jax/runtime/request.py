@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from onnx2jax.core import Array, Node
+from onnx2jax.core import Array
 from onnx2jax.core.padded import Measured, PaddedTensor, sized
 from onnx2jax.core.placement import aligned_empty, placement_of, to_device
 from onnx2jax.core.sizes import Assumptions, Variable, varies
@@ -17,93 +18,85 @@ from onnx2jax.runtime.known import Known
 
 _MOST_KNOWN_SIZES = 16  # a larger tensor is no shape, and no list of pads
 
-Twins = tuple[tuple[tuple[str, int], tuple[str, int]], ...]
-"""Padded axes, by argument and axis, each with an earlier one that has the very same true size."""
+Axis: TypeAlias = tuple[str, int]
+"""An argument's name, and one of its axes."""
+
+Twins: TypeAlias = tuple[tuple[Axis, Axis], ...]
+"""Axes of `Padded` arguments, each with an earlier one that has the very same true size."""
+
+Form: TypeAlias = dict[str, Hashable]
+"""By name, all that a program depends on but the sizes that a bucket can make vary."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """`pending` is None for all nodes. A stage is traced with the content of what is `known`."""
+    """A stage is traced with the content of what is `known`, and with the shapes of its `arguments`."""
 
-    pending: tuple[Node, ...] | None
     known: Known
     arguments: Mapping[str, Any]
 
     @property
     def key(self) -> Hashable:
         """Equal for the requests that one exact program serves. `jax.jit` tells types and devices apart."""
-        shapes = tuple(
-            (name, getattr(x, "shape", None) if isinstance(x, Array) else _shapes(x))
-            for name, x in self.arguments.items()
-        )
-        return self.pending, self.known, shapes, self.twins
+        shapes = [x.shape if hasattr(x, "itemsize") else _shapes(x) for x in self.arguments.values()]
+        return self.known, *self.arguments, *shapes, self.twins
 
-    @cached_property
+    @property
     def twins(self) -> Twins:
-        first: dict[tuple[int, int], tuple[str, int]] = {}
-        found = []
-        for name, x in self.arguments.items():
-            for axis, size in enumerate(x.true_shape if isinstance(x, PaddedTensor) else ()):
-                place = name, axis
-                if (
-                    hasattr(size, "dtype")
-                    and (twin := first.setdefault((id(size), x.array.shape[axis]), place)) != place
-                ):
-                    found.append((place, twin))
-        return tuple(found)
+        # The list keeps the sizes alive, so that no two have one id by chance.
+        traced = [
+            ((name, axis), size, x.array.shape[axis])
+            for name, x in self.arguments.items()
+            if isinstance(x, PaddedTensor)
+            for axis, size in enumerate(x.true_shape)
+            if hasattr(size, "dtype")
+        ]
+        first: dict[tuple[int, int], Axis] = {}
+        pairs = [(axis, first.setdefault((id(size), room), axis)) for axis, size, room in traced]
+        return tuple((axis, twin) for axis, twin in pairs if twin != axis)
 
     @cached_property
     def tensors(self) -> dict[str, Array]:
-        return {
-            name: x for name, x in self.arguments.items() if isinstance(x, Array) and name not in self.known
-        }
+        """The arguments that can be padded."""
+        names = sorted(self.arguments.keys() - self.known.keys())
+        return {name: x for name in names if isinstance(x := self.arguments[name], Array)}
 
     @cached_property
     def counts(self) -> dict[str, np.ndarray]:
         """The known values that may be sizes."""
-        return {name: x for name, x in self.known.items() if name not in self.arguments and _may_be_sizes(x)}
+        names = sorted(self.known.keys() - self.arguments.keys())
+        return {name: x for name in names if _may_be_sizes(x := self.known[name])}
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """A number for each slot."""
+        """The number in each slot: the lengths of the `tensors`, then the items of the `counts`."""
         lengths = (size for x in self.tensors.values() for size in x.shape)
         return (*lengths, *(int(item) for x in self.counts.values() for item in x.flat))
 
     def slots(self, buckets: Buckets) -> list[Slot]:
-        axes = [
-            Slot(True, buckets.ladders.get((name, i)))
-            for name, x in self.tensors.items()
-            for i in range(x.ndim)
-        ]
-        return axes + [Slot(False)] * (len(self.sizes) - len(axes))
+        axes = [(name, axis) for name, x in self.tensors.items() for axis in range(x.ndim)]
+        slots = [Slot(is_axis=True, ladder=buckets.ladders.get(axis)) for axis in axes]
+        return slots + [Slot(is_axis=False)] * (len(self.sizes) - len(axes))
 
     @cached_property
-    def form(self) -> dict[str, Hashable]:
-        """By name, all that a program depends on but the numbers in the slots."""
-        form: dict[str, Hashable] = {
-            name: _shapes(x) for name, x in self.arguments.items() if name not in self.tensors
+    def form(self) -> Form:
+        form: Form = {
+            name: x.ndim if name in self.tensors else (_shapes(x), self.twins)
+            for name, x in self.arguments.items()
         }
-        form |= {name: x.ndim for name, x in self.tensors.items()}
-        form |= {name: (x.dtype, x.shape) for name, x in self.counts.items()}
-        return form | {
-            name: (form.get(name), Known({name: x}))
-            for name, x in self.known.items()
-            if name not in self.counts
-        }
+        for name, x in self.known.items():
+            form[name] = (x.dtype, x.shape) if name in self.counts else (form.get(name), Known({name: x}))
+        return form
 
-    def padded(self, sizing: Sizing) -> dict[str, Any]:
-        """The arguments, padded on the host, as `jnp.pad` would compile for each size."""
-        rooms = (n if variable is None else sizing.ranges[variable].high + n for variable, n in sizing.slots)
-        return {
-            **self.arguments,
-            **{name: _padded(x, [next(rooms) for _ in x.shape]) for name, x in self.tensors.items()},
-        }
+    def padded_arguments(self, sizing: Sizing) -> dict[str, Any]:
+        lengths = iter(sizing.largest)
+        padded = {name: _padded(x, tuple(islice(lengths, x.ndim))) for name, x in self.tensors.items()}
+        return {**self.arguments, **padded}
 
     def formulas(self, sizing: Sizing) -> "Formulas":
         values = sizing.values(self.sizes)
         assert values is not None
-        ranks = tuple((name, x.ndim) for name, x in self.tensors.items())
-        return Formulas(sizing, values, ranks, tuple(self.counts))
+        return Formulas(sizing, values, tuple(self.tensors), tuple(self.counts))
 
 
 def _shapes(value: object) -> Hashable:
@@ -114,13 +107,17 @@ def _shapes(value: object) -> Hashable:
 def _may_be_sizes(x: np.ndarray) -> bool:
     if x.size > _MOST_KNOWN_SIZES or x.dtype not in (np.int32, np.int64, np.float32):
         return False
-    return x.dtype.kind == "i" or bool(np.all((np.abs(x) <= LARGEST_OPEN) & (x == np.floor(x))))
+    if x.dtype.kind == "i":
+        return True
+    is_whole = (x == np.floor(x)) & (np.signbit(x) == (x < 0))  # -0.0 would come back as 0.0
+    return bool(np.all(is_whole & (np.abs(x) <= LARGEST_OPEN)))
 
 
-def _padded(x: Array, rooms: Sequence[int]) -> Array:
-    if x.shape == tuple(rooms):
+def _padded(x: Array, shape: tuple[int, ...]) -> Array:
+    """On the host, as `jnp.pad` would compile for each size."""
+    if x.shape == shape:
         return x
-    padded = aligned_empty(tuple(rooms), x.dtype)
+    padded = aligned_empty(shape, x.dtype)
     padded.fill(0)
     padded[tuple(map(slice, x.shape))] = x
     place = placement_of([x])
@@ -133,7 +130,7 @@ class Formulas:
 
     sizing: Sizing
     example: tuple[int, ...]
-    ranks: tuple[tuple[str, int], ...]
+    tensors: tuple[str, ...]
     counts: tuple[str, ...]
 
     def variables(self, values: Array) -> list[Variable]:
@@ -149,9 +146,9 @@ class Formulas:
         """The arguments and the known values, with formulas in place of the numbers that vary."""
         sizes = (n if index is None else variables[index].size + n for index, n in self.sizing.slots)
         arguments, known = dict(arguments), dict(known)
-        for name, rank in self.ranks:
-            arguments[name] = sized(arguments[name], [next(sizes) for _ in range(rank)])
+        for name in self.tensors:
+            arguments[name] = sized(arguments[name], list(islice(sizes, arguments[name].ndim)))
         for name in self.counts:
-            x, items = known[name], [next(sizes) for _ in known[name].flat]
+            x, items = known[name], list(islice(sizes, known[name].size))
             known[name] = Measured(np.array(items, object).reshape(x.shape), x.dtype) if varies(*items) else x
         return arguments, known

@@ -9,6 +9,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.buckets import Buckets
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known, hosted_values
-from onnx2jax.runtime.programs import Programs
+from onnx2jax.runtime.programs import Programs, Traced
 from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.request import Formulas, Twins
 
@@ -37,11 +38,18 @@ class Stages:
     ) -> None:
         self.graph, self.constants, self.settings, self._buckets = graph, constants, settings, buckets
         self.static = find_static(graph, constants)
-        self.programs = Programs(graph, self._trace, buckets)
+        self._programs: dict[tuple[Node, ...] | None, Programs] = {}
         self._parts: dict[Hashable, Stages] = {}
 
     def hosted(self, inputs: Mapping[str, object]) -> Known:
         return hosted_values(self.static, self.constants, self.settings, inputs)
+
+    def programs(self, pending: tuple[Node, ...] | None) -> Programs:
+        """Those of the stage that starts with these nodes left to run. None stands for all nodes."""
+        if (found := self._programs.get(pending)) is not None:
+            return found
+        nodes = self.graph.nodes if pending is None else pending
+        return self._programs.setdefault(pending, Programs(nodes, partial(self._trace, nodes), self._buckets))
 
     def part(self, key: Hashable, make: Callable[[], Graph]) -> "Stages":
         """The stages of a subgraph, of the nodes behind one value, or of another form of the graph."""
@@ -51,7 +59,7 @@ class Stages:
 
     def _trace(
         self,
-        pending: tuple[Node, ...] | None,
+        nodes: Sequence[Node],
         static: Known,
         twins: Twins,
         formulas: Formulas | None,
@@ -59,8 +67,8 @@ class Stages:
         sizes: Array,
         weights: Weights,
         rng: Key | None,
-    ) -> tuple[dict[str, Value], Array | None, Progress]:
-        """Traces each pending node that it can; None stands for all nodes. Gives its flags too."""
+    ) -> Traced:
+        """Traces each of the nodes that it can."""
         arguments, known, variables = _with_shared_sizes(arguments, twins), dict[str, Any](static), []
         if formulas is not None:
             variables = formulas.variables(sizes)
@@ -70,7 +78,7 @@ class Stages:
         interpreter = Interpreter(self.settings, self.static.required, rng, checks=stage.checks)
         try:
             with onnx_semantics(self.settings):
-                for node in self.graph.nodes if pending is None else pending:
+                for node in nodes:
                     stage.add(interpreter, node, values)
                 return stage.finish(self.graph.outputs)
         finally:
@@ -117,7 +125,7 @@ class _Stage:
             new = itertools.islice(assumptions.settled.items(), len(self.assumed), None)
             self.assumed += [(condition, truth, node.label) for condition, truth in new]
 
-    def finish(self, outputs: Sequence[str]) -> tuple[dict[str, Value], Array | None, Progress]:
+    def finish(self, outputs: Sequence[str]) -> Traced:
         read = dict.fromkeys(name for node in self.left for name in node.reads)
         live = read | dict.fromkeys(outputs)
         results = {name: self.fresh[name] for name in live if name in self.fresh}

@@ -14,7 +14,7 @@ from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.core.padded import PaddedTensor
-from onnx2jax.core.placement import private_copy
+from onnx2jax.core.placement import placement_of, private_copy, to_device
 from onnx2jax.core.values import (
     TEXT,
     Key,
@@ -186,7 +186,15 @@ def _cast(name: str, spec: Spec, value: Array, literal: bool) -> Array:
         return value.astype(spec.dtype)
     if value.dtype == np.uint32 and spec.dtype == np.int64 and not is_tracer(value):
         return np.asarray(value, spec.dtype)
-    return value.astype(jax.dtypes.canonicalize_dtype(spec.dtype))
+    dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
+    if value.dtype != dtype and _is_in_host_memory(value):
+        return to_device(np.asarray(value).astype(dtype), placement_of([value]))
+    return value.astype(dtype)
+
+
+def _is_in_host_memory(value: jax.Array) -> bool:
+    """NumPy then reads it for nothing, where JAX would compile for each size."""
+    return not is_tracer(value) and [device.platform for device in value.devices()] == ["cpu"]
 
 
 def _fits(value: Array, dtype: np.dtype) -> bool:
@@ -196,6 +204,8 @@ def _fits(value: Array, dtype: np.dtype) -> bool:
     have, want = jnp.iinfo(value.dtype), jnp.iinfo(dtype)
     if want.min <= have.min and have.max <= want.max:
         return True
+    if isinstance(value, jax.Array) and _is_in_host_memory(value):
+        value = np.asarray(value)
     with jax.core.eval_context():
         return want.min <= int(value.min()) and int(value.max()) <= want.max
 

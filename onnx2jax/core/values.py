@@ -233,6 +233,8 @@ def traced(value: Any) -> Any:
         raise NeedsHost("it works on text")
     if value.dtype == object:
         return jnp.stack([jnp.asarray(size, int) for size in value.flat]).reshape(value.shape)
+    if is_top_level():  # `jnp.asarray` would compile for each shape
+        return jax.device_put(narrowed(value))
     if value.size > 1 and 0 in value.strides:  # a broadcast, which should not grow the program
         seed = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
         return jnp.broadcast_to(narrowed(seed), value.shape)

@@ -1,7 +1,8 @@
 """Conditions that only a running program can test."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -34,6 +35,16 @@ class Checks:
     def are_at_hand(self) -> bool:
         """False in a traced loop or branch, which no value can leave on the side."""
         return bool(get_opaque_trace_state() == self.trace)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Array]]:
+        """Collects the flags of a traced loop or branch, which must hand them out with its results."""
+        outer = self.messages, self.flags, self.trace
+        self.messages, self.flags, self.trace = [], [], get_opaque_trace_state()
+        try:
+            yield self.flags
+        finally:
+            self.messages, self.flags, self.trace = outer
 
 
 def enforce(flags: Array, messages: Sequence[str]) -> None:

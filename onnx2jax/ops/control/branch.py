@@ -5,6 +5,7 @@ from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.values import NeedsHost, NeedsValue, PreferStatic, is_static, static
 from onnx2jax.errors import Error
+from onnx2jax.ops.control import common
 from onnx2jax.ops.control.common import InvalidControlFlow, Irregular, carriable, layout_of, single_boolean
 
 
@@ -23,17 +24,18 @@ def if_(
     if is_static(condition) or ctx.on_host:
         return then_branch() if static(condition, "a branch needs the host").item() else else_branch()
 
-    layouts = []
+    layouts, verdict = [], common.first_verdict(ctx)
 
-    def traced_branch(branch: Subgraph, live: Array) -> list[Value]:
-        results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(branch(live=live))]
+    def traced_branch(branch: Subgraph, live: Array) -> tuple[list[Value], Array | None]:
+        outputs, passed = common.with_verdict(ctx, verdict, lambda: branch(live=live))
+        results = [_result(y) if ctx.wants(index) else None for index, y in enumerate(outputs)]
         layouts.append(layout_of(results))
         if layouts[0] != layouts[-1]:
             raise Irregular
-        return results
+        return results, passed
 
     try:
-        return flow.cond(
+        results, verdict = flow.cond(
             chosen, lambda: traced_branch(then_branch, chosen), lambda: traced_branch(else_branch, ~chosen)
         )
     except Irregular:
@@ -44,6 +46,8 @@ def if_(
         raise
     except Error as error:
         raise NeedsValue(condition, f"one of its branches does not fit these inputs ({error})") from None
+    common.require_verdict(ctx, verdict)
+    return results
 
 
 def _result(value: Value) -> Value:

@@ -1,7 +1,8 @@
 """What the control-flow operators share."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from onnx2jax.errors import Error, InvalidModel, NotStatic
 Declared: TypeAlias = Sequence[tuple[np.dtype | None, Sequence[int | str | None] | None]]
 """The type and sizes that a body declares for each of its outputs, as far as it does."""
 
+T = TypeVar("T")
 
 Shapes: TypeAlias = list[tuple[Dim, ...] | None]
 """For each tensor among some values, its true sizes if it is padded."""
@@ -74,15 +76,34 @@ def carriable(values: Sequence[Value]) -> list[Any]:
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, x.dtype), arrays)  # none is weakly typed
 
 
+def first_verdict(ctx: Context) -> Array | None:
+    """Whether all checks have passed, for a bucketed program to carry through a loop or out of a branch.
+
+    It must test there what an exact program would test while it is traced. Other programs carry None.
+    """
+    return jnp.asarray(True) if ctx.checks and ctx.is_bucketed and ctx.checks.are_at_hand else None
+
+
+def with_verdict(ctx: Context, verdict: Array | None, run: Callable[[], T]) -> tuple[T, Array | None]:
+    if verdict is None or ctx.checks is None:
+        return run(), None
+    with ctx.checks.apart() as flags:
+        return run(), functools.reduce(jnp.logical_and, flags, verdict)
+
+
+def require_verdict(ctx: Context, verdict: Any) -> None:
+    if verdict is not None:
+        ctx.require(verdict, "a check inside it failed")
+
+
 def next_state(ctx: Context, results: Sequence[Value], old: Sequence[Value], shapes: Shapes) -> list[Value]:
     """`carriable`, for a loop's state, which must keep its layout and its true sizes."""
     if any(isinstance(x, Wide) and x.is_sum for x in map(with_padding, results)):
         warn_narrowed("an int64 sum over the trips of a loop")
     arrays, new_shapes = without_sizes(results)
     if len(new_shapes) == len(shapes):
-        new_shapes = [
-            old if _stays(ctx, old, new) else new for old, new in zip(shapes, new_shapes, strict=True)
-        ]
+        pairs = zip(shapes, new_shapes, strict=True)
+        new_shapes = [before if _stays(ctx, before, after) else after for before, after in pairs]
     if layout_of(new := carriable(arrays)) != layout_of(old) or new_shapes != shapes:
         before, after = (", ".join(map(describe, values)) for values in (with_sizes(old, shapes), results))
         raise Irregular(f"from ({before}) to ({after})")

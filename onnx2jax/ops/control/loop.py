@@ -152,7 +152,7 @@ class _Loop:
 
     def traced(self) -> list[Value]:
         state, shapes = common.without_sizes(self.state)
-        count, state = self.true_count, carriable(state)
+        count, state = self.true_count, [*carriable(state), common.first_verdict(self.ctx)]
         step, always_true, rows, row_shapes = self._trace_body(state, shapes)
         if always_true and count is not None and is_static(self.condition):
             if isinstance(count, Size):
@@ -162,7 +162,7 @@ class _Loop:
             else:
                 indices = jnp.arange(count, dtype=int64())
                 state, rows = flow.scan(lambda old, index: step(index, _TRUE, old)[1:], state, indices)
-            return [*common.with_sizes(state, shapes), *common.stacked_with_sizes(rows, count, row_shapes)]
+            return [*self._last_state(state, shapes), *common.stacked_with_sizes(rows, count, row_shapes)]
         capacity, width = self.capacity, sum(row.size for row in jax.tree.leaves(rows))
         if jax.tree.leaves(rows) and self.ctx.bound is None:
             if self.trips is not None and count is None:
@@ -176,7 +176,12 @@ class _Loop:
             message = f"it runs more than the {capacity} trips of its bound; raise it in bounds="
             self.ctx.require(~more | (done >= limit), message)
         outputs = common.stacked_with_sizes(buffers, capacity or 0, row_shapes)
-        return [*common.with_sizes(state, shapes), *self._first_rows(outputs, done, capacity or 0)]
+        return [*self._last_state(state, shapes), *self._first_rows(outputs, done, capacity or 0)]
+
+    def _last_state(self, carried: list[Value], shapes: Shapes) -> list[Value]:
+        *state, verdict = carried
+        common.require_verdict(self.ctx, verdict)
+        return common.with_sizes(state, shapes)
 
     def _first_rows(self, outputs: Sequence[Any], done: Array, capacity: int) -> Iterator[Value]:
         for y in outputs:
@@ -194,7 +199,7 @@ class _Loop:
         """The body as one jaxpr, whether its condition is provably true, and its rows' types and sizes."""
         always_true, row_shapes, newest = False, list[Any](), next_serial()
 
-        def step(index: Array, live: Array, old: list[Value]) -> tuple[Array, list[Value], list[Value]]:
+        def trip(index: Array, live: Array, old: list[Value]) -> tuple[Array, list[Value], list[Value]]:
             nonlocal always_true, row_shapes
             self.history.count_trace()
             inputs = self._counter(index), _TRUE.reshape(self.condition.shape)
@@ -206,6 +211,13 @@ class _Loop:
             if any(isinstance(row, tuple) for row in rows):
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")
             return traced(more), new, rows
+
+        def step(index: Array, live: Array, carried: list[Any]) -> tuple[Array, list[Value], list[Value]]:
+            *old, verdict = carried
+            (more, new, rows), verdict = common.with_verdict(
+                self.ctx, verdict, lambda: trip(index, live, old)
+            )
+            return more, [*new, verdict], rows
 
         step_function, rows = TracedBody.of(step, jnp.zeros((), int64()), _TRUE, state)
         return step_function, always_true, rows, row_shapes

@@ -20,6 +20,8 @@ from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular,
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.control.while_loop import TracedBody, while_loop
 
+_StateAndRows = tuple[list[Value], list[Any]]
+
 
 @op("Scan", since=9, axes=RUNS_A_GRAPH)
 def scan(
@@ -78,17 +80,13 @@ def _with_layout(tensors: Sequence[Any], axes: Ints, directions: Ints) -> Iterat
     return zip(tensors, axes, directions, strict=True)
 
 
-def _traced(
-    ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Any]
-) -> tuple[list[Value], list[Any]]:
+def _traced(ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Any]) -> _StateAndRows:
     length, arrays, newest = frames[0].shape[0], list(map(with_padding, frames)), next_serial()
     state, shapes = common.without_sizes(state)
-    state, row_shapes = carriable(state), list[Any]()
+    state, row_shapes = [*carriable(state), common.first_verdict(ctx)], list[Any]()
     rows: list[Any]
 
-    def step(
-        index: Array, live: Array | None, old: list[Value], frame: list[Array]
-    ) -> tuple[list[Value], ...]:
+    def run_body(index: Array, live: Array | None, old: list[Value], frame: list[Array]) -> _StateAndRows:
         nonlocal row_shapes
         own = (sized(item, x.shape[1:]) for item, x in zip(frame, frames, strict=True))
         results = body(*common.with_sizes(old, shapes), *own, step=index, live=live)
@@ -100,6 +98,11 @@ def _traced(
             raise InvalidControlFlow(f"its body changes the shape or type of the state, {change}") from None
         rows, row_shapes = common.rows_without_sizes(results[len(old) :], newest)
         return new, rows
+
+    def step(index: Array, live: Array | None, carried: list[Any], frame: list[Array]) -> _StateAndRows:
+        *old, verdict = carried
+        (new, rows), verdict = common.with_verdict(ctx, verdict, lambda: run_body(index, live, old, frame))
+        return [*new, verdict], rows
 
     def trip(index: Array, live: Array, old: list[Value]) -> tuple[object, ...]:
         return True, *step(index, live, old, [x[index] for x in arrays])
@@ -113,6 +116,8 @@ def _traced(
         state, rows = flow.scan(
             lambda old, x: step(x[0], None, old, x[1]), state, (jnp.arange(length), arrays)
         )
+    *state, verdict = state
+    common.require_verdict(ctx, verdict)
     return common.with_sizes(state, shapes), common.stacked_with_sizes(rows, length, row_shapes)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jax
@@ -11,8 +12,17 @@ import numpy as np
 from onnx2jax.core import Array
 from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.placement import private_copy, to_device
-from onnx2jax.core.values import fits_32_bits, is_static, is_text, is_top_level, is_wide, traced
-from onnx2jax.errors import NotStatic, listed
+from onnx2jax.core.values import (
+    concrete,
+    fits_32_bits,
+    is_static,
+    is_symbolic,
+    is_text,
+    is_top_level,
+    is_wide,
+    traced,
+)
+from onnx2jax.errors import InvalidInput, NotStatic, listed
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -62,6 +72,14 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+@dataclass(frozen=True)
+class _Structure:
+    """The static part of a `Padded`. A result can take an input's place in the carry of a `scan`."""
+
+    fixed: tuple[Any, ...]
+    is_result: bool = field(compare=False, repr=False)
+
+
 @jax.tree_util.register_pytree_node_class
 class Padded:
     """A tensor with padding past its true sizes, which may be traced: an input of ragged data, or a result.
@@ -73,14 +91,14 @@ class Padded:
     """
 
     def __init__(self, array: Array, shape: Sequence[int | Array]) -> None:
-        # A shorter axis is traced under `jit` even if its size is a Python integer.
-        shorter = {
-            i for i in range(-min(len(shape), np.ndim(array)), 0) if _is_shorter(shape[i], np.shape(array)[i])
-        }
+        if not np.iterable(shape):
+            raise InvalidInput(f"Padded takes a true size for each axis, not {shape!r}")
+        sizes, lengths = list(shape), np.shape(array)
+        for axis in range(-min(len(sizes), len(lengths)), 0):
+            if type(sizes[axis]) is int and sizes[axis] != lengths[axis]:  # so that `jit` traces it
+                sizes[axis] = np.int32(min(max(sizes[axis], -1), 2**31 - 1))
         self._array: Any = array
-        self._shape: tuple[Any, ...] = tuple(
-            np.int32(n) if i in shorter else n for i, n in enumerate(shape, -len(shape))
-        )
+        self._shape: tuple[Any, ...] = tuple(sizes)
         self._is_result = False
 
     @property
@@ -100,24 +118,28 @@ class Padded:
             raise NotStatic(
                 "trim() needs the sizes of one result: call it outside jit, on one item of a vmap"
             )
+        sizes, lengths = self._shape, np.shape(self._array)
+        if len(sizes) != len(lengths) or not all(map(_fits, sizes, lengths)):
+            raise InvalidInput(f"the true sizes of a Padded must fit its array of shape {list(lengths)}")
         return cast(jax.Array, tensor.trim())
 
     def __repr__(self) -> str:
         return f"Padded(array={self.array!r}, shape={self.shape!r})"
 
-    def tree_flatten(self) -> tuple[tuple[object, ...], tuple[Any, ...]]:
-        return PaddedTensor(self._array, self._shape).tree_flatten()
+    def tree_flatten(self) -> tuple[tuple[object, ...], _Structure]:
+        leaves, fixed = PaddedTensor(self._array, self._shape).tree_flatten()
+        return leaves, _Structure(fixed, self._is_result)
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[Any, ...], leaves: Sequence[Array]) -> "Padded":
+    def tree_unflatten(cls, structure: _Structure, leaves: Sequence[Array]) -> "Padded":
         padded, sizes = cls.__new__(cls), iter(leaves[1:])
-        padded._array, padded._shape = leaves[0], tuple(next(sizes) if n is None else n for n in fixed)
-        padded._is_result = True
+        padded._array, padded._is_result = leaves[0], structure.is_result
+        padded._shape = tuple(next(sizes) if size is None else size for size in structure.fixed)
         return padded
 
 
-def _is_shorter(size: object, room: object) -> bool:
-    return type(size) is int and size != room
+def _fits(size: object, length: int) -> bool:
+    return is_symbolic(size, length) or 0 <= int(np.asarray(concrete(size))) <= length
 
 
 def stays_padded(value: Padded) -> bool:
@@ -135,6 +157,7 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
         return [presented(item, from_x64=from_x64) for item in value]
     if isinstance(value, PaddedTensor):
         padded = Padded(value.array, value.true_shape)
+        padded._is_result = True
         return jax.tree.map(lambda leaf: presented(leaf, from_x64=from_x64), padded)
     if is_text(value):
         return value.astype(object)
@@ -146,8 +169,6 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
 
 def _as_result(value: np.ndarray) -> Array:
     """`jnp.array` would compile a copy for each shape."""
-    return (
-        to_device(private_copy(value))
-        if value.dtype != object and is_top_level()
-        else jnp.array(traced(value))
-    )
+    if value.dtype != object and is_top_level():
+        return to_device(private_copy(value))
+    return jnp.array(traced(value))

@@ -60,32 +60,34 @@ def _convert_input(name: str, spec: Spec, value: object) -> Value:
     array = convert(name, replace(spec, shape=None), value.array)
     if is_text(array):
         return convert(name, spec, value)
-    sizes: list[Any] = [
-        size if type(size) is int or is_symbolic(size) else _true_size(name, size) for size in value.shape
-    ]
+    sizes: list[Any] = [_true_size(name, size) for size in value.shape]
     if len(sizes) != array.ndim or (spec.shape is not None and not _has_shape(spec.shape, array.shape)):
         raise InvalidInput(
             f"input {name!r} must be {spec}, but its Padded has an array of shape {list(array.shape)} and "
             f"{len(sizes)} sizes. To map the model over a leading axis, use jax.vmap"
         )
-    declared = spec.shape or (None,) * array.ndim
-    if all(type(size) is int for size in sizes):  # it just happens to be full
-        sizes = [
-            size if type(own) is int else np.int32(size) for size, own in zip(sizes, declared, strict=True)
-        ]
-    flags = []
-    for axis, (size, room, own) in enumerate(zip(sizes, array.shape, declared, strict=True)):
-        flags.append((size >= (own if type(own) is int else 0)) & (size <= room))
-        sizes[axis] = own if type(own) is int else size
-    message = f"a true size of input {name!r} is negative, larger than its array, or not the declared one"
-    enforce((jnp if any(map(is_tracer, flags)) else np).array(flags), [message] * len(flags))
+    free = [axis for axis in range(array.ndim) if spec.shape is None or type(spec.shape[axis]) is not int]
+    if free and all(type(size) is int for size in sizes):
+        # It happens to be full, and nothing says which axis was meant. The results should still be `Padded`.
+        longest = max(reversed(free), key=sizes.__getitem__)
+        sizes[longest] = np.int32(sizes[longest])
+    pairs = enumerate(zip(sizes, array.shape, strict=True))
+    fits = [
+        (size >= 0) & (size <= length) if axis in free else size == length for axis, (size, length) in pairs
+    ]
+    if fits:
+        message = f"a true size of input {name!r} is negative, larger than its array, or not the declared one"
+        enforce((jnp if any(map(is_tracer, fits)) else np).array(fits), [message] * len(fits))
+    sizes = [size if axis in free else array.shape[axis] for axis, size in enumerate(sizes)]
     return array if all(type(size) is int for size in sizes) else PaddedTensor(array, sizes)
 
 
-def _true_size(name: str, size: Any) -> Array:
+def _true_size(name: str, size: Any) -> int | Array:
+    if type(size) is int or is_symbolic(size):
+        return size
     if getattr(size, "shape", None) != () or not is_integer(size.dtype):
         raise InvalidInput(f"each true size of input {name!r} must be one integer, not {describe(size)}")
-    return size
+    return size.astype(np.int32) if size.dtype.itemsize < 4 else size  # its type must hold the array's length
 
 
 def convert(name: str, spec: Spec, value: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from onnx2jax.core import flow
-from onnx2jax.core.values import Array, concrete
+from onnx2jax.core.values import Array, concrete, is_tracer
 from onnx2jax.errors import InvalidInput
 
 FAILED_CHECK = "onnx2jax check failed: "
@@ -49,6 +49,8 @@ class Checks:
 
 def enforce(flags: Array, messages: Sequence[str]) -> None:
     """Raises the message of the first false flag: at once if they are concrete, else as the program runs."""
+    if is_tracer(flags):
+        flags = _for_all_items(flags)
     if (content := concrete(flags)) is not None:
         if not content.all():
             raise InvalidInput(messages[int(content.argmin())])
@@ -56,7 +58,7 @@ def enforce(flags: Array, messages: Sequence[str]) -> None:
     # JAX logs a callback's traceback and then raises it too. For a failed check, once is enough.
     logging.getLogger(jax.debug.callback.__module__).addFilter(_is_news)
     # To raise is a side effect, which a debug callback may have and a pure one may not.
-    flags, fail = _for_all_items(flags), partial(_fail, tuple(messages))
+    fail = partial(_fail, tuple(messages))
     flow.cond(flags.all(), lambda: None, lambda: jax.debug.callback(fail, flags))
 
 

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import Array, Graph, Node, Settings, Value
-from onnx2jax.core.checks import Checks
+from onnx2jax.core.checks import Checks, enforce
 from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, sizes_in
 from onnx2jax.core.sizes import Size, Variable, variables_of
 from onnx2jax.core.tagged import Pinned, Wide, untagged
@@ -138,6 +139,10 @@ class _Stage:
             name: _returnable(x, name in outputs) for name, x in results.items() if name not in on_host
         }
         flags = jnp.stack(self.checks.flags) if self.checks.flags else None
+        if flags is not None and jax.sharding.get_abstract_mesh().manual_axes:
+            # An eager `shard_map` would run the check as a program of its own, for which no result waits.
+            enforce(flags, self.checks.messages)
+            flags = None
         found = known, measured, held, frozenset(read), tuple(self.checks.messages), tuple(self.assumed)
         return computed, flags, Progress(tuple(self.left), tuple(self.obstacles), *found)
 

@@ -1,7 +1,7 @@
 """Drives the stages of one call, and does on the host whatever blocks the next."""
 
 import contextlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -38,8 +38,19 @@ def run_stages(
         if nodes := provable_bounds(stages.graph, hidden):
             padded = stages.part(nodes, lambda: padded_to_the_most(stages.graph, nodes))
             with contextlib.suppress(NotStatic):
-                return _Run(padded, inputs, weights, rng, padded.hosted(inputs)).finish(_stays_on_host)
+                results = _Run(padded, inputs, weights, rng, padded.hosted(inputs)).finish(_stays_on_host)
+                # A size that leaves a branch or a stage no longer says where it came from.
+                if not _has_padding(results) or _asks_for_padding(stages.graph, inputs):
+                    return results
         raise
+
+
+def _has_padding(values: Iterable[object]) -> bool:
+    return any(any(padded_in(x)) for x in values)
+
+
+def _asks_for_padding(graph: Graph, inputs: Mapping[str, Value]) -> bool:
+    return _has_padding(inputs.values()) or any(node.bound is not None for node in graph.walk())
 
 
 class _Run:
@@ -71,8 +82,13 @@ class _Run:
                 self.values = {
                     k: x for k, x in self.values.items() if k in read or k in self.stages.graph.outputs
                 }
-        outputs = ((name, self._find(name, self.values, self.known)) for name in self.stages.graph.outputs)
-        return [self._trimmed(name, None) if _is_uncut(y) else y for name, y in outputs]
+        return list(map(self._output, self.stages.graph.outputs))
+
+    def _output(self, name: str) -> Value:
+        y = self._find(name, self.values, self.known)
+        if _is_uncut(y):
+            return self._trimmed(name, None)
+        return y.cleared() if isinstance(y, PaddedTensor) and name in self.inputs else y
 
     @cached_property
     def _is_staged_out(self) -> bool:

@@ -266,7 +266,8 @@ def applied(function: Function, *operands: Any) -> Any:
     if key not in formulas:
         corners = list(itertools.product(*map(limits_of, operands)))
         if function is _is_not_negative:  # the only one that symbolic dimensions can go through
-            ends = [int(size >= 0) for (size,) in corners]
+            (low,), (high,) = corners
+            ends = [int(_is_provably_at_least(low, 0)), 1 - _is_provably_at_least(-1, high)]
         elif is_symbolic(*itertools.chain(*corners)):
             raise Undecided
         else:
@@ -277,6 +278,13 @@ def applied(function: Function, *operands: Any) -> Any:
         atom = _Applied(min(ends), max(ends), function, operands, variables)
         formulas[key] = atom.low if atom.low == atom.high else _polynomial({(atom,): 1})
     return formulas[key]
+
+
+def _is_provably_at_least(a: int, b: int) -> bool:
+    try:
+        return a >= b
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
 
 
 def _is_not_negative(xp: Namespace, size: Any) -> Any:

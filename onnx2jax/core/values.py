@@ -190,7 +190,8 @@ def x64_enabled() -> bool:
 
 
 def is_wide(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).name in _NARROWED
+    dtype = np.dtype(dtype)
+    return dtype.itemsize >= 8 and dtype.name in _NARROWED  # a name is slow to get
 
 
 def fits_32_bits(integers: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax.core import Array, Context, Subgraph, Value
 from onnx2jax.core.hosting import joined
-from onnx2jax.core.padded import PaddedTensor, sized, sizes_in, with_padding
+from onnx2jax.core.padded import PaddedTensor, padded_in, sized, with_padding
 from onnx2jax.core.sizes import Dim, assumed, equal, is_hosted, limits_of, variables_of
 from onnx2jax.core.tagged import Tagged, Tensor, Wide, untagged
 from onnx2jax.core.values import (
@@ -96,12 +96,14 @@ def require_verdict(ctx: Context, verdict: Any) -> None:
         ctx.require(verdict, "a check inside it failed")
 
 
-def next_state(ctx: Context, results: Sequence[Value], old: Sequence[Value], shapes: Shapes) -> list[Value]:
+def next_state(
+    ctx: Context, results: Sequence[Value], old: Sequence[Value], shapes: Shapes, newest: int
+) -> list[Value]:
     """`carriable`, for a loop's state, which must keep its layout and its true sizes."""
     if any(isinstance(x, Wide) and x.is_sum for x in map(with_padding, results)):
         warn_narrowed("an int64 sum over the trips of a loop")
     arrays, new_shapes = without_sizes(results)
-    if len(new_shapes) == len(shapes):
+    if len(new_shapes) == len(shapes) and not any(_is_sized_in_body(x, newest) for x in results):
         pairs = zip(shapes, new_shapes, strict=True)
         new_shapes = [before if _stays(ctx, before, after) else after for before, after in pairs]
     if layout_of(new := carriable(arrays)) != layout_of(old) or new_shapes != shapes:
@@ -143,12 +145,17 @@ def stacked_with_sizes(buffers: Sequence[Array | None], count: Dim, shapes: Shap
 
 
 def rows_without_sizes(rows: Sequence[Value], newest: int) -> tuple[list[Any], Shapes]:
-    """A size that is made in the body, after the serial number `newest`, may differ from trip to trip."""
     for row in rows:
-        if any(variable.serial > newest for variable in variables_of(sizes_in(row))):
+        if _is_sized_in_body(row, newest):
             raise NeedsValue(row, "the size of a scan output depends on values")
     arrays, shapes = without_sizes(rows)
     return carriable(arrays), shapes
+
+
+def _is_sized_in_body(value: Value, newest: int) -> bool:
+    """A size that is made after the serial number `newest` may differ from trip to trip."""
+    sizes = [size for x in padded_in(value) for size in x.shape]
+    return any(variable.serial > newest for variable in variables_of(sizes))
 
 
 def _is_padded(value: object) -> TypeGuard[PaddedTensor]:

@@ -206,7 +206,7 @@ class _Loop:
             more, *results = self.body(*inputs, *common.with_sizes(old, shapes), step=index, live=live)
             more = single_boolean(more)
             always_true = is_static(more) and bool(more)
-            new = common.next_state(replace(self.ctx, live=live), results[: len(old)], old, shapes)
+            new = common.next_state(replace(self.ctx, live=live), results[: len(old)], old, shapes, newest)
             rows, row_shapes = common.rows_without_sizes(self._wanted(results), newest)
             if any(isinstance(row, tuple) for row in rows):
                 raise InvalidControlFlow("a scan output must be a tensor, not a sequence")

@@ -91,7 +91,7 @@ def _traced(ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[A
         own = (sized(item, x.shape[1:]) for item, x in zip(frame, frames, strict=True))
         results = body(*common.with_sizes(old, shapes), *own, step=index, live=live)
         try:
-            new = common.next_state(ctx, results[: len(old)], old, shapes)
+            new = common.next_state(ctx, results[: len(old)], old, shapes, newest)
         except Irregular as change:
             if any(shapes) or any(map(sizes_in, results)):
                 raise NeedsHost("the true sizes of its state may change") from None

@@ -93,7 +93,7 @@ class Padded:
     def __init__(self, array: Array, shape: Sequence[int | Array]) -> None:
         if not np.iterable(shape):
             raise InvalidInput(f"Padded takes a true size for each axis, not {shape!r}")
-        sizes, lengths = list(shape), np.shape(array)
+        sizes, lengths = list[Any](shape), np.shape(array)
         for axis in range(-min(len(sizes), len(lengths)), 0):
             if type(sizes[axis]) is int and sizes[axis] != lengths[axis]:  # so that `jit` traces it
                 sizes[axis] = np.int32(min(max(sizes[axis], -1), 2**31 - 1))

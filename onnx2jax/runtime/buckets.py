@@ -57,7 +57,7 @@ class Buckets:
 
 
 def _ladder(name: str, given: object) -> Ladder:
-    sizes = list(given) if np.iterable(given) else []  # type: ignore[call-overload]
+    sizes = list(given) if np.iterable(given) else []
     if not sizes or not all(
         isinstance(n, Integral) and not isinstance(n, bool) and 0 < int(n) < 2**30 for n in sizes
     ):

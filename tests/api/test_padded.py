@@ -97,7 +97,8 @@ SELECTIONS = {
     "Unique": "r = Round(x) c = Unique(r)",
     "Slice": "n = ArgMax(x) c = Slice(x, first, n)",
     "NonMaxSuppression": """boxes = Reshape(x, by_four) s = ReduceSum(boxes, last)
-        scores = Transpose<perm=[0,2,1]>(s) k = NonMaxSuppression(boxes, scores, last) c = GatherND(scores, k)""",
+        scores = Transpose<perm=[0,2,1]>(s)
+        k = NonMaxSuppression(boxes, scores, last) c = GatherND(scores, k)""",
     "If": """any = ReduceMax(m) c = If(any) <then_branch = a () => (float[?] u) { u = Compress(x, m) },
         else_branch = b () => (float[?] v) { w = Not(m) v = Compress(x, w) }>""",
 }

@@ -8,6 +8,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from onnx2jax.core import Array
 from onnx2jax.core.padded import PaddedTensor
@@ -122,6 +123,10 @@ class Padded:
         if len(sizes) != len(lengths) or not all(map(_fits, sizes, lengths)):
             raise InvalidInput(f"the true sizes of a Padded must fit its array of shape {list(lengths)}")
         return cast(jax.Array, tensor.trim())
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy gets the trimmed tensor."""
+        return np.array(self.trim(), dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"Padded(array={self.array!r}, shape={self.shape!r})"

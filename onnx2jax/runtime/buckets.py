@@ -67,7 +67,7 @@ def _ladder(name: str, given: object) -> Ladder:
 
 
 @dataclass(frozen=True)
-class Slot:
+class SizeSlot:
     """One of the numbers that a stage is traced with: the length of an axis, or a known item."""
 
     is_axis: bool
@@ -115,15 +115,15 @@ class Sizing:
 
 
 @dataclass(eq=False)
-class History:
+class SizeHistory:
     """The sizes that calls of one form have had, and where padding them has failed."""
 
-    slots: Sequence[Slot]
+    slots: Sequence[SizeSlot]
     first: Sequence[int]
     varied: set[int] = field(default_factory=set)
     recent: dict[tuple[int, ...], None] = field(default_factory=dict)
-    need_room: set[int] = field(default_factory=set)
-    """The known items that turned out to size a tensor."""
+    need_room: set[frozenset[int]] = field(default_factory=set)
+    """The known items, by shared variable, that turned out to size a tensor."""
     refusals: dict[tuple[int, object], str] = field(default_factory=dict)
     """By slot and bucket, the node that padding did not pass."""
 
@@ -137,11 +137,12 @@ class History:
     def refuse(self, sizing: Sizing, variables: Sequence[int], sizes: Sequence[int], label: str) -> None:
         """From now on these variables get buckets, if any had none, and else exact sizes in these buckets."""
         unbucketed = [variable for variable in variables if sizing.ranges[variable].is_open]
-        for index, (variable, _) in enumerate(sizing.slots):
-            if variable in unbucketed:
-                self.need_room.add(index)
-            elif variable in variables and not unbucketed:
-                self.refusals[index, self.slots[index].bucket(sizes[index])] = label
+        for variable in unbucketed or variables:
+            group = frozenset(index for index, (own, _) in enumerate(sizing.slots) if own == variable)
+            if unbucketed:
+                self.need_room.add(group)
+            else:
+                self.refusals |= {(index, self.slots[index].bucket(sizes[index])): label for index in group}
 
     def sizing(self, sizes: Sequence[int]) -> Sizing:
         """Sizes that move together share a variable, as a cache and its mask do."""
@@ -169,15 +170,15 @@ class History:
     def _move_together(self, leader: int, other: int) -> bool:
         if self.slots[other].ladder not in (None, self.slots[leader].ladder):
             return False
-        pairs = {
-            (row[leader], row[other]) for row in self.recent if min(abs(row[leader]), abs(row[other])) > 1
-        }
+        # An axis of 0 or 1 is a case of its own, such as the empty cache before a prompt.
+        axes = [index for index in (leader, other) if self.slots[index].is_axis]
+        pairs = {(row[leader], row[other]) for row in self.recent if all(row[index] > 1 for index in axes)}
         gaps = {b - a for a, b in pairs}
         return gaps == {0} or (len(gaps) == 1 and len(pairs) > 1 and self.slots[other].ladder is None)
 
     def _range(self, group: Sequence[int], sizes: Sequence[int]) -> Range:
         size, axes = sizes[group[0]], [index for index in group if self.slots[index].is_axis]
-        if not axes and self.need_room.isdisjoint(group) and abs(size) <= LARGEST_OPEN:
+        if not axes and frozenset(group) not in self.need_room and abs(size) <= LARGEST_OPEN:
             return Range(2, LARGEST_OPEN, True) if size > 0 else Range(-LARGEST_OPEN, -2, True)
         bucket = self.slots[group[0]].bucket(size)
         assert bucket is not None

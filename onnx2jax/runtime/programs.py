@@ -16,7 +16,7 @@ from onnx2jax.core.checks import enforce
 from onnx2jax.core.padded import CannotPad, PaddedTensor
 from onnx2jax.core.values import Key, Weights, is_top_level
 from onnx2jax.errors import Bug, Error, RecompileWarning, plain
-from onnx2jax.runtime.buckets import Buckets, History, Sizing
+from onnx2jax.runtime.buckets import Buckets, SizeHistory, Sizing
 from onnx2jax.runtime.known import Known
 from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.request import Form, Formulas, Request
@@ -61,7 +61,7 @@ class _Bucketed:
     """It serves the requests of its history's form that fit `sizing`, and to which `progress` agrees."""
 
     run: Callable[..., Traced]
-    history: History
+    history: SizeHistory
     sizing: Sizing
     progress: Progress
 
@@ -80,7 +80,7 @@ class Programs:
         self._nodes, self._trace, self._buckets = nodes, trace, buckets
         self._exact = _Cache[Callable[..., Traced]]()
         self._bucketed = _Cache[_Bucketed]()
-        self._histories = _Cache[History]()
+        self._histories = _Cache[SizeHistory]()
         self._last_form: Form = {}
         self._blamed: set[Hashable] = set()
         self._compiling = threading.RLock()  # so that threads wait for one program, and do not each make it
@@ -115,11 +115,11 @@ class Programs:
             self._exact.add(request.key, program)
         return _checked(*traced)
 
-    def _history(self, buckets: Buckets, request: Request) -> tuple[History, _Cause | None]:
+    def _history(self, buckets: Buckets, request: Request) -> tuple[SizeHistory, _Cause | None]:
         """That of the request's form, and, if the form is new, what has changed."""
         key, cause = frozenset(request.form.items()), None
         if (history := self._histories.get(key)) is None:
-            history = self._histories.add(key, History(request.slots(buckets), request.sizes))
+            history = self._histories.add(key, SizeHistory(request.slots(buckets), request.sizes))
             cause, self._last_form = self._change_of_form(request), request.form
         history.observe(request.sizes)
         return history, cause
@@ -134,7 +134,7 @@ class Programs:
         return None
 
     def _run_bucketed(
-        self, history: History, request: Request, weights: Weights, rng: Key | None
+        self, history: SizeHistory, request: Request, weights: Weights, rng: Key | None
     ) -> Results | None:
         """None if no size is to be padded."""
         if (found := self._find(history, request.sizes)) is None:
@@ -149,7 +149,7 @@ class Programs:
             raise objection
         return _at_true_sizes(values, *_checked(computed, flags, progress))
 
-    def _find(self, history: History, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
+    def _find(self, history: SizeHistory, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
         """A program that serves these sizes, and the values of its variables."""
         for program in self._bucketed.newest_first():
             values = program.sizing.values(sizes) if program.history is history else None
@@ -159,7 +159,7 @@ class Programs:
         return None
 
     def _compile_bucketed(
-        self, history: History, request: Request, weights: Weights, rng: Key | None
+        self, history: SizeHistory, request: Request, weights: Weights, rng: Key | None
     ) -> Results | None:
         """Pads fewer sizes after each refusal, until a program comes of it or none is left."""
         while (sizing := history.sizing(request.sizes)).ranges:
@@ -177,7 +177,7 @@ class Programs:
             return _at_true_sizes(values, *_checked(*traced))
         return None
 
-    def _limit_variants(self, history: History, sizing: Sizing, values: Sequence[int]) -> None:
+    def _limit_variants(self, history: SizeHistory, sizing: Sizing, values: Sequence[int]) -> None:
         """Programs that assume so much that each serves few sizes are no better than exact ones."""
         variants = [x for x in self._bucketed.newest_first() if x.history is history and x.sizing == sizing]
         if len(variants) >= _MOST_VARIANTS:
@@ -198,7 +198,7 @@ class Programs:
             )
 
 
-def _refusal(history: History, sizes: Sequence[int]) -> _Cause | None:
+def _refusal(history: SizeHistory, sizes: Sequence[int]) -> _Cause | None:
     labels = {place: label for place in enumerate(sizes) if (label := history.refusal(*place))}
     if not labels:
         return None

@@ -13,7 +13,7 @@ from onnx2jax.core import Array
 from onnx2jax.core.padded import Measured, PaddedTensor, sized
 from onnx2jax.core.placement import aligned_empty, placement_of, to_device
 from onnx2jax.core.sizes import Assumptions, Variable, varies
-from onnx2jax.runtime.buckets import LARGEST_OPEN, Buckets, Sizing, Slot
+from onnx2jax.runtime.buckets import LARGEST_OPEN, Buckets, SizeSlot, Sizing
 from onnx2jax.runtime.known import Known
 
 _MOST_KNOWN_SIZES = 16  # a larger tensor is no shape, and no list of pads
@@ -73,10 +73,10 @@ class Request:
         lengths = (size for x in self.tensors.values() for size in x.shape)
         return (*lengths, *(int(item) for x in self.counts.values() for item in x.flat))
 
-    def slots(self, buckets: Buckets) -> list[Slot]:
+    def slots(self, buckets: Buckets) -> list[SizeSlot]:
         axes = [(name, axis) for name, x in self.tensors.items() for axis in range(x.ndim)]
-        slots = [Slot(is_axis=True, ladder=buckets.ladders.get(axis)) for axis in axes]
-        return slots + [Slot(is_axis=False)] * (len(self.sizes) - len(axes))
+        slots = [SizeSlot(is_axis=True, ladder=buckets.ladders.get(axis)) for axis in axes]
+        return slots + [SizeSlot(is_axis=False)] * (len(self.sizes) - len(axes))
 
     @cached_property
     def form(self) -> Form:

@@ -162,3 +162,7 @@ def test_a_check_calls_back_only_when_it_fails(way, monkeypatch):
 
     assert len(failures) == 1
     assert "out of range" in failures[0][0]
+
+
+def test_numpy_gets_the_trimmed_tensor():
+    assert np.asarray(Padded(np.float32([1, 2, np.nan]), [2])).tolist() == [1, 2]

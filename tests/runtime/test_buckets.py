@@ -165,6 +165,14 @@ def test_a_window_at_an_offset_compiles_for_few_offsets(compiled):
     assert len(compiled) <= 12
 
 
+def test_windows_inside_a_table_share_one_program(compiled):
+    body = "end = Add(offset, four) y = Slice(table, offset, end)"
+    proto = graph(body, offset="int64[1]", four=ints(4), table=normal(200, 3))
+    sweep(proto, [{"offset": ints(n)} for n in range(197)])
+
+    assert len(compiled) == 3  # the offsets 0 and 1 have their own
+
+
 POSITIONS = "s = Shape(x) n = Squeeze(s) r = Range(zero, n, one) v = Gather(table, r)"
 
 

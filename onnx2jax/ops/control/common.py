@@ -105,7 +105,8 @@ def next_state(
     arrays, new_shapes = without_sizes(results)
     if len(new_shapes) == len(shapes) and not any(_is_sized_in_body(x, newest) for x in results):
         pairs = zip(shapes, new_shapes, strict=True)
-        new_shapes = [before if _stays(ctx, before, after) else after for before, after in pairs]
+        # Sizes that come from another state may well differ, as where two states swap.
+        new_shapes = [a if b not in shapes and _stays(ctx, a, b) else b for a, b in pairs]
     if layout_of(new := carriable(arrays)) != layout_of(old) or new_shapes != shapes:
         before, after = (", ".join(map(describe, values)) for values in (with_sizes(old, shapes), results))
         raise Irregular(f"from ({before}) to ({after})")

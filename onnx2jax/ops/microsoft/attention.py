@@ -53,7 +53,8 @@ def _past_length(ctx: Context, past: Array | None, length: Array | None) -> Arra
 
 
 def _padded_keys(x: Array, keys: int) -> Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, keys - x.shape[-1])])
+    """A single column broadcasts."""
+    return x if x.shape[-1] == 1 else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, keys - x.shape[-1])])
 
 
 def _masked_attention(

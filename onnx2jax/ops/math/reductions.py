@@ -141,7 +141,7 @@ def _running(name: str, monoid: Monoid, arithmetic: str) -> Callable[..., Array]
 cum_sum, cum_prod = _running("CumSum", SUM, "adds"), _running("CumProd", PRODUCT, "multiplies")
 
 
-@op("LogCumSumExp", upcast=True, axes=Along())
+@op("LogCumSumExp", upcast=True, axes=Along(), ignores=lowest)
 def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
     return jax.lax.cumlogsumexp(jnp.asarray(x), normalise(axis, x.ndim))
 
@@ -155,5 +155,7 @@ def top_k(x: Array, k: Static[int], *, axis: int = -1, largest: int = 1, sorted:
     keys = jax.lax.stop_gradient(jnp.moveaxis(x, axis, -1))
     keys = keys if largest else -keys if is_float(x.dtype) else ~keys
     keys = jnp.where(keys == 0, jnp.zeros_like(keys), keys)  # lax.top_k puts 0.0 above -0.0
+    if is_float(x.dtype):  # and a negative NaN below -inf, where padding would beat it
+        keys = jnp.where(jnp.isnan(keys) & jnp.signbit(keys), -np.inf, keys)
     indices = jnp.moveaxis(jax.lax.top_k(keys, k)[1], -1, axis).astype(int64())
     return [jnp.take_along_axis(x, indices, axis), indices]

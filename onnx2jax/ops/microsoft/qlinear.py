@@ -156,7 +156,10 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Array:
     softmax = activations.softmax if opset >= 13 else activations.softmax_before_opset_13
-    y = softmax(dequantised(x, x_scale, x_zero), axis=axis)
+    scores = dequantised(x, x_scale, x_zero)
+    if ctx.real_mask is not None:  # finite, so that a row of nothing but padding has a gradient too
+        scores = jnp.where(ctx.real_mask, scores, jnp.finfo(scores.dtype).min)
+    y = softmax(scores, axis=axis)
     steps_in_one = jnp.floor(divide(jnp, jnp.float32(1), single(y_scale)))
     return encode(jnp, y * steps_in_one, _zero(y_zero), y_zero.dtype, ctx.carried)
 

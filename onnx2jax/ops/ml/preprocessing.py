@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2jax.core import ML, Array, Call, Context, Namespace, op
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.labels import RESHAPES, Axes, across, by_row, working_across
+from onnx2jax.core.labels import Axes, across, by_row, working_across
 from onnx2jax.core.rounding import quotient
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import AsIs, traced
@@ -88,7 +88,13 @@ def array_feature_extractor(xp: Namespace, ctx: Context, x: Array, indices: AsIs
     return gather(xp, ctx, x[None] if x.ndim == 1 else x, indices.reshape(indices.size), axis=-1)
 
 
-@op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)}, axes=RESHAPES)
+def _rows_of_all(call: Call) -> Axes | None:
+    """A vector alone is one example."""
+    are_batches = all(x.ndim > 1 for x in call.args)
+    return Axes([["row"]] * len(call.args), [["row"]], strict=["row"]) if are_batches else None
+
+
+@op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)}, axes=_rows_of_all)
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     """Each input is cut or padded to its declared width."""
     require_same_length(inputs=inputs, inputdimensions=inputdimensions)

@@ -111,8 +111,10 @@ def _tuple_index(xp: Namespace, ctx: Context, x: Array, indices: Array, batch_di
     return (*batch, *(checked(xp, ctx, indices[..., i], x.shape[batch_dims + i]) for i in range(depth)))
 
 
-def _gather_nd_axes(call: Call) -> Axes:
+def _gather_nd_axes(call: Call) -> Axes | None:
     batch, depth, rows = call.get("batch_dims"), call.args[1].shape[-1], range(call.rank("indices") - 1)
+    if not isinstance(depth, int):
+        return None
     items = [f"item {axis}" for axis in range(batch + depth, call.rank("x"))]
     return Axes([[*rows[:batch], *[None] * depth, *items], rows], [[*rows, *items]])
 
@@ -221,7 +223,7 @@ def scatter_nd(
     return _scatter(xp, x, _tuple_index(xp, ctx, x, indices), updates, reduction)
 
 
-@op("TensorScatter", axes=leading(1, "update", "write_indices"))
+@op("TensorScatter", axes=leading(1, "update", "write_indices"), positions=("write_indices",))
 def tensor_scatter(
     ctx: Context,
     cache: Array,

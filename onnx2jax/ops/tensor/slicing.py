@@ -25,7 +25,7 @@ def _within_int32(position: int) -> int:
     return min(max(position, -_ENDLESS), _ENDLESS)
 
 
-def clamped(start: int, end: int, step: int, length: int) -> slice:
+def _clamped(start: int, end: int, step: int, length: int) -> slice:
     """ONNX's clamping, as a Python slice. Exporters write "to the end" as INT32_MAX or INT64_MAX."""
     if step == 0:
         raise InvalidInput("a step is zero")
@@ -91,7 +91,7 @@ def slice_(
     index = [slice(None)] * x.ndim
     begins, finishes = (values.static(at).ravel().tolist() for at in (starts, ends))
     for axis, start, end, step in zip(chosen, begins, finishes, steps, strict=True):
-        index[axis] = clamped(start, end, step, x.shape[axis])
+        index[axis] = _clamped(start, end, step, x.shape[axis])
     if is_symbolic(*(n for part in index for n in (part.start, part.stop))):
         return traced(x)[tuple(index)]
     if xp is np or is_symbolic(*x.shape):
@@ -134,7 +134,7 @@ def _moving_window(
     x, begins, finishes = traced(x), first_and_last(starts), first_and_last(ends)
     for index, (axis, step, begin, finish) in enumerate(zip(axes, steps, begins, finishes, strict=True)):
         if begin[0] == begin[1] and finish[0] == finish[1]:
-            x = x[along(axis, clamped(begin[0], finish[0], step, x.shape[axis]))]
+            x = x[along(axis, _clamped(begin[0], finish[0], step, x.shape[axis]))]
             continue
         size = finish[0] - begin[0]
         if step < 1 or size != finish[1] - begin[1] or is_symbolic(size) or size < 0:

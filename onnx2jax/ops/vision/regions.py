@@ -31,7 +31,8 @@ def _by_region(call: Call) -> Axes:
     return Axes(labelled(call, rois=["region"], batch_indices=["region"]), [["region"]])
 
 
-def _samples(start: Array, span: Array, bins: int, ratio: int, size: int) -> _Samples:
+def _samples(start: Array, span: Array, bins: int, ratio: int, room: int, size: Array | int) -> _Samples:
+    """The axis has `room` pixels, of which the first `size` are real."""
     width = divide_exactly(span, jnp.asarray(bins, span.dtype))
     count = jnp.asarray(ratio, span.dtype) if ratio > 0 else jnp.ceil(width)
     gap, begins = divide_exactly(width, jnp.maximum(count, 1)), start + width * jnp.arange(bins)[:, None]
@@ -40,7 +41,7 @@ def _samples(start: Array, span: Array, bins: int, ratio: int, size: int) -> _Sa
     else:
         # Samples are over half a pixel apart, so these reach from before the image to after it.
         skipped = jnp.floor((-2 - begins) / jnp.maximum(gap, 0.5)) - 1
-        order = jnp.clip(skipped, 0, jnp.maximum(count - 1, 0)) + jnp.arange(2 * size + 12)
+        order = jnp.clip(skipped, 0, jnp.maximum(count - 1, 0)) + jnp.arange(2 * room + 12)
     position = begins + (order + 0.5) * gap
     made = jnp.broadcast_to(order < count, position.shape)
     inside, position = made & (position >= -1) & (position <= size), jnp.clip(position, 0, size - 1)
@@ -85,7 +86,7 @@ def _each_region(ctx: Context, pool: Callable[..., Array], x: Array, images: Arr
     return jnp.where(((images >= 0) & (images < x.shape[0]))[:, None, None, None], y, np.nan)
 
 
-def _register_roi_align(since: int, default_coordinates: str) -> None:
+def _register_roi_align(since: int, default_coordinates: str) -> Callable[..., Array]:
     @op("RoiAlign", since=since, upcast=True, axes=_by_region, positions=("batch_indices",))
     def roi_align(
         ctx: Context,
@@ -109,15 +110,17 @@ def _register_roi_align(since: int, default_coordinates: str) -> None:
             corners = box * spatial_scale - (0.5 if coordinates == "half_pixel" else 0)
             spans = corners[2:] - corners[:2]
             spans = spans if coordinates == "half_pixel" else jnp.maximum(spans, 1)
-            rows = _samples(corners[1], spans[1], output_height, sampling_ratio, x.shape[1])
-            columns = _samples(corners[0], spans[0], output_width, sampling_ratio, x.shape[2])
+            height, width = ctx.true_size("height", x.shape[1]), ctx.true_size("width", x.shape[2])
+            rows = _samples(corners[1], spans[1], output_height, sampling_ratio, x.shape[1], height)
+            columns = _samples(corners[0], spans[0], output_width, sampling_ratio, x.shape[2], width)
             return combine(x, image, rows, columns)
 
         return _each_region(ctx, pool, x, batch_indices, rois)
 
+    return roi_align
 
-_register_roi_align(10, "output_half_pixel")
-_register_roi_align(16, "half_pixel")
+
+ROI_ALIGN = _register_roi_align(10, "output_half_pixel"), _register_roi_align(16, "half_pixel")
 
 
 def _bin_masks(first: Array, last: Array, bins: int, size: int) -> jax.Array:

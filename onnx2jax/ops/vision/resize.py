@@ -146,6 +146,8 @@ def _targets(
             raise InvalidInput("scales must be positive")
         pairs = zip(lengths, scales, strict=True)
         return [(n if scale == 1 or is_symbolic(n) else int(_F(n) * _F(scale)), scale) for n, scale in pairs]
+    if any(not is_symbolic(size) and size < 0 for size in sizes):
+        raise InvalidInput("sizes has a negative size")
     ratios = [1.0 if size == n else float(_F(size) / _F(n)) for n, size in zip(lengths, sizes, strict=True)]
     if policy == "stretch":
         return list(zip(sizes, ratios, strict=True))

@@ -48,8 +48,8 @@ def _cubic(position: Array) -> Taps:
 _MODES = {"nearest": _nearest, "linear": _linear, "bilinear": _linear, "cubic": _cubic, "bicubic": _cubic}
 
 
-def _reflected(index: Array, size: int, align_corners: int) -> Array:
-    period = max(2 * size - 2, 1) if align_corners else 2 * size
+def _reflected(index: Array, size: Array | int, align_corners: int) -> Array:
+    period = jnp.maximum(2 * size - 2, 1) if align_corners else 2 * size
     index = index % period
     return jnp.where(index < size, index, period - index - (not align_corners))
 
@@ -71,14 +71,21 @@ def _blend(x: jax.Array, taps: Sequence[Taps]) -> Array:
 
 @op("GridSample", since=16, upcast=True, axes=leading(1, "grid"))
 def grid_sample(
-    x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+    ctx: Context,
+    x: Array,
+    grid: Array,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
 ) -> Array:
     if mode not in _MODES or padding_mode not in ("zeros", "border", "reflection"):
         raise InvalidModel(f"there is no mode {mode!r} with padding_mode {padding_mode!r}")
     if x.ndim < 3 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
         raise InvalidInput("the grid must have the image's rank and batch, and one coordinate for each axis")
     taps = []
-    for size, unit in zip(x.shape[2:], jnp.unstack(grid, axis=-1)[::-1], strict=True):
+    for axis, unit in enumerate(jnp.unstack(grid, axis=-1)[::-1]):
+        size = ctx.true_size(f"size {axis}", x.shape[2 + axis])
         along = _MODES[mode]((unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2)
         if padding_mode == "border":
             along = [(jnp.clip(index, 0, size - 1), weight) for index, weight in along]
@@ -96,15 +103,18 @@ def grid_sample(
     grows=lambda theta, size, **_: [*size[:1], *size[2:]],
     axes="its input of sizes fixes every axis, the batch too",
 )
-def affine_grid(theta: Array, size: Static[list[int]], *, align_corners: int = 0) -> Array:
+def affine_grid(ctx: Context, theta: Array, size: Static[list[int]], *, align_corners: int = 0) -> Array:
     rank = len(size) - 2
     if theta.shape != (expected := (*size[:1], rank, rank + 1)):
         raise InvalidInput(f"theta must have the shape {list(expected)}")
     columns = theta.reshape(size[0], *[1] * rank, rank, rank + 1)
     grid = columns[..., rank]
-    for axis, count in enumerate(size[2:]):
-        at = jnp.arange(count, dtype=theta.dtype)
-        unit = 1 - 2 * at[::-1] / jnp.maximum(count - 1, 1) if align_corners else (2 * at + 1) / count - 1
+    for axis, length in enumerate(size[2:]):
+        at, count = jnp.arange(length, dtype=theta.dtype), ctx.true_size(f"size {axis}", length)
+        if align_corners:
+            unit = 1 - 2 * (count - 1 - at) / jnp.maximum(count - 1, 1)
+        else:
+            unit = (2 * at + 1) / jnp.maximum(count, 1) - 1
         grid = grid + spread(unit, axis + 1, rank + 2) * columns[..., rank - 1 - axis]
     return grid
 

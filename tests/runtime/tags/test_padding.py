@@ -169,7 +169,7 @@ def test_sizes_that_differ_broadcast_or_raise():
         model(inputs(3, 2))
 
 
-@pytest.mark.parametrize("body", ["y = Squeeze(g)", 'y = Pad<mode="edge">(g, pads)'])
+@pytest.mark.parametrize("body", ["y = Squeeze(g)", "y = Det(g)"])
 def test_an_operator_with_no_rule_works_in_a_plain_call_and_is_refused_under_jit(body):
     proto, model = build(body)
     assert_close([model(inputs(3))], reference(proto, {"x": inputs(3)}))

@@ -1,11 +1,13 @@
 """Each operator that has a rule for padding, in a bucket and with `Padded` inputs, against ONNX Runtime."""
 
+import jax
 import numpy as np
 import pytest
 
+import onnx2jax
 from tests.runtime.tags import varying
 from tests.runtime.tags.varying import Varying
-from tests.support import INT64_MAX, INT64_MIN, ints, normal
+from tests.support import INT64_MAX, INT64_MIN, assert_close, graph, ints, normal, reference
 
 STORED = {
     **{f"i{n}": np.int64(n) for n in range(4)},
@@ -68,6 +70,10 @@ WINDOWS = [
     signal('y = AveragePool<kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER">(x)'),
     signal("y = LpPool<kernel_shape=[3], strides=[2]>(x)"),
     image(f"{QUANTISED} y = com.microsoft.QLinearGlobalAveragePool(q, step, zero_point, step, zero_point)"),
+    image(
+        f"{QUANTISED} y = com.microsoft.QLinearAveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>"
+        "(q, step, zero_point, third, zero_point)"
+    ),
     Varying("y = STFT(x, i2, hann)", {"x": "B,T,1"}, STORED),
     signal(f"{LENGTH} a = Mul(m, v2) b = Add(a, v2) y = Col2Im<strides=[2]>(x, b, v4)"),
     image("y = DepthToSpace<blocksize=2>(x)"),
@@ -87,6 +93,28 @@ RESIZES = [
     image('p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) s = Shape(x) y = Resize(p, "", "", s)'),
     image('s = Shape<end=2>(x) t = Concat<axis=0>(s, v4, v3) y = Resize<mode="linear">(x, "", "", t)'),
     image('y = Upsample<mode="linear">(x, by)', opset=9, by=np.float32([1, 1, 2, 2])),
+    *(
+        Varying(f"y = GridSample<{options}>(x, grid)", {"x": "B,2,T,S", "grid": "B,P,S,2"})
+        for options in ('mode="cubic"', 'padding_mode="border"', 'padding_mode="reflection", align_corners=1')
+    ),
+    *(
+        Varying(
+            f"s = Shape(x) y = AffineGrid<align_corners={corners}>(theta, s)",
+            {"x": "B,2,T,S", "theta": "B,2,3"},
+        )
+        for corners in (0, 1)
+    ),
+    *(
+        Varying(
+            f"y = RoiAlign<output_height=2, output_width=3, sampling_ratio={ratio}>(x, boxes, images)",
+            {
+                "x": "1,2,T,S",
+                "boxes": ("P,4", lambda x, _: np.abs(x) + np.float32([1, 2, 9, 12])),
+                "images": ("P", lambda x, _: np.zeros(x.shape, np.int64)),
+            },
+        )
+        for ratio in (0, 2)
+    ),
 ]
 MOVES = [
     *(signal(f'y = Pad<mode="{mode}">(x, margins)') for mode in ("constant", "edge", "reflect", "wrap")),
@@ -107,6 +135,12 @@ MOVES = [
     image("y = Reshape(x, merged)", merged=ints(0, 2, -1)),
     image("y = Flatten(x)"),
     Varying("y = Concat<axis=1>(a, b, a)", {"a": "B,T,2", "b": "B,S,2"}),
+    signal(
+        f"{LENGTH} rest = Sub(twenty, m) p = Concat<axis=0>(v1, v4, rest) o = ConstantOfShape(p) "
+        "a = Slice(x, v0, v1, v0) y = Concat<axis=2>(a, o, a)",
+        twenty=ints(20),
+    ),
+    signal("o = Optional(x) has = OptionalHasElement(o) y = OptionalGetElement(o)", "y, has"),
     signal("y = Gather<axis=2>(x, back1)"),
     signal(f"{LENGTH} k = Sub(n, i2) y = Gather<axis=2>(x, k)"),
     signal(f"{LENGTH} r = Range(i0, n, i1) y = Gather(table, r)"),
@@ -137,6 +171,27 @@ NORMALISATIONS = [
     signal("y, a, b = BatchNormalization<training_mode=1>(x, gain, shift, shift, spread)", "y, a, b"),
     signal("g = Unsqueeze(gain, v1) y = LayerNormalization<axis=1>(x, g)"),
     signal("y, a, b = DynamicQuantizeLinear(x)", "y, a, b"),
+    *(
+        Varying(
+            f"y, logs = SoftmaxCrossEntropyLoss{options}(x, labels, spread)",
+            {"x": "B,4,T", "labels": ("B,T", lambda x, _: (x > 0) + np.int64(1))},
+            STORED,
+            "y, logs",
+        )
+        for options in ("", '<reduction="none", ignore_index=2>')
+    ),
+]
+CODES = [
+    signal(f"{QUANTISED} t = Transpose<perm=[0,2,1]>(q) y = MatMulInteger(q, t, zero_point, zero_point)"),
+    signal(
+        f"{QUANTISED} y = com.microsoft.QLinearConcat<axis=2>"
+        "(third, zero_point, q, step, zero_point, q, half, zero_point)"
+    ),
+    signal(
+        f"{QUANTISED} y = com.microsoft.QLinearSoftmax<opset=13>(q, step, zero_point, fine, none)",
+        fine=np.float32(1 / 256),
+        none=np.uint8(0),
+    ),
 ]
 
 
@@ -240,6 +295,26 @@ ATTENTION = [
         STORED | {"one": np.int32(1), "cos": np.cos(normal(24, 8)), "sin": np.sin(normal(24, 8))},
         "y, keys, values",
     ),
+    Varying(
+        "y = com.microsoft.Attention<num_heads=2>(x, w, b, m)",
+        {"x": "B,T,8", "m": ("B,1", lambda x, _: np.ones(x.shape, np.int32))},
+        {"w": normal(8, 24) / 3, "b": normal(24)},
+    ),
+    Varying(
+        "s = Shape<start=2, end=3>(k) a = Slice(long, v0, s, v2) b = Slice(long, s, end, v2) "
+        'y, keys, values = Attention(k, b, b, "", a, a)',
+        {"k": "1,2,T,4", "long": "1,2,20,4"},
+        STORED,
+        "y, keys, values",
+        opset=23,
+    ),
+    Varying(
+        f"{LENGTH} c = Slice(cos, v0, m) d = Slice(sin, v0, m) r = Range(i0, n, i1) p = Unsqueeze(r, v0) "
+        "y = RotaryEmbedding(x, c, d, p)",
+        {"x": "1,2,T,4"},
+        STORED | ANGLES,
+        opset=23,
+    ),
     Varying("y = com.microsoft.RotaryEmbedding(x, v3, cos, sin)", {"x": "B,2,T,4"}, STORED | ANGLES),
     Varying(
         'y, count = com.microsoft.EmbedLayerNormalization(ids, "", table, places, "", gain, shift, m)',
@@ -248,7 +323,55 @@ ATTENTION = [
         "y, count",
     ),
 ]
-CASES = [*WINDOWS, *RESIZES, *MOVES, *NORMALISATIONS, *LOOPS, *ATTENTION]
+GATES = {"codes": (normal(1, 2, 8) * 40).astype(np.int8), "scale": np.float32([0.03]), "zero": np.int8([0])}
+# ONNX Runtime lacks these on the CPU, or draws and rounds otherwise.
+WITH_NO_REFERENCE = [
+    signal("y, kept = Dropout(x, half, yes)", "y, kept", yes=np.array(True)),
+    signal("p = Sigmoid(x) y = Bernoulli(p) z = RandomNormalLike(x)", "y, z"),
+    Varying(
+        'y, h = LSTM<hidden_size=3, layout=1, direction="reverse">(x, w, r)',
+        {"x": "B,T,4"},
+        {"w": normal(1, 12, 4), "r": normal(1, 12, 3)},
+        "y, h",
+    ),
+    Varying(
+        "y, h = com.microsoft.DynamicQuantizeLSTM<hidden_size=2>"
+        '(x, codes, codes, "", "", "", "", "", scale, zero, scale, zero)',
+        {"x": "T,B,2"},
+        GATES,
+        "y, h",
+    ),
+    Varying(
+        "y, state = LinearAttention<q_num_heads=2, kv_num_heads=2>(q, q, q, past, rate, rate)",
+        {"q": "B,T,4", "past": "B,2,2,2", "rate": ("B,T,2", lambda x, _: -np.abs(x) / 9)},
+        outputs="y, state",
+        opset=27,
+    ),
+    Varying(
+        'y, state = CausalConvWithState(x, taps, "", past)',
+        {"x": "B,4,T", "past": "B,4,2"},
+        {"taps": normal(4, 1, 3)},
+        "y, state",
+        opset=27,
+    ),
+    Varying(
+        'y = com.microsoft.MoE<k=2, activation_type="relu">(x, logits, w1, "", w2)',
+        {"x": "1,T,4", "logits": "T,3"},
+        {"w1": normal(3, 2, 4), "w2": normal(3, 4, 2)},
+    ),
+    Varying(
+        "y, z = com.microsoft.SkipGroupNorm<groups=2, activation=1>(x, gain, shift, skip, shift)",
+        {"x": "B,T,S,4", "skip": "B,1,1,4"},
+        STORED,
+        "y, z",
+    ),
+    Varying(
+        'y = com.microsoft.NhwcConv<auto_pad="SAME_UPPER", strides=[2,2]>(x, filters)',
+        {"x": "B,T,S,4"},
+        {"filters": normal(3, 3, 2, 4)},
+    ),
+]
+CASES = [*WINDOWS, *RESIZES, *MOVES, *NORMALISATIONS, *CODES, *LOOPS, *ATTENTION]
 
 
 def each(cases):
@@ -259,6 +382,12 @@ def each(cases):
 def test_a_bucket_serves_every_size_and_never_shows(case, monkeypatch):
     varying.forbid_exact_programs(monkeypatch)
     varying.assert_buckets_are_invisible(case)
+
+
+@each(WITH_NO_REFERENCE)
+def test_a_bucket_gives_what_an_exact_program_does(case, monkeypatch):
+    varying.forbid_exact_programs(monkeypatch)
+    varying.assert_buckets_are_invisible(case, oracle=varying.exact_results, sizes=varying.SIZES[:1])
 
 
 @each(CASES)
@@ -272,6 +401,8 @@ def test_padded_inputs_are_exact_under_jit(case):
         WINDOWS[9],
         WINDOWS[12],
         RESIZES[1],
+        *RESIZES[-5::2],
+        NORMALISATIONS[-2],
         MOVES[2],
         *NORMALISATIONS[:5],
         *LOOPS[1::2],
@@ -280,3 +411,36 @@ def test_padded_inputs_are_exact_under_jit(case):
 )
 def test_padding_changes_no_gradient_and_gets_none(case):
     varying.assert_padding_has_no_gradient(case)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_nan_beats_the_padding_in_a_sort(largest):
+    model = graph(f"k = Shape(x) y, i = TopK<largest={largest}>(x, k)", "y, i", x="float[T]")
+    x = np.float32([np.nan, 1, -np.nan, 2])
+    got, want = (onnx2jax.compile(model, buckets=buckets)(x) for buckets in ({"T": [8]}, False))
+    assert_close(list(got), list(want))
+
+
+@pytest.mark.parametrize("buckets", [{"T": [8]}, False])
+def test_a_resize_to_a_negative_size_is_refused(buckets):
+    model = graph('s = Shape(x) n = Sub(s, v4) y = Resize(x, "", "", n)', x="float[T]", v4=ints(4))
+    with pytest.raises(onnx2jax.InvalidInput, match="negative"):
+        onnx2jax.compile(model, buckets=buckets)(normal(3))
+
+
+def test_an_axis_that_weights_fix_leaves_the_statistics_one_item():
+    model = graph("y, mean = LayerNormalization(x, gain)", "y, mean", x="float[2,T]", gain=STORED["gain"])
+    x = normal(2, 4)
+    got = onnx2jax.compile(model, buckets={"T": [8]})(x)
+    assert_close(list(got), reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize("is_sorted", [0, 1])
+def test_unique_does_not_count_the_padding(is_sorted):
+    model = graph(
+        f"y, first, inverse, n = Unique<sorted={is_sorted}>(x)", "y, first, inverse, n", x="float[T]"
+    )
+    run, x = jax.jit(onnx2jax.compile(model, bounds={"y": 4}).run), np.float32([5, 2, 5, 7, 2, 1, 0])
+    for size in (0, 1, 5):
+        got = varying.trimmed(run({"x": onnx2jax.Padded(x, [size])}))
+        assert_close(got, reference(model, {"x": x[:size]}))

@@ -10,6 +10,7 @@ import onnx2jax
 from onnx2jax.runtime import programs
 from tests.support import assert_close, graph, normal, reference
 
+KEY = jax.random.key(1)
 ROOMS = {"B": 4, "T": 16, "S": 12, "P": 8}
 SIZES = [
     {"B": 2, "T": 11, "S": 7, "P": 5},
@@ -36,9 +37,7 @@ class Varying:
     def feeds(self, sizes):
         feeds = {}
         for seed, (name, given) in enumerate(self.inputs.items()):
-            shape = [
-                sum(sizes.get(part) or int(part) for part in size.split("_")) for size in self.shape(name)
-            ]
+            shape = [sum(int(sizes.get(part, part)) for part in size.split("_")) for size in self.shape(name)]
             x = normal(*shape, seed=seed)
             feeds[name] = x if isinstance(given, str) else np.asarray(given[1](x, sizes))
         return feeds
@@ -90,11 +89,15 @@ def forbid_exact_programs(monkeypatch):
     monkeypatch.setattr(programs.Programs, "_count", count)
 
 
-def assert_buckets_are_invisible(case, atol=1e-4):
+def exact_results(proto, feeds):
+    return list(onnx2jax.compile(proto, buckets=False).run(feeds, rng=KEY).values())
+
+
+def assert_buckets_are_invisible(case, atol=1e-4, oracle=reference, sizes=SIZES):
     proto = case.model()
     model = onnx2jax.compile(proto, buckets={name: [room] for name, room in case.rooms().items()})
-    for feeds in map(case.feeds, SIZES):
-        assert_close(list(model.run(feeds).values()), reference(proto, feeds), atol=atol)
+    for feeds in map(case.feeds, sizes):
+        assert_close(list(model.run(feeds, rng=KEY).values()), oracle(proto, feeds), atol=atol)
 
 
 def assert_padded_inputs_are_exact(case, atol=1e-4):

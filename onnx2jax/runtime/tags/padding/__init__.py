@@ -7,6 +7,7 @@ any other padding ends the stage.
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from onnx2jax.core import Call
 from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, padded_in, sizes_in
 from onnx2jax.core.sizes import Size, Undecided, is_hosted, variables_of
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import NeedsValue, Role
+from onnx2jax.core.values import NeedsValue
 from onnx2jax.runtime.tags import unpadded
 from onnx2jax.runtime.tags.padding import (  # noqa: F401
     attention,
@@ -25,15 +26,14 @@ from onnx2jax.runtime.tags.padding import (  # noqa: F401
     indexing,
     layers,
     measures,
+    quantised,
     resampling,
     sequences,
     shapes,
     slices,
     windows,
 )
-from onnx2jax.runtime.tags.padding.base import RULES, NoRule
-
-_NEEDED_NOW = (Role.STATIC, Role.PREFER_STATIC)
+from onnx2jax.runtime.tags.padding.base import RULES, NoRule, is_needed_now
 
 
 def apply(call: Call) -> list[Any]:
@@ -75,7 +75,7 @@ def _with_no_rule(call: Call, culprits: list[Size]) -> list[Any]:
 def _is_welcome(call: Call, index: int) -> bool:
     x, parameter = call.args[index], call.op.parameter(index)
     if isinstance(x, Measured):
-        return Measured in parameter.accepts or parameter.role not in _NEEDED_NOW
+        return Measured in parameter.accepts or not is_needed_now(call, index)
     return PaddedTensor in parameter.accepts
 
 
@@ -114,7 +114,7 @@ def _as_in_example(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _in_terms_of(call: Call, stand_ins: list[Any]) -> Any:
+def _in_terms_of(call: Call, stand_ins: list[Any]) -> Iterator[None]:
     """A value that is asked for is one of the call's own inputs."""
     try:
         yield

@@ -1,6 +1,6 @@
 """Rules for attention and the other mixers of a sequence, with a padded batch, sequence or cache."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of, labelled
 from onnx2jax.core.padded import PaddedTensor, filled, fitted, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
-from onnx2jax.core.sizes import Dim, greatest, padded_size, same, varies
+from onnx2jax.core.sizes import Dim, greatest, padded_size, same, true_size, varies
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import rank_of, traced
 from onnx2jax.ops.internal import dot_product_attention
@@ -22,9 +22,9 @@ from onnx2jax.ops.microsoft import attention as fused
 from onnx2jax.ops.microsoft import standard
 from onnx2jax.ops.microsoft.group_query import group_query_attention
 from onnx2jax.ops.nn import stateful
-from onnx2jax.ops.nn.attention import attention
+from onnx2jax.ops.nn.attention import attention, rotary_embedding
 from onnx2jax.runtime.tags.padding import base, generic, layers
-from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, rule, run_padded
+from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, require_fixed, rule, run_padded
 
 _SCORES = ["batch", None, "query", "key"]
 _PAST, _PRESENT = ["batch", None, "past"], ["batch", None, "key"]
@@ -86,15 +86,14 @@ def _attend(call: Call, axes: Axes) -> list[Any]:
             if labels[-1:] == ["key"] and x.shape[-1] != 1:
                 x = fitted(x, [*x.shape[:-1], room])
         args.append(x)
-    outputs = run_padded(_told(call, sizes), *args)
+    told = {label: size for label, size in sizes.items() if varies(size)}
+    if varies(sizes["past"], sizes["new"]):  # even if their sum is fixed
+        told["key"] = sizes["key"]
+    outputs = run_padded(knowing(call, told), *args)
     return [
         y if y is None else sized(y, generic.by_label(axes.of_output(i), y, sizes))
         for i, y in enumerate(outputs)
     ]
-
-
-def _told(call: Call, sizes: Mapping[Hashable, Dim]) -> Call:
-    return knowing(call, **{str(label): size for label, size in sizes.items() if varies(size)})
 
 
 @rule(attention)
@@ -193,18 +192,33 @@ def _group_query(call: Call) -> list[Any]:
             call.given("attention_bias").shape[-1] >= longest, "attention_bias has too few columns"
         )
     args = layers.zero_filled(call, axes, sizes)
-    outputs = run_padded(_told(call, sizes), *args, total_sequence_length=padded_size(longest))
+    told = {label: size for label, size in sizes.items() if varies(size)}
+    outputs = run_padded(knowing(call, told), *args, total_sequence_length=padded_size(longest))
     return [sized(y, generic.by_label(axes.of_output(index), y, sizes)) for index, y in enumerate(outputs)]
 
 
-@rule(fused.rotary_embedding)
-def _rotate_from_offset(call: Call) -> list[Any]:
-    x, offset = call.args[0], call.given("position_ids")
-    if offset.ndim >= 2 or isinstance(offset, PaddedTensor):
+@rule(rotary_embedding, fused.rotary_embedding)
+def _rotate(call: Call) -> list[Any]:
+    x, positions = call.args[0], call.given("position_ids")
+    if positions is None:
         raise NoRule
-    length = x.shape[2 if x.ndim == 4 else 1]
-    positions = traced(untagged(offset)).reshape(1, 1) + jnp.arange(padded_size(length))
-    return generic.follow(call.replaced(position_ids=sized(positions, [1, length])))
+    is_offset = call.op.function is fused.rotary_embedding and positions.ndim < 2
+    if is_offset and not isinstance(positions, PaddedTensor):
+        length = x.shape[2 if x.ndim == 4 else 1]
+        positions = traced(untagged(positions)).reshape(1, 1) + jnp.arange(padded_size(length))
+        positions = sized(positions, [1, length])
+    tables = {name: _table(call, call.given(name), positions) for name in ("cos_cache", "sin_cache")}
+    return generic.follow(call.replaced(position_ids=positions, **tables))
+
+
+def _table(call: Call, table: Any, positions: Any) -> Any:
+    """Exporters cut the table of angles to the length of the sequence."""
+    if not isinstance(table, PaddedTensor):
+        return table
+    require_fixed(*table.shape[1:])
+    rows = untagged(filled(positions, 0))
+    call.ctx.require((rows >= 0) & (rows < true_size(table.shape[0])), "a position is outside its table")
+    return table.filled(0)
 
 
 @rule(stateful.linear_attention, standard.linear_attention)

@@ -1,7 +1,7 @@
 """What the rules for padded tensors share."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 
 from onnx2jax.core import Array, Call, along
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.padded import Measured, filled, fitted, sized, sizes_in, with_padding
+from onnx2jax.core.padded import Measured, PaddedTensor, filled, fitted, sized, sizes_in, with_padding
 from onnx2jax.core.registry import keyed_by_function
-from onnx2jax.core.sizes import Dim, assumed, chosen, equal, is_hosted, same, true_size, varies
+from onnx2jax.core.sizes import Dim, assumed, chosen, equal, is_hosted, product, same, true_size, varies
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import Role, is_static
+from onnx2jax.core.values import Role, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput
 from onnx2jax.runtime.tags import unpadded
 
@@ -41,24 +41,46 @@ def listed_sizes(call: Call, name: str) -> list[Any]:
     return np.ravel(value).tolist()
 
 
+def given_sizes(call: Call, name: str) -> list[Dim]:
+    """As `listed_sizes`, for those of a result."""
+    sizes = listed_sizes(call, name)
+    for size in sizes:
+        call.ctx.require(is_symbolic(size) or size >= 0, f"{name} has a negative size")
+    return sizes
+
+
 def harmless(call: Call, x: Any, fill: float = 1) -> Any:
     """The whole array, for an operator that keeps the padding apart. Only a gradient could mix it in."""
     return with_padding(x) if call.ctx.is_bucketed or not is_float(x.dtype) else filled(x, fill)
 
 
-def knowing(call: Call, **true_sizes: Dim | Array) -> Call:
+def knowing(call: Call, true_sizes: Mapping[Any, Dim | Array]) -> Call:
+    """The call whose operator can read these with `ctx.true_size`."""
     return replace(call, ctx=replace(call.ctx, true_sizes=true_sizes))
+
+
+def with_real_mask(call: Call, x: PaddedTensor) -> Call:
+    return replace(call, ctx=replace(call.ctx, real_mask=x.mask()))
+
+
+def code_of_zero(call: Call, name: str) -> Array | int:
+    """The zero point of this name, which must be one for the whole tensor."""
+    zero_point = call.given(name)
+    if zero_point is not None and not same(product(zero_point.shape), 1):
+        raise NoRule
+    return 0 if zero_point is None else untagged(zero_point).reshape(())
+
+
+def is_needed_now(call: Call, index: int) -> bool:
+    """Whether the operator reads this input at trace time."""
+    return call.op.parameter(index).role in (Role.STATIC, Role.PREFER_STATIC)
 
 
 def run_padded(call: Call, *leading: object, **changed: object) -> list[Any]:
     """The operator on whole arrays, with some inputs or attributes replaced."""
     inner = call.replaced(*leading, **changed)
     for index, x in enumerate(inner.args):
-        is_data = isinstance(x, Measured) and call.op.parameter(index).role not in (
-            Role.STATIC,
-            Role.PREFER_STATIC,
-        )
-        if not is_data:
+        if not isinstance(x, Measured) or is_needed_now(call, index):
             require_fixed(*sizes_in(x))
     args = [x.plain() if isinstance(x, Measured) else x for x in inner.args]
     return unpadded.apply(replace(inner, args=args, must_fold=False))

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import Call, is_custom
+from onnx2jax.core import Array, Call, is_custom
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of
-from onnx2jax.core.padded import PaddedTensor, sized, with_padding
+from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
 from onnx2jax.core.sizes import Dim, padded_size, product, varies
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import NeedsValue, is_static, rank_of
@@ -20,8 +20,11 @@ Sizes = Mapping[Hashable, Dim]
 """For each label that some input has padding along, the size that all inputs must agree on."""
 
 
-def follow(call: Call) -> list[Any]:
-    """A kept axis needs nothing but harmless padding. Along any other, padding must be the neutral item."""
+def follow(call: Call, neutral: Array | int | None = None) -> list[Any]:
+    """A kept axis needs nothing but harmless padding. Along any other, padding must be the neutral item.
+
+    `neutral` is for an operator whose traits cannot name that item, as one of its inputs decides it.
+    """
     try:
         axes = axes_of(call)
     except NeedsValue:
@@ -30,14 +33,18 @@ def follow(call: Call) -> list[Any]:
         raise NoRule
     sizes = shared_sizes(call, axes)
     crossed = [size for label, size in sizes.items() if varies(size) and not axes.keeps(label)]
-    if call.op.neutral is None:
+    if neutral is None and call.op.neutral is None:
         require_fixed(*crossed)
-    args = [_operand(call, axes, sizes, index, bool(crossed)) for index in range(len(call.args))]
+    args = [_fitted_operand(call, axes, sizes, index) for index in range(len(call.args))]
+    if not crossed:
+        args = [_made_safe(call, index, x) for index, x in enumerate(args)]
+    elif neutral is not None:
+        args = [filled(x, neutral) for x in args]
+    elif call.op.neutral is not None:
+        args = [x.filled(call.op.neutral(x.dtype)) if isinstance(x, PaddedTensor) else x for x in args]
     if crossed and call.op.divides:
-        own = enumerate(call.args[0].shape)
-        call = knowing(
-            call, count=product(size for axis, size in own if not axes.keeps(axes.of_input(0, axis)))
-        )
+        reduced = (n for axis, n in enumerate(call.args[0].shape) if not axes.keeps(axes.of_input(0, axis)))
+        call = knowing(call, {"count": product(reduced)})
     return results(run_padded(call, *args), axes, sizes)
 
 
@@ -60,7 +67,9 @@ def by_label(labels: Labels, x: Tensor, sizes: Sizes) -> list[Dim]:
 
 
 def results(outputs: Sequence[Any], axes: Axes, sizes: Sizes) -> list[Any]:
-    return [y if y is None else _result(y, axes.of_output(i), sizes) for i, y in enumerate(outputs)]
+    """Along a label that some input fixes, nothing was padded, and the operator may have changed the size."""
+    varying = {label: size for label, size in sizes.items() if varies(size)}
+    return [y if y is None else _result(y, axes.of_output(i), varying) for i, y in enumerate(outputs)]
 
 
 def _result(y: Tensor, labels: Labels, sizes: Sizes) -> Tensor:
@@ -70,17 +79,21 @@ def _result(y: Tensor, labels: Labels, sizes: Sizes) -> Tensor:
     return sized(y, wanted)
 
 
-def _operand(call: Call, axes: Axes, sizes: Sizes, index: int, is_crossed: bool) -> Any:
-    x, op, name = call.args[index], call.op, call.op.parameter(index).name
-    labels = [axes.of_input(index, axis) for axis in range(rank_of(x))]
-    if isinstance(x, PaddedTensor):
-        # An axis that is summed over does not broadcast.
-        pairs = zip(labels, x.shape, strict=True)
-        exact = [
-            sizes[label] if varies(own) and label not in axes.outputs[0] else own for label, own in pairs
-        ]
-        x = base.matched(call, x, exact)
-        x = base.stretched(call, x, by_label(labels, x, sizes))
+def _fitted_operand(call: Call, axes: Axes, sizes: Sizes, index: int) -> Any:
+    """An input at the sizes that it shares with others. An axis that is summed over does not broadcast."""
+    x = call.args[index]
+    if not isinstance(x, PaddedTensor):
+        return x
+    labels = [axes.of_input(index, axis) for axis in range(x.ndim)]
+    pairs = zip(labels, x.shape, strict=True)
+    exact = [sizes[label] if varies(own) and label not in axes.outputs[0] else own for label, own in pairs]
+    x = base.matched(call, x, exact)
+    return base.stretched(call, x, by_label(labels, x, sizes))
+
+
+def _made_safe(call: Call, index: int, x: Any) -> Any:
+    """The whole array, with padding that fails no check and puts no NaN into a gradient."""
+    op, name = call.op, call.op.parameter(index).name
     may_blow_up = op.elementwise and (name in op.singular or is_custom(op)) and not call.ctx.is_bucketed
     if may_blow_up and not (x is None or is_static(x)):
         # Broadcast first: the gradient of a smaller operand sums over the padding too.
@@ -88,8 +101,6 @@ def _operand(call: Call, axes: Axes, sizes: Sizes, index: int, is_crossed: bool)
         x = sized(jnp.broadcast_to(untagged(with_padding(x)), list(map(padded_size, result))), result)
     if not isinstance(x, PaddedTensor):
         return x
-    if is_crossed and op.neutral is not None:
-        return x.filled(op.neutral(x.dtype))
     safe = op.safe_item(name, x.dtype)
     if safe is not None and (name in op.positions or not is_float(x.dtype)):
         return x.filled(safe)  # these may be checked

@@ -171,6 +171,26 @@ def _compress(call: Call) -> list[Value]:
     return [sized(with_padding(y), [*sizes[:axis], y.shape[axis], *sizes[axis + 1 :]])]
 
 
+@rule(selection.unique)
+def _unique(call: Call) -> list[Value]:
+    """The padding repeats the first item, so only the count of that one is too high."""
+    x = call.args[0]
+    _require_room(call)
+    if not isinstance(x, PaddedTensor) or (call.get("axis") is not None and x.ndim > 1):
+        raise NoRule
+    length = product(x.shape)
+    flat = shapes.reshaped(x, [length])
+    values, firsts, inverse, counts = run_padded(call, filled(flat, with_padding(flat)[:1]))
+    counts = counts.array.at[inverse[0]].add(true_size(length) - padded_size(length))
+    found = [least(values.shape[0], length)]
+    return [
+        sized(values.array, found),
+        sized(firsts.array, found),
+        sized(inverse, [length]),
+        sized(counts, found),
+    ]
+
+
 @rule(non_max_suppression)
 def _non_max_suppression(call: Call) -> list[Value]:
     boxes, scores = call.args[:2]

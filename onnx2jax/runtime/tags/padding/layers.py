@@ -1,12 +1,11 @@
 """Rules for the operators that combine the items along an axis."""
 
 import contextlib
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import Call, normalise, normalise_all
+from onnx2jax.core import Call, normalise
 from onnx2jax.core.dtypes import highest, lowest
 from onnx2jax.core.labels import Along, Axes, labelled
 from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
@@ -14,7 +13,7 @@ from onnx2jax.core.sizes import Size, least, padded_size, product, true_size, va
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import rank_of
 from onnx2jax.ops.math import reductions
-from onnx2jax.ops.microsoft import experts, qlinear
+from onnx2jax.ops.microsoft import experts
 from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_lstm
 from onnx2jax.ops.microsoft.normalisation import (
     embed_layer_normalization,
@@ -22,9 +21,19 @@ from onnx2jax.ops.microsoft.normalisation import (
     quantised_embed_layer_normalization,
     skip_group_norm,
 )
-from onnx2jax.ops.nn import normalisation, recurrent
+from onnx2jax.ops.nn import normalisation, recurrent, training
 from onnx2jax.runtime.tags.padding import base, generic, shapes
-from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, require_fixed, rule, run_padded
+from onnx2jax.runtime.tags.padding.base import (
+    NoRule,
+    knowing,
+    listed_sizes,
+    require_fixed,
+    rule,
+    run_padded,
+    with_real_mask,
+)
+
+_NO_LABEL = -(2**31)
 
 
 @rule(reductions.arg_max, reductions.arg_min)
@@ -75,7 +84,7 @@ def _normalise_channels(call: Call) -> list[Any]:
         )
     array = x.filled(0)
     array = untagged(array) if isinstance(call.op.axes, Along) else array  # else its axes would be renumbered
-    y, *others = run_padded(replace(call, ctx=replace(call.ctx, real_mask=x.mask())), array, **changed)
+    y, *others = run_padded(with_real_mask(call, x), array, **changed)
     return [sized(y, x.shape), *(others if skip is None else [sized(own, x.shape) for own in others])]
 
 
@@ -89,29 +98,16 @@ def _normalise_last_axes(call: Call) -> list[Any]:
         require_fixed(
             *(size for size, own in zip(x.shape[::-1], weight.shape[::-1], strict=False) if own != 1)
         )
-    call = knowing(call, count=product(x.shape[first:]))
-    y, *statistics = run_padded(replace(call, ctx=replace(call.ctx, real_mask=x.mask())), x.filled(0))
+    call = knowing(call, {"count": product(x.shape[first:])})
+    y, *statistics = run_padded(with_real_mask(call, x), x.filled(0))
     return [sized(y, x.shape), *(sized(own, [*x.shape[:first], *own.shape[first:]]) for own in statistics)]
-
-
-@rule(qlinear.qlinear_reduce_mean, qlinear.qlinear_global_average_pool)
-def _quantised_mean(call: Call) -> list[Any]:
-    x, zero = call.args[0], call.given("x_zero")
-    axes = call.get("axes") or (range(1, x.ndim - 1) if call.get("channels_last") else range(2, x.ndim))
-    axes = normalise_all(axes, x.ndim)
-    call = knowing(call, count=product(x.shape[axis] for axis in axes))
-    (y,) = run_padded(call, filled(x, 0 if zero is None else untagged(zero).reshape(())))
-    sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return [
-        sized(y, sizes if y.ndim == x.ndim else [size for axis, size in enumerate(sizes) if axis not in axes])
-    ]
 
 
 def run_labelled(call: Call, axes: Axes, **changed: object) -> list[Any]:
     """For an operator that ignores zeros along these axes, or that reads their true sizes by label."""
     sizes = generic.shared_sizes(call, axes)
-    told = knowing(call, **{str(label): size for label, size in sizes.items()})
-    return generic.results(run_padded(told, *zero_filled(call, axes, sizes), **changed), axes, sizes)
+    outputs = run_padded(knowing(call, sizes), *zero_filled(call, axes, sizes), **changed)
+    return generic.results(outputs, axes, sizes)
 
 
 def zero_filled(call: Call, axes: Axes, sizes: generic.Sizes) -> list[Any]:
@@ -149,6 +145,20 @@ def _embed(call: Call) -> list[Any]:
     tokens = ["batch", "time"]
     inputs = labelled(call, input_ids=tokens, segment_ids=tokens, mask=tokens, position_ids=tokens)
     return run_labelled(call, Axes(inputs, [tokens, ["batch"], tokens]))
+
+
+@rule(training.negative_log_likelihood, training.softmax_cross_entropy)
+def _loss(call: Call) -> list[Any]:
+    """The labels in the padding are ignored ones."""
+    scores, labels = call.args[:2]
+    if scores.ndim < 2:
+        raise NoRule
+    require_fixed(scores.shape[1])
+    sizes = [scores.shape[0], *scores.shape[2:]]
+    ignored = _NO_LABEL if call.get("ignore_index") is None else call.get("ignore_index")
+    labels = filled(base.matched(call, labels, sizes), ignored)
+    loss, *logs = run_padded(call, filled(scores, 0), labels, ignore_index=ignored)
+    return [sized(loss, sizes) if loss.ndim else loss, *(sized(y, scores.shape) for y in logs)]
 
 
 @rule(experts.mixture_of_experts, experts.quantised_mixture_of_experts)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from onnx2jax.core import Call, normalise
 from onnx2jax.core.padded import Measured, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
@@ -15,9 +17,14 @@ from onnx2jax.runtime.tags.padding.base import RULES, NoRule, listed_sizes, requ
 from onnx2jax.runtime.tags.padding.measures import measured
 
 
-@rule(shape.identity)
+@rule(shape.identity, sequences.optional, sequences.optional_get_element)
 def _identity(call: Call) -> list[Any]:
     return [call.args[0]]
+
+
+@rule(sequences.optional_has_element)
+def _has_element(call: Call) -> list[Any]:
+    return [np.array(True)]
 
 
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)

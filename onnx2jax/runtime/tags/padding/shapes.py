@@ -35,7 +35,14 @@ from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.tensor import shape
 from onnx2jax.runtime.tags.padding import base, measures
-from onnx2jax.runtime.tags.padding.base import NoRule, listed_sizes, require_fixed, rule, run_padded
+from onnx2jax.runtime.tags.padding.base import (
+    NoRule,
+    given_sizes,
+    listed_sizes,
+    require_fixed,
+    rule,
+    run_padded,
+)
 
 
 @rule(shape.squeeze)
@@ -158,16 +165,9 @@ def converted_places(places: Array, old: Sequence[Any], new: Sequence[Any]) -> A
     return result + places * stride
 
 
-def _sizes_given(call: Call, name: str) -> list[Dim]:
-    sizes = listed_sizes(call, name)
-    for size in sizes:
-        call.ctx.require(is_symbolic(size) or size >= 0, f"{name} has a negative size")
-    return sizes
-
-
 @rule(shape.expand)
 def _expand(call: Call) -> list[Any]:
-    x, wanted = call.args[0], _sizes_given(call, "shape")
+    x, wanted = call.args[0], given_sizes(call, "shape")
     sizes = base.broadcast_dims(x.shape, wanted)
     for size, goal in zip(wanted, sizes[len(sizes) - len(wanted) :], strict=True):
         call.ctx.require(equal(size, goal) + equal(size, 1), "its input does not broadcast to the shape")
@@ -177,7 +177,7 @@ def _expand(call: Call) -> list[Any]:
 
 @rule(shape.tile)
 def _tile(call: Call) -> list[Any]:
-    x, repeats = call.args[0], _sizes_given(call, "repeats")
+    x, repeats = call.args[0], given_sizes(call, "repeats")
     if len(repeats) != x.ndim:
         raise InvalidInput(f"repeats must have one item for each axis, not {len(repeats)}")
     (y,) = run_padded(call, with_padding(x), repeats=list(map(padded_size, repeats)))
@@ -188,7 +188,7 @@ def _tile(call: Call) -> list[Any]:
 
 @rule(generators.constant_of_shape)
 def _constant_of_shape(call: Call) -> list[Any]:
-    sizes = _sizes_given(call, "shape")
+    sizes = given_sizes(call, "shape")
     return [sized(run_padded(call, shape=list(map(padded_size, sizes)))[0], sizes)]
 
 
@@ -270,9 +270,8 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
     sizes[axis] = sum(lengths)
     arrays = list(map(with_padding, parts))
     (y,) = run_padded(Call(BY_FUNCTION[shape.concat], arrays, {"axis": axis}, call.ctx))
-    for array, offset in zip(arrays, itertools.accumulate(lengths, initial=0), strict=False):
-        if isinstance(offset, Size):  # each part covers the padding of the last
-            y = jax.lax.dynamic_update_slice_in_dim(
-                traced(untagged(y)), traced(untagged(array)), offset.value, axis
-            )
+    for index, array in enumerate(arrays):
+        if varies(*lengths[:index]):  # it covers the padding of the parts before, even if their sum is fixed
+            offset = true_size(sum(lengths[:index]))
+            y = jax.lax.dynamic_update_slice_in_dim(untagged(y), traced(untagged(array)), offset, axis)
     return sized(y, sizes)

@@ -186,7 +186,7 @@ def _margin_sources(call: Call, length: Dim, before: Dim, after: Dim) -> Array:
     """For each item of the result, the one that it repeats. Negative pads crop first."""
     first = greatest(-before, 0)
     kept = length - first - greatest(-after, 0)
-    call.ctx.require(kept > 0, "it cannot extend an empty axis")
+    call.ctx.require((kept > 0) + (before <= 0) * (after <= 0), "it cannot extend an empty axis")
     at = jnp.arange(padded_size(length + before + after)) - true_size(greatest(before, 0))
     count = jnp.maximum(true_size(kept), 1)
     if call.get("mode") == "reflect":

@@ -32,6 +32,8 @@ from onnx2jax.ops.vision.sampling import col2im
 from onnx2jax.runtime.tags.padding import base, shapes
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
+    code_of_zero,
+    given_sizes,
     harmless,
     knowing,
     listed_sizes,
@@ -70,7 +72,7 @@ def _slide(call: Call) -> list[Any]:
     if not (varies(*sizes) or call.ctx.wants(1)):
         raise NoRule
     if function in _CONVOLUTIONS:
-        require_fixed(x.shape[-1 if is_channels_last else 1])
+        require_fixed(x.shape[-1 if is_channels_last else 1], *sizes_in(call.given("w")))
         window, changed = _declared(call, _kernel(call)).auto_padded(sizes, call.get("auto_pad")), {}
     else:
         geometry = pooling.PoolGeometry(
@@ -87,9 +89,8 @@ def _slide(call: Call) -> list[Any]:
     shape = [*x.shape[: spatial.start], *counts, *x.shape[spatial.stop :]]
     if function in _AVERAGES:
         rooms = list(map(padded_size, counts))
-        call = knowing(
-            call, count=pooling.items_averaged(geometry, sizes, rooms, call.get("count_include_pad"))
-        )
+        items = pooling.items_averaged(geometry, sizes, rooms, call.get("count_include_pad"))
+        call = knowing(call, {"count": items})
     if function not in _CONVOLUTIONS:
         y, *indices = run_padded(call, array, auto_pad="NOTSET", pads=_onnx_pads(pads), **changed)
         return [sized(y, shape), *(sized(_true_indices(call, own, array, window), shape) for own in indices)]
@@ -105,10 +106,8 @@ def _with_fixed_pads(
     call: Call, window: Window, spatial: Sequence[int], counts: Sequence[Dim]
 ) -> tuple[Any, list[tuple[int, int]]]:
     """An array and its pads, which give as many windows as `counts` have room for."""
-    x, zero = call.args[0], call.given("x_zero")
-    outside = (
-        lowest(x.dtype) if call.op.function in _MAXIMA else 0 if zero is None else untagged(zero).reshape(())
-    )
+    x = call.args[0]
+    outside = lowest(x.dtype) if call.op.function in _MAXIMA else code_of_zero(call, "x_zero")
     reads_padding = max(window.extents) > 1 or any(pair != (0, 0) for pair in window.pads)
     array, pads = filled(x, outside) if reads_padding else harmless(call, x), []
     by_axis = zip(spatial, window.pads, window.extents, window.strides, counts, strict=True)
@@ -141,7 +140,7 @@ def _unpool(call: Call) -> list[Any]:
         *x.shape[:2],
         *((size - 1) * stride + extent - sum(pad) for size, stride, extent, pad in by_axis),
     ]
-    shape = shape if call.given("output_shape") is None else listed_sizes(call, "output_shape")
+    shape = shape if call.given("output_shape") is None else given_sizes(call, "output_shape")
     indices = base.matched(call, call.given("indices"), x.shape)
     rooms, total = list(map(padded_size, shape)), true_size(product(shape))
     places = traced(untagged(filled(indices, 2**31 - 1)))
@@ -184,7 +183,8 @@ def _fold(call: Call) -> list[Any]:
     require_fixed(x.shape[1], *listed_sizes(call, "block_shape"))
     window = _declared(call, call.get("block_shape"))
     counts, rooms = window.output_sizes(image), list(map(padded_size, image))
-    call.ctx.require(equal(x.shape[2], product(counts)), "its image_shape does not fit the number of blocks")
+    for condition in (equal(x.shape[2], product(counts)), *(count > 0 for count in counts)):
+        call.ctx.require(condition, "its image_shape does not fit the number of blocks")
     blocks = shapes.reshaped(x, [*x.shape[:2], *counts])
     array = untagged(fitted(filled(blocks, 0), [*x.shape[:2], *window.output_sizes(rooms)]))
     (y,) = run_padded(call, array.reshape(*array.shape[:2], -1), image_shape=rooms)

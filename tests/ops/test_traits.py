@@ -29,7 +29,7 @@ DECLARING.remove("ai.onnx.ml.CategoryMapper")  # one side of it is always text
 QUICKLY = {"xla_backend_optimization_level": 0}
 
 
-def calls_of(name):
+def all_calls_of(name):
     """The example calls on numbers, with static inputs."""
     for proto, feeds in examples()[name]:
         proto, feeds = with_inputs_for_all(proto, feeds)
@@ -41,9 +41,11 @@ def calls_of(name):
         *earlier, last = program.graph.nodes
         for node in earlier:
             values |= {key: np.asarray(untagged(x)) for key, x in interpreter.apply(node, values).items()}
-        call = replace(interpreter.bind(last, values), must_fold=False)
-        if call.op.moves or axes_of(call):
-            yield call
+        yield replace(interpreter.bind(last, values), must_fold=False)
+
+
+def calls_of(name):
+    return (call for call in all_calls_of(name) if call.op.moves or axes_of(call))
 
 
 def results(calls):

@@ -1,8 +1,8 @@
 """Tensors with padding past their true sizes, and tensors that hold such sizes."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -135,13 +135,17 @@ class PaddedTensor(Tagged):
         return functools.reduce(jnp.logical_and, masks) if masks else jnp.ones((1,) * self.ndim, bool)
 
     def filled(self, fill: ArrayLike) -> Any:
-        """`array`, with `fill` past the true sizes. It keeps its layout."""
-        array, axes = as_stored(self.array if isinstance(self.array, Permuted) else untagged(self.array))
-        if isinstance(fill, np.ndarray):
-            fill = fill.item()
-        if array.dtype.kind in "iu" and isinstance(fill, int):  # the extremes of int64, once it is narrowed
-            fill = min(max(fill, np.iinfo(array.dtype).min), np.iinfo(array.dtype).max)
-        return permuted(jnp.where(self._mask(axes), array, jnp.asarray(fill, array.dtype).reshape(())), axes)
+        """`array`, with `fill` past the true sizes. It keeps its tag."""
+
+        def fill_in(array: Array, places: Sequence[int]) -> Array:
+            item = fill.item() if isinstance(fill, np.ndarray) else fill
+            if array.dtype.kind in "iu" and isinstance(
+                item, int
+            ):  # the extremes of int64, once it is narrowed
+                item = min(max(item, np.iinfo(array.dtype).min), np.iinfo(array.dtype).max)
+            return jnp.where(self._mask(places), array, jnp.asarray(item, array.dtype).reshape(()))
+
+        return changed_as_stored(self.array, fill_in)
 
     def cleared(self) -> "PaddedTensor":
         return type(self)(untagged(self.filled(0)), self.shape)
@@ -192,17 +196,26 @@ def filled(x: Any, fill: ArrayLike) -> Any:
     return x.filled(fill) if isinstance(x, PaddedTensor) else x
 
 
+def changed_as_stored(x: Tensor, change: Callable[[Array, Sequence[int]], Array]) -> Any:
+    """`change` gets the array as it is stored, and where each axis lies. Layout and 64 bits are kept."""
+    if isinstance(x, Wide):
+        with jax.enable_x64(True):
+            return replace(x, array=change(x.array, range(x.ndim)))
+    array, places = as_stored(x if isinstance(x, Permuted) else traced(untagged(x)))
+    return permuted(change(array, places), places)
+
+
 def fitted(x: Tensor, sizes: Sequence[Dim], fill: ArrayLike = 0) -> Any:
     """An array with just the room that `sizes` ask for, cut or lengthened at the end of each axis."""
     extra = [padded_size(size) - length for size, length in zip(sizes, x.shape, strict=True)]
     if all(amount == 0 for amount in extra):
         return x
-    if isinstance(x, Wide):
-        with jax.enable_x64(True):
-            return Wide(fitted(x.array, sizes, fill), x.bits, x.is_sum)
-    array, axes = as_stored(x if isinstance(x, Permuted) else traced(untagged(x)))
-    widths = [(0, extra[axes.index(place)], 0) for place in range(x.ndim)]
-    return permuted(jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths), axes)
+
+    def pad(array: Array, places: Sequence[int]) -> Array:
+        widths = [(0, extra[places.index(place)], 0) for place in range(x.ndim)]
+        return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+
+    return changed_as_stored(x, pad)
 
 
 def sized(x: Any, sizes: Sequence[Dim]) -> Any:
@@ -217,23 +230,26 @@ def sized(x: Any, sizes: Sequence[Dim]) -> Any:
 
 def moved_by(x: Tensor, axis: int, start: Dim, room: int, fill: ArrayLike = 0) -> Any:
     """`room` items along an axis from `start` on, with `fill` wherever that is outside the array."""
-    array, axes = as_stored(x if isinstance(x, Permuted) else traced(untagged(x)))
-    (low, high), length, place = limits_of(start), x.shape[axis], axes[axis]
+    (low, high), length = limits_of(start), x.shape[axis]
     if isinstance(start, Size):  # further out, all of it is `fill` anyway
         low, high = max(low, -room), min(high, length)
-    widths = [(-low, high + room - length, 0) if at == place else (0, 0, 0) for at in range(x.ndim)]
-    array = jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
-    if isinstance(start, Size):
-        array = jax.lax.dynamic_slice_in_dim(array, jnp.maximum(start.value - low, 0), room, place)
-    return permuted(array, axes)
+    offset = jnp.maximum(start.value - low, 0) if isinstance(start, Size) else None
+
+    def move(array: Array, places: Sequence[int]) -> Array:
+        widths = [
+            (-low, high + room - length, 0) if at == places[axis] else (0, 0, 0) for at in range(x.ndim)
+        ]
+        array = jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+        return array if offset is None else jax.lax.dynamic_slice_in_dim(array, offset, room, places[axis])
+
+    return changed_as_stored(x, move)
 
 
 def taken(x: Tensor, axis: int, positions: Array) -> Any:
     """The items at `positions` along an axis; for one outside it, the nearest."""
-    array, axes = as_stored(x if isinstance(x, Permuted) else traced(untagged(x)))
     if not x.shape[axis]:
         return fitted(x, [*x.shape[:axis], len(positions), *x.shape[axis + 1 :]])
-    return permuted(jnp.take(array, positions, axes[axis], mode="clip"), axes)
+    return changed_as_stored(x, lambda array, places: jnp.take(array, positions, places[axis], mode="clip"))
 
 
 def cut(array: Array, stops: Sequence[int]) -> Array:

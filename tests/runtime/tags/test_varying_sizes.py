@@ -141,6 +141,13 @@ MOVES = [
         twenty=ints(20),
     ),
     signal("o = Optional(x) has = OptionalHasElement(o) y = OptionalGetElement(o)", "y, has"),
+    image("c = Conv(x, square) y = Concat<axis=2>(c, c)"),
+    Varying(
+        "a = Mul(x, large) b = Concat<axis=1>(a, a) c = Slice(b, back3, end, v1) d = Flatten<axis=0>(c) "
+        "e = Flatten<axis=0>(b) f = Concat<axis=1>(d, e) s = ReduceSum(f, v1) y = Mod(s, prime)",
+        {"x": ("B,T", lambda x, _: (np.abs(x) * 99).astype(np.int64))},
+        STORED | {"large": np.int64(2**31 + 11), "prime": np.int64(1009)},
+    ),
     signal("y = Gather<axis=2>(x, back1)"),
     signal(f"{LENGTH} k = Sub(n, i2) y = Gather<axis=2>(x, k)"),
     signal(f"{LENGTH} r = Range(i0, n, i1) y = Gather(table, r)"),
@@ -171,6 +178,12 @@ NORMALISATIONS = [
     signal("y, a, b = BatchNormalization<training_mode=1>(x, gain, shift, shift, spread)", "y, a, b"),
     signal("g = Unsqueeze(gain, v1) y = LayerNormalization<axis=1>(x, g)"),
     signal("y, a, b = DynamicQuantizeLinear(x)", "y, a, b"),
+    Varying(
+        "m = ReduceMean<keepdims=0>(x, others) v = Mul(m, m) y = BatchNormalization(x, v, m, m, v)",
+        {"x": "1,T,4"},
+        {"others": ints(0, 2)},
+    ),
+    Varying("y = ai.onnx.ml.Scaler<offset=[1.0,2.0], scale=[2.0,3.0]>(x)", {"x": "T,2"}),
     *(
         Varying(
             f"y, logs = SoftmaxCrossEntropyLoss{options}(x, labels, spread)",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from onnx2jax.core import Array, Call, is_custom
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of
-from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
+from onnx2jax.core.padded import PaddedTensor, filled, padded_in, sized, with_padding
 from onnx2jax.core.sizes import Dim, padded_size, product, varies
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import NeedsValue, is_static, rank_of
@@ -29,7 +29,7 @@ def follow(call: Call, neutral: Array | int | None = None) -> list[Any]:
         axes = axes_of(call)
     except NeedsValue:
         raise NoRule from None
-    if axes is None or any(isinstance(x, tuple) for x in call.args):
+    if axes is None or any(isinstance(x, tuple) and any(padded_in(x)) for x in call.args):
         raise NoRule
     sizes = shared_sizes(call, axes)
     crossed = [size for label, size in sizes.items() if varies(size) and not axes.keeps(label)]

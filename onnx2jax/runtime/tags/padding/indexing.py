@@ -180,7 +180,7 @@ def _unique(call: Call) -> list[Value]:
         raise NoRule
     length = product(x.shape)
     flat = shapes.reshaped(x, [length])
-    values, firsts, inverse, counts = run_padded(call, filled(flat, with_padding(flat)[:1]))
+    values, firsts, inverse, counts = run_padded(call, filled(flat, untagged(with_padding(flat))[:1]))
     counts = counts.array.at[inverse[0]].add(true_size(length) - padded_size(length))
     found = [least(values.shape[0], length)]
     return [

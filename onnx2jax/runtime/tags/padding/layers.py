@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from onnx2jax.core import Call, normalise
 from onnx2jax.core.dtypes import highest, lowest
-from onnx2jax.core.labels import Along, Axes, labelled
+from onnx2jax.core.labels import Along, Axes, axes_of, labelled
 from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
 from onnx2jax.core.sizes import Size, least, padded_size, product, true_size, varies
 from onnx2jax.core.tagged import untagged
@@ -74,6 +74,10 @@ def _normalise_channels(call: Call) -> list[Any]:
         raise NoRule
     with contextlib.suppress(NoRule):
         return generic.follow(call)
+    if call.op.function is normalisation.batch_normalization and call.rank("mean") == 1 and axes_of(call):
+        # tf2onnx writes a layer norm so, with a channel for each token.
+        labels = [f"axis {axis}" for axis in range(x.ndim)]
+        return run_labelled(call, Axes([labels, *[labels[1:2]] * 4], [labels], strict=labels))
     if call.op.learns:  # it has weights for each channel, or with `spatial=0` for each position
         require_fixed(x.shape[-1 if call.get("channels_last") else min(1, x.ndim - 1)])
         require_fixed(*x.shape[1 : 1 + call.rank("mean")])

@@ -13,7 +13,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.core import Array, Call, normalise, spread
 from onnx2jax.core.dtypes import available, int64, is_float, require_same_type
-from onnx2jax.core.padded import filled, fitted, sized, taken, with_padding
+from onnx2jax.core.padded import changed_as_stored, filled, fitted, sized, taken, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import (
     Dim,
@@ -29,7 +29,7 @@ from onnx2jax.core.sizes import (
     true_size,
     varies,
 )
-from onnx2jax.core.tagged import Wide, untagged
+from onnx2jax.core.tagged import Tensor, Wide, untagged
 from onnx2jax.core.values import is_empty, is_symbolic, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators
@@ -101,18 +101,17 @@ def _quotient(have: Sequence[Dim], others: Sequence[Dim]) -> Dim:
 def reshaped(x: Any, wanted: Sequence[Dim]) -> Any:
     """`x` has as many items as `wanted`. They move only where padding lies inside a group of axes."""
     groups = list(_groups(*([size for size in sizes if not same(size, 1)] for sizes in (x.shape, wanted))))
-    y = traced(with_padding(x) if isinstance(with_padding(x), Wide) else untagged(with_padding(x)))
-    y = _with_shape(y, [math.prod(map(padded_size, old)) for old, _ in groups])
+    y = _with_shape(with_padding(x), [math.prod(map(padded_size, old)) for old, _ in groups])
     for axis, (old, new) in enumerate(groups):
         if varies(*old[1:], *new[1:]):
-            y = _regrouped(untagged(y), axis, old, new)
+            y = _regrouped(y, axis, old, new)
     y = fitted(y, [math.prod(map(padded_size, new)) for _, new in groups])
     return sized(_with_shape(y, list(map(padded_size, wanted))), wanted)
 
 
 def _with_shape(x: Any, lengths: Sequence[int]) -> Any:
     if not isinstance(x, Wide):
-        return x.reshape(lengths)
+        return traced(untagged(x)).reshape(lengths)
     with jax.enable_x64(True):
         return Wide(x.array.reshape(lengths), x.bits, x.is_sum)
 
@@ -129,7 +128,7 @@ def _groups(old: list[Dim], new: list[Dim]) -> Iterator[tuple[list[Dim], list[Di
         yield old, new
 
 
-def _regrouped(x: Array, axis: int, old: list[Dim], new: list[Dim]) -> Array:
+def _regrouped(x: Tensor, axis: int, old: list[Dim], new: list[Dim]) -> Tensor:
     """Along `axis`, `x` has the items of `old` with their padding. The result has those of `new`."""
     old, new = _with_fixed_end(old), _with_fixed_end(new)
     block = math.gcd(old[-1], new[-1])  # type: ignore[arg-type]
@@ -138,8 +137,8 @@ def _regrouped(x: Array, axis: int, old: list[Dim], new: list[Dim]) -> Array:
     for index, size in enumerate(new):
         place = place * true_size(size) + spread(jnp.arange(padded_size(size)), index, len(new))
     rows = padded_places(place.ravel(), old)
-    blocks = x.reshape(*x.shape[:axis], x.shape[axis] // max(block, 1), block, *x.shape[axis + 1 :])
-    return taken(blocks, axis, rows).reshape(*x.shape[:axis], rows.size * block, *x.shape[axis + 1 :])
+    blocks = _with_shape(x, [*x.shape[:axis], x.shape[axis] // max(block, 1), block, *x.shape[axis + 1 :]])
+    return _with_shape(taken(blocks, axis, rows), [*x.shape[:axis], rows.size * block, *x.shape[axis + 1 :]])
 
 
 def _with_fixed_end(sizes: list[Dim]) -> list[Dim]:
@@ -273,5 +272,14 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
     for index, array in enumerate(arrays):
         if varies(*lengths[:index]):  # it covers the padding of the parts before, even if their sum is fixed
             offset = true_size(sum(lengths[:index]))
-            y = jax.lax.dynamic_update_slice_in_dim(untagged(y), traced(untagged(array)), offset, axis)
+            y = _overwritten(y, array, offset, axis)
     return sized(y, sizes)
+
+
+def _overwritten(whole: Tensor, part: Tensor, offset: int | Array, axis: int) -> Tensor:
+    def write(array: Array, places: Sequence[int]) -> Array:
+        own = part.array if isinstance(part, Wide) else traced(untagged(part))
+        own = own.astype(array.dtype).transpose(np.argsort(places))
+        return jax.lax.dynamic_update_slice_in_dim(array, own, offset, places[axis])
+
+    return changed_as_stored(whole, write)

@@ -17,6 +17,7 @@ Ladder = tuple[int, ...]
 
 LARGEST_OPEN = 2**24  # float32 holds every whole number up to here
 _AUTOMATIC: Ladder = (2, *sorted(factor << shift for factor in (4, 6) for shift in range(28)))
+_DOUBLING: Ladder = tuple(2 << shift for shift in range(30))
 _REMEMBERED_CALLS = 8
 
 
@@ -159,7 +160,10 @@ class SizeHistory:
         for variable, group in enumerate(groups):
             for index in group:
                 slots[index] = variable, sizes[index] - sizes[group[0]]
-        return Sizing(tuple(slots), tuple(self._range(group, sizes) for group in groups))
+        computed = [sizes[group[0]] for group in groups if frozenset(group) in self.need_room]
+        return Sizing(
+            tuple(slots), tuple(self._range(group, sizes, max(computed, default=0)) for group in groups)
+        )
 
     def _is_padded(self, index: int, size: int) -> bool:
         """A size of 1 broadcasts, and one of 0 is skipped, so each is a case of its own."""
@@ -176,10 +180,13 @@ class SizeHistory:
         gaps = {b - a for a, b in pairs}
         return gaps == {0} or (len(gaps) == 1 and len(pairs) > 1 and self.slots[other].ladder is None)
 
-    def _range(self, group: Sequence[int], sizes: Sequence[int]) -> Range:
+    def _range(self, group: Sequence[int], sizes: Sequence[int], computed: int) -> Range:
+        """Beside a longer computed length, such as a duration, an axis costs little and gets fewer buckets."""
         size, axes = sizes[group[0]], [index for index in group if self.slots[index].is_axis]
         if not axes and frozenset(group) not in self.need_room and abs(size) <= LARGEST_OPEN:
             return Range(2, LARGEST_OPEN, True) if size > 0 else Range(-LARGEST_OPEN, -2, True)
-        bucket = self.slots[group[0]].bucket(size)
+        slot = self.slots[group[0]]
+        is_minor = slot.is_axis and slot.ladder is None and size < computed
+        bucket = (SizeSlot(True, _DOUBLING) if is_minor else slot).bucket(size)
         assert bucket is not None
         return Range(max([bucket[0], *(2 + size - sizes[index] for index in axes)]), bucket[1])

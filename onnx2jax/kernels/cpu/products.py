@@ -1,8 +1,10 @@
 """Dense and blockwise products on the CPU."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,11 +60,22 @@ def _at_rank_2(
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, ByColumns) and surely_at_most(rows.shape[0], _FEW_ROWS):
         # The barrier keeps XLA from swapping the operands back.
-        columns = products.unfused(jnp.matmul, b.array, rows.astype(b.dtype).T)
+        columns = products.unfused(_matmul, b.array, rows.astype(b.dtype).T)
         y = jax.lax.optimization_barrier(columns).T.astype(a.dtype)
     else:
-        y = products.dense.portable(ctx, rows, b)
+        y = products.contract(ctx, _matmul, rows, untagged(b))
     return products.finished(y.reshape(*a.shape[:-1], b.shape[1]), bias, activation)
+
+
+def _matmul(a: Array, b: Array, **options: Any) -> Array:
+    """At the highest precision, jaxlib 0.12.2 multiplies by a vector several times more slowly on the CPU.
+
+    The default precision is float32 there too. It is less on other devices, so the device decides.
+    """
+    product: Callable[..., Array] = partial(jnp.matmul, **options)
+    if 1 not in (a.shape[0], b.shape[1]) or a.dtype != np.float32:
+        return product(a, b)
+    return jax.lax.platform_dependent(a, b, cpu=partial(product, precision="default"), default=product)
 
 
 @blockwise_product.variant(

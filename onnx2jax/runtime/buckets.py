@@ -181,7 +181,7 @@ class SizeHistory:
         return gaps == {0} or (len(gaps) == 1 and len(pairs) > 1 and self.slots[other].ladder is None)
 
     def _range(self, group: Sequence[int], sizes: Sequence[int], computed: int) -> Range:
-        """Beside a longer computed length, such as a duration, an axis costs little and gets fewer buckets."""
+        """Beside a longer computed length, such as a duration, an axis costs little and gets few buckets."""
         size, axes = sizes[group[0]], [index for index in group if self.slots[index].is_axis]
         if not axes and frozenset(group) not in self.need_room and abs(size) <= LARGEST_OPEN:
             return Range(2, LARGEST_OPEN, True) if size > 0 else Range(-LARGEST_OPEN, -2, True)

@@ -1,4 +1,4 @@
-"""Products that jaxlib 0.10.2 would fuse with the next reduction, and get wrong."""
+"""Products that some release of jaxlib gets wrong, or makes slow."""
 
 import jax
 import numpy as np
@@ -35,3 +35,10 @@ def test_the_products_of_a_gradient_can_be_reduced():
     x = abs(normal(64, 169))
     total = jax.jit(lambda m, x: jax.grad(lambda m: m(x).sum())(m).params["w"].sum(0))(model, x)
     assert_close(total, np.full(128, x.sum(), np.float32))
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cpu", "DEFAULT"), ("cuda", "HIGHEST")])
+def test_only_the_cpu_multiplies_by_a_vector_at_its_default_precision(device, precision):
+    model = onnx2jax.compile(graph("y = MatMul(x, w)", x="float[1,8]", w=normal(8, 4)), platform="cpu")
+    text = jax.jit(model).trace(normal(1, 8)).lower(lowering_platforms=(device,)).as_text()
+    assert text.count("dot_general") == 1 and f"[{precision}, {precision}]" in text

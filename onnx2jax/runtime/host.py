@@ -13,7 +13,7 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.padded import PaddedTensor, Uncut, padded_in
 from onnx2jax.core.tagged import Pinned, Wide, untagged
 from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_static, is_tracer
-from onnx2jax.errors import NotStatic
+from onnx2jax.errors import InvalidInput, NotStatic
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.prepare.bounds import padded_to_the_most, provable_bounds
 from onnx2jax.passes.prepare.prune import prune
@@ -42,6 +42,13 @@ def run_stages(
                 # A size that leaves a branch or a stage no longer says where it came from.
                 if not _has_padding(results) or _asks_for_padding(stages.graph, inputs):
                     return results
+        raise
+    except InvalidInput:
+        # Padding that nobody asked for must not refuse what the graph accepts, such as a Concat's empty part.
+        if any(node.pads for node in stages.graph.walk()):
+            exact = stages.part(None, lambda: stages.graph.map_nodes(lambda node: node.replace(pads=False)))
+            with contextlib.suppress(NotStatic):
+                return _Run(exact, inputs, weights, rng, exact.hosted(inputs)).finish(_stays_on_host)
         raise
 
 

@@ -68,3 +68,13 @@ def test_one_row_of_indices_gathers_from_the_first_selected_row_alone():
     """
     proto = graph(body, x="float[5,3]", mask="bool[5]", order=ints(2, 0, 1)[None])
     assert_matches(proto, {"x": normal(5, 3), "mask": np.array([1, 0, 1, 1, 0], bool)})
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_an_empty_selection_joins_a_tensor_of_any_other_sizes(transform):
+    body = """m = Greater(x, zero) nz = NonZero(m) i = Transpose(nz) at = Concat<axis=0>(i, first)
+        y = ScatterND(square, at, one)"""
+    constants = {"zero": np.float32(0), "one": np.float32([1]), "square": np.zeros((2, 2), np.float32)}
+    proto = graph(body, x="float[3]", first="int64[?,?]", **constants)
+    feeds = {"x": np.float32([-1, -2, -3]), "first": np.int64([[1, 0]])}
+    assert_close([transform(onnx2jax.compile(proto))(**feeds)], reference(proto, feeds))

@@ -19,6 +19,7 @@ from onnx2jax.core.sizes import (
     Dim,
     Size,
     assumed,
+    chosen,
     equal,
     greatest,
     is_hosted,
@@ -263,8 +264,8 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
     axis = normalise(axis, parts[0].ndim)
     if any(x.ndim != parts[0].ndim for x in parts):
         raise InvalidInput("the ranks of its inputs do not match")
-    sizes = list(map(base.common_size, zip(*(x.shape for x in parts), strict=True)))
-    parts = [base.matched(call, x, [*sizes[:axis], x.shape[axis], *sizes[axis + 1 :]]) for x in parts]
+    sizes = _sizes_of_a_full_part(parts, axis)
+    parts = [_as_part(call, x, sizes, axis) for x in parts]
     lengths = [x.shape[axis] for x in parts]
     sizes[axis] = sum(lengths)
     arrays = list(map(with_padding, parts))
@@ -274,6 +275,29 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
             offset = true_size(sum(lengths[:index]))
             y = _overwritten(y, array, offset, axis)
     return sized(y, sizes)
+
+
+def _sizes_of_a_full_part(parts: Sequence[Any], axis: int) -> list[Dim]:
+    """An empty part is skipped whatever its other sizes are, so those of one with items count."""
+    sizes = list(parts[-1].shape)
+    for x in parts[-2::-1]:
+        has_items = product(x.shape) > 0 if varies(*x.shape) else 1
+        pairs = enumerate(zip(x.shape, sizes, strict=True))
+        sizes = [
+            own if at == axis or same(own, other) else chosen(has_items, own, other)
+            for at, (own, other) in pairs
+        ]
+    full = next((x for x in parts if not varies(*x.shape)), None)
+    return sizes if full is None else list(full.shape)
+
+
+def _as_part(call: Call, x: Any, sizes: Sequence[Dim], axis: int) -> Any:
+    wanted = [*sizes[:axis], x.shape[axis], *sizes[axis + 1 :]]
+    fits = product(map(equal, x.shape, wanted))
+    if not assumed(fits):
+        call.ctx.require(fits + equal(product(x.shape), 0), "the sizes of its inputs do not match")
+        wanted[axis] = chosen(fits, wanted[axis], 0)
+    return sized(with_padding(x), wanted)
 
 
 def _overwritten(whole: Tensor, part: Tensor, offset: int | Array, axis: int) -> Tensor:

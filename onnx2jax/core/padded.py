@@ -196,7 +196,7 @@ def filled(x: Any, fill: ArrayLike) -> Any:
     return x.filled(fill) if isinstance(x, PaddedTensor) else x
 
 
-def changed_as_stored(x: Tensor, change: Callable[[Array, Sequence[int]], Array]) -> Any:
+def changed_as_stored(x: Tensor, change: Callable[[Array, Sequence[int]], Array]) -> Tensor:
     """`change` gets the array as it is stored, and where each axis lies. Layout and 64 bits are kept."""
     if isinstance(x, Wide):
         with jax.enable_x64(True):
@@ -228,7 +228,7 @@ def sized(x: Any, sizes: Sequence[Dim]) -> Any:
     return PaddedTensor(x if isinstance(x, Wide | Permuted) else traced(untagged(x)), sizes)
 
 
-def moved_by(x: Tensor, axis: int, start: Dim, room: int, fill: ArrayLike = 0) -> Any:
+def moved_by(x: Tensor, axis: int, start: Dim, room: int, fill: ArrayLike = 0) -> Tensor:
     """`room` items along an axis from `start` on, with `fill` wherever that is outside the array."""
     (low, high), length = limits_of(start), x.shape[axis]
     if isinstance(start, Size):  # further out, all of it is `fill` anyway
@@ -245,7 +245,7 @@ def moved_by(x: Tensor, axis: int, start: Dim, room: int, fill: ArrayLike = 0) -
     return changed_as_stored(x, move)
 
 
-def taken(x: Tensor, axis: int, positions: Array) -> Any:
+def taken(x: Tensor, axis: int, positions: Array) -> Tensor:
     """The items at `positions` along an axis; for one outside it, the nearest."""
     if not x.shape[axis]:
         return fitted(x, [*x.shape[:axis], len(positions), *x.shape[axis + 1 :]])

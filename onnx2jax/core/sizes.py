@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ from onnx2jax.core.values import Array, Namespace, is_symbolic
 
 _MOST_TRIED = 2**16  # up to this many combinations of the variables, trying them all gives exact limits
 
+Number: TypeAlias = int | Array
+"""The value of a size: on the host, for all cases at once, or traced."""
+Fixed = TypeVar("Fixed", bound=float)
 Function: TypeAlias = Callable[..., Any]
 """Takes `xp` and numbers. It must be monotonic in each, as its limits are taken at theirs."""
 
@@ -76,7 +79,7 @@ class Variable(_Atom):
 @dataclass(eq=False)
 class _Applied(_Atom):
     function: Function
-    operands: tuple[Any, ...]
+    operands: tuple[Size | float, ...]
     variables: tuple[Variable, ...]
 
 
@@ -210,7 +213,7 @@ def padded_size(size: Dim) -> int:
     return jax.core.max_dim(size.high, 0)
 
 
-def true_size(size: Dim) -> int | Array:
+def true_size(size: Size | Fixed) -> Fixed | Array:
     return size.value if isinstance(size, Size) else size
 
 
@@ -254,7 +257,7 @@ def greatest(a: Dim, b: Dim) -> Dim:
     return -least(-a, -b) if varies(a, b) else jax.core.max_dim(a, b)
 
 
-def product(sizes: Iterable[Any]) -> Dim:
+def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 
 
@@ -287,19 +290,19 @@ def _is_provably_at_least(a: int, b: int) -> bool:
         return False
 
 
-def _is_not_negative(xp: Namespace, size: Any) -> Any:
+def _is_not_negative(xp: Namespace, size: Number) -> Number:
     return (size >= 0) * 1
 
 
-def _minimum(xp: Namespace, a: Any, b: Any) -> Any:
+def _minimum(xp: Namespace, a: Number, b: Number) -> Number:
     return xp.minimum(a, b)
 
 
-def _where(xp: Namespace, condition: Any, a: Any, b: Any) -> Any:
+def _where(xp: Namespace, condition: Number, a: Number, b: Number) -> Number:
     return xp.where(condition != 0, a, b)
 
 
-def _floor_divide(xp: Namespace, a: Any, b: Any) -> Any:
+def _floor_divide(xp: Namespace, a: Number, b: Number) -> Number:
     return a // (b if isinstance(b, int) and b else xp.maximum(b, 1))
 
 

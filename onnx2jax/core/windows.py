@@ -43,11 +43,11 @@ class Window:
     def extents(self) -> tuple[int, ...]:
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
 
-    def require_axes(self, sizes: Sequence[int]) -> None:
+    def require_axes(self, sizes: Sequence[Dim]) -> None:
         if len(sizes) != len(self.kernel):
             raise InvalidInput(f"the input must have rank {len(self.kernel) + 2}")
 
-    def auto_padded(self, sizes: Sequence[Any], auto_pad: str) -> "Window":
+    def auto_padded(self, sizes: Sequence[Dim], auto_pad: str) -> "Window":
         """The window for an input of these spatial sizes."""
         self.require_axes(sizes)
         if auto_pad in ("NOTSET", ""):

@@ -6,12 +6,12 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from onnx2jax.core import Array, Node
+from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.padded import CannotPad, PaddedTensor
 from onnx2jax.core.values import Key, Weights, is_top_level
@@ -26,8 +26,8 @@ PATIENCE = 8  # sizes or values that each took a program of their own, before th
 _MOST_VARIANTS = 4  # programs for one bucket, which differ in what they assume
 
 T = TypeVar("T")
-Results: TypeAlias = tuple[dict[str, Any], Progress]
-Traced: TypeAlias = tuple[dict[str, Any], Array | None, Progress]
+Results: TypeAlias = tuple[dict[str, Value], Progress]
+Traced: TypeAlias = tuple[dict[str, Value], Array | None, Progress]
 """A stage's results, and between them the flags of its checks."""
 
 
@@ -221,16 +221,16 @@ def _host_can_pad(request: Request, weights: Weights) -> bool:
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)
 
 
-def _checked(computed: dict[str, Any], flags: Array | None, progress: Progress) -> Results:
+def _checked(computed: dict[str, Value], flags: Array | None, progress: Progress) -> Results:
     if flags is not None:
         enforce(flags, progress.messages)
     return computed, progress
 
 
-def _at_true_sizes(values: Sequence[int], computed: dict[str, Any], progress: Progress) -> Results:
+def _at_true_sizes(values: Sequence[int], computed: dict[str, Value], progress: Progress) -> Results:
     """A bucketed program's results as an exact one gives them."""
 
-    def trimmed(x: object) -> object:
+    def trimmed(x: Value) -> Value:
         if isinstance(x, tuple):
             return tuple(map(trimmed, x))
         return x.at(values) if isinstance(x, PaddedTensor) else x

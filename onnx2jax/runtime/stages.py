@@ -100,7 +100,7 @@ class _Stage:
     waiting: set[str] = field(default_factory=set)
     assumed: list[tuple[Size, bool, str]] = field(default_factory=list)
 
-    def add(self, interpreter: Interpreter, node: Node, values: Mapping[str, Any]) -> None:
+    def add(self, interpreter: Interpreter, node: Node, values: Mapping[str, object]) -> None:
         if all(name in self.known for name in node.outputs if name):
             return
         try:

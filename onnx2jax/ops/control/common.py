@@ -124,14 +124,14 @@ def _stays(ctx: Context, old: Sequence[Dim] | None, new: Sequence[Dim] | None) -
     return True
 
 
-def without_sizes(values: Sequence[Value]) -> tuple[list[Any], Shapes]:
+def without_sizes(values: Sequence[Value]) -> tuple[list[Value], Shapes]:
     """Padded tensors as whole arrays, so that their sizes stay what they are outside a traced loop."""
     leaves, tree = jax.tree.flatten(values, _is_padded)
     shapes = [x.shape if _is_padded(x) else None for x in leaves]
     return list(jax.tree.unflatten(tree, [untagged(x.array) if _is_padded(x) else x for x in leaves])), shapes
 
 
-def with_sizes(arrays: Sequence[Value], shapes: Shapes) -> list[Any]:
+def with_sizes(arrays: Sequence[Value], shapes: Shapes) -> list[Value]:
     leaves, tree = jax.tree.flatten(arrays)
     pairs = zip(leaves, shapes, strict=True)
     return list(
@@ -139,7 +139,7 @@ def with_sizes(arrays: Sequence[Value], shapes: Shapes) -> list[Any]:
     )
 
 
-def stacked_with_sizes(buffers: Sequence[Array | None], count: Dim, shapes: Shapes) -> list[Any]:
+def stacked_with_sizes(buffers: Sequence[Array | None], count: Dim, shapes: Shapes) -> list[Value]:
     """Scan outputs of `count` rows, from the shapes that `without_sizes` gave for one."""
     own = iter(shapes)
     return [None if y is None else sized(y, [count, *(next(own) or y.shape[1:])]) for y in buffers]
@@ -163,7 +163,7 @@ def _is_padded(value: object) -> TypeGuard[PaddedTensor]:
     return isinstance(value, PaddedTensor)
 
 
-def by_itself(value: Tensor) -> Any:
+def by_itself(value: Tensor) -> Tensor:
     """A result of an iteration that ran by itself. It is still padded if its sizes are traced."""
     if not isinstance(value, PaddedTensor):
         return untagged(value)

@@ -13,7 +13,7 @@ from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import RUNS_A_GRAPH
 from onnx2jax.core.padded import PaddedTensor, sized, sizes_in, taken, with_padding
 from onnx2jax.core.sizes import Size, equal, next_serial, same, varies
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import NeedsHost, Static
 from onnx2jax.ops.control import common
 from onnx2jax.ops.control.common import Declared, InvalidControlFlow, Irregular, carriable
@@ -57,7 +57,7 @@ def scan(
     return [*state, *(_moved(_reversed(y, back), 0, normalise(axis, y.ndim)) for y, axis, back in layout)]
 
 
-def _moved(x: Any, source: int, target: int) -> Any:
+def _moved(x: Tensor, source: int, target: int) -> Tensor:
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(target, source)
     return sized(untagged(with_padding(x)).transpose(order), [x.shape[axis] for axis in order])
@@ -80,7 +80,7 @@ def _with_layout(tensors: Sequence[Any], axes: Ints, directions: Ints) -> Iterat
     return zip(tensors, axes, directions, strict=True)
 
 
-def _traced(ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Any]) -> _StateAndRows:
+def _traced(ctx: Context, body: Subgraph, state: list[Value], frames: Sequence[Tensor]) -> _StateAndRows:
     length, arrays, newest = frames[0].shape[0], list(map(with_padding, frames)), next_serial()
     state, shapes = common.without_sizes(state)
     state, row_shapes = [*carriable(state), common.first_verdict(ctx)], list[Any]()

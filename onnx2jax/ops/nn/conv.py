@@ -82,7 +82,7 @@ def pack_transposed_kernel(
 
 
 def transposed_window(
-    window: Window, sizes: Sequence[Any], auto_pad: str, output_padding: Ints, output_shape: Ints
+    window: Window, sizes: Sequence[int], auto_pad: str, output_padding: Ints, output_shape: Ints
 ) -> Window:
     """The window whose pads are what is cropped from each end of the full transposed convolution."""
     extras = output_padding or [0] * len(sizes)

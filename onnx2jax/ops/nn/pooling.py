@@ -33,11 +33,11 @@ class PoolGeometry:
     pads: Ints = None
     strides: Ints = None
 
-    def declared(self, sizes: Sequence[Any]) -> Window:
+    def declared(self, sizes: Sequence[Dim]) -> Window:
         window = Window.of(self.kernel_shape, self.strides, self.dilations, self.pads)
         return window.auto_padded(sizes, self.auto_pad)
 
-    def window(self, sizes: Sequence[Any]) -> Window:
+    def window(self, sizes: Sequence[Dim]) -> Window:
         """With `ceil_mode`, more padding for a last partial window, unless that would start in the padding.
 
         Without it, ONNX Runtime still gives one window for an input that falls short by less than a stride.

@@ -13,7 +13,18 @@ from onnx2jax.core import Array, Call, alias, forwards, normalise_all, op, sprea
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.padded import fitted
 from onnx2jax.core.rounding import divide_exactly, rounded
-from onnx2jax.core.sizes import Dim, Undecided, equal, padded_size, product, same, surely, true_size, varies
+from onnx2jax.core.sizes import (
+    Dim,
+    Size,
+    Undecided,
+    equal,
+    padded_size,
+    product,
+    same,
+    surely,
+    true_size,
+    varies,
+)
 from onnx2jax.core.values import Static, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.ops.vision.sampling import cubic_weight
@@ -39,7 +50,7 @@ class Sampling:
     antialias: int = 0
     extrapolation_value: float = 0.0
 
-    def positions(self, length: Dim, size: Dim, scale: Any, roi: Region = (0, 1)) -> Any:
+    def positions(self, length: Dim, size: Dim, scale: Size | float, roi: Region = (0, 1)) -> Any:
         """Where each of `size` outputs lies among `length` inputs. It is traced if either is padded."""
         xp, divide = (jnp, _traced_quotient) if varies(length, size, scale) else (np, np.divide)
         count, inputs, ratio = (xp.asarray(true_size(n)).astype(_F) for n in (size, length, scale))
@@ -67,7 +78,7 @@ class Sampling:
                 )
         raise InvalidModel(f"there is no coordinate_transformation_mode {self.coordinates!r}")
 
-    def nearest(self, positions: Array, scale: Any) -> Array:
+    def nearest(self, positions: Array, scale: Size | float) -> Array:
         xp = np if is_static(positions) else jnp
         below = xp.floor(positions)
         match self.nearest_mode:
@@ -99,22 +110,25 @@ class Sampling:
         total = weights.sum(1, keepdims=True)
         return xp.clip(indices, 0, length - 1), weights / xp.where(total == 0, 1, total)
 
-    def along(self, x: Array, axis: int, length: Dim, size: Dim, scale: Any, roi: Region = (0, 1)) -> Array:
+    def along(
+        self, x: Array, axis: int, length: Dim, size: Dim, scale: Size | float, roi: Region = (0, 1)
+    ) -> Array:
         if is_symbolic(length, size):
             raise Unsupported("an axis of symbolic length cannot be resized")
         limits.enforce(padded_size(size), limits.FOLDED_ELEMENTS, "the length of a resized axis")
-        if self.mode == "nearest" and self._repeats(length, size, scale, roi):
-            return jnp.repeat(x, int(scale), axis)
+        fixed_scale = 1.0 if isinstance(scale, Size) else scale  # with antialias it never varies
+        if self.mode == "nearest" and not varies(scale) and self._repeats(length, size, fixed_scale, roi):
+            return jnp.repeat(x, int(fixed_scale), axis)
         positions = self.positions(length, size, scale, roi)
         if self.mode == "nearest":
             return _take(x, self.nearest(positions, scale).astype(int).clip(0, true_size(length) - 1), axis)
-        indices, weights = self.taps(positions, true_size(length), scale)
+        indices, weights = self.taps(positions, true_size(length), fixed_scale)
         terms = zip(indices.T, weights.T.astype(x.dtype), strict=True)
         return jnp.asarray(sum(_take(x, at, axis) * spread(weight, axis, x.ndim) for at, weight in terms))
 
-    def _repeats(self, length: Dim, size: Dim, scale: Any, roi: Region) -> bool:
+    def _repeats(self, length: Dim, size: Dim, scale: float, roi: Region) -> bool:
         """Whether each input is the nearest to the same number of outputs, whatever the true length is."""
-        if varies(scale) or scale % 1 or not same(size, length * int(scale)):
+        if scale % 1 or not same(size, length * int(scale)):
             return False
         if varies(length) and self.coordinates in ("align_corners", "half_pixel_symmetric"):
             return False

@@ -7,13 +7,13 @@ any other padding ends the stage.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from onnx2jax.core import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, padded_in, sizes_in
 from onnx2jax.core.sizes import Size, Undecided, is_hosted, variables_of
 from onnx2jax.core.tagged import untagged
@@ -36,7 +36,7 @@ from onnx2jax.runtime.tags.padding import (  # noqa: F401
 from onnx2jax.runtime.tags.padding.base import RULES, NoRule, is_needed_now
 
 
-def apply(call: Call) -> list[Any]:
+def apply(call: Call) -> list[Value]:
     for uncut in (x for x in call.args if isinstance(x, Uncut)):
         uncut.plain()
     is_padded = any(any(padded_in(x)) for x in call.args)
@@ -53,7 +53,7 @@ def apply(call: Call) -> list[Any]:
     return _with_no_rule(call, culprits)
 
 
-def _with_no_rule(call: Call, culprits: list[Size]) -> list[Any]:
+def _with_no_rule(call: Call, culprits: list[Size]) -> list[Value]:
     """Sizes that are only data go in as plain tensors. So does whatever the operator takes as it is."""
     refused = [x for index, x in enumerate(call.args) if sizes_in(x) and not _is_welcome(call, index)]
     for x in refused:
@@ -79,7 +79,7 @@ def _is_welcome(call: Call, index: int) -> bool:
     return PaddedTensor in parameter.accepts
 
 
-def _on_plain_sizes(call: Call) -> list[Any]:
+def _on_plain_sizes(call: Call) -> list[Value]:
     kept = (
         not isinstance(x, Measured) or Measured in call.op.parameter(i).accepts
         for i, x in enumerate(call.args)
@@ -101,7 +101,7 @@ def _raise_what_an_exact_program_would(call: Call) -> None:
     jax.eval_shape(run)
 
 
-def _as_in_example(x: Any) -> Any:
+def _as_in_example(x: Any) -> Value:
     if isinstance(x, tuple):
         return tuple(map(_as_in_example, x))
     if not (sizes := sizes_in(x)):
@@ -114,7 +114,7 @@ def _as_in_example(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _in_terms_of(call: Call, stand_ins: list[Any]) -> Iterator[None]:
+def _in_terms_of(call: Call, stand_ins: Sequence[Value]) -> Iterator[None]:
     """A value that is asked for is one of the call's own inputs."""
     try:
         yield

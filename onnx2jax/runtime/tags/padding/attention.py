@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of, labelled
 from onnx2jax.core.padded import PaddedTensor, filled, fitted, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, greatest, padded_size, same, true_size, varies
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import rank_of, traced
 from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import activations
@@ -31,7 +31,7 @@ _PAST, _PRESENT = ["batch", None, "past"], ["batch", None, "key"]
 
 
 @rule(dot_product_attention)
-def _recovered(call: Call) -> list[Any]:
+def _recovered(call: Call) -> list[Value]:
     if axes_of(call) is None:
         return [_by_steps(call)]
     keys = base.broadcast_size([call.given("k").shape[-1], call.given("v").shape[-2]])
@@ -40,10 +40,10 @@ def _recovered(call: Call) -> list[Any]:
     return generic.follow(call)
 
 
-def _by_steps(call: Call) -> Any:
+def _by_steps(call: Call) -> Tensor:
     """The rewrite cannot see ranks, so an operand may be a vector, as where attention pools some rows."""
 
-    def step(function: Callable[..., object], *args: Any, **attributes: int) -> Any:
+    def step(function: Callable[..., object], *args: Any, **attributes: int) -> Tensor:
         return generic.follow(Call(BY_FUNCTION[function], args, attributes, call.ctx))[0]
 
     q, k, v, bias = map(call.given, ("q", "k", "v", "bias"))
@@ -74,7 +74,7 @@ def _all_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:
     return {"new": sizes["query"], "past": 0} | sizes
 
 
-def _attend(call: Call, axes: Axes) -> list[Any]:
+def _attend(call: Call, axes: Axes) -> list[Value]:
     """The operator puts the new keys after the real ones of the past, and hides the rest."""
     sizes = _all_sizes(call, axes)
     sizes["key"] = sizes["past"] + sizes["new"]
@@ -97,7 +97,7 @@ def _attend(call: Call, axes: Axes) -> list[Any]:
 
 
 @rule(attention)
-def _standard(call: Call) -> list[Any]:
+def _standard(call: Call) -> list[Value]:
     q, mask = _tokens(call, "q", "query"), call.given("attn_mask")
     new = {name: _tokens(call, name, "new") for name in ("k", "v")}
     inputs = labelled(
@@ -137,7 +137,7 @@ def _refuse_fixed_cache(call: Call) -> None:
 
 
 @rule(fused.attention, fused.quantised_attention)
-def _with_projection(call: Call) -> list[Any]:
+def _with_projection(call: Call) -> list[Value]:
     tokens, mask = ["batch", "query"], _mask_labels(call, "mask_index", call.args[0].shape[0])
     inputs = labelled(call, x=tokens, mask_index=mask, past=[None, *_PAST], attention_bias=_SCORES)
     axes = Axes(inputs, [tokens, [None, *_PRESENT]])
@@ -146,7 +146,7 @@ def _with_projection(call: Call) -> list[Any]:
 
 
 @rule(fused.multi_head_attention)
-def _multi_head(call: Call) -> list[Any]:
+def _multi_head(call: Call) -> list[Value]:
     query, new = (
         _tokens(call, "query", "query"),
         {name: _tokens(call, name, "new") for name in ("key", "value")},
@@ -167,7 +167,7 @@ def _multi_head(call: Call) -> list[Any]:
 
 
 @rule(group_query_attention)
-def _group_query(call: Call) -> list[Any]:
+def _group_query(call: Call) -> list[Value]:
     """It hides the keys past each sequence's own length already."""
     if call.get("sliding_window_cache") or call.ctx.wants(3):
         raise NoRule
@@ -198,7 +198,7 @@ def _group_query(call: Call) -> list[Any]:
 
 
 @rule(rotary_embedding, fused.rotary_embedding)
-def _rotate(call: Call) -> list[Any]:
+def _rotate(call: Call) -> list[Value]:
     x, positions = call.args[0], call.given("position_ids")
     if positions is None:
         raise NoRule
@@ -211,7 +211,7 @@ def _rotate(call: Call) -> list[Any]:
     return generic.follow(call.replaced(position_ids=positions, **tables))
 
 
-def _table(call: Call, table: Any, positions: Any) -> Any:
+def _table(call: Call, table: Tensor, positions: Tensor) -> Tensor:
     """Exporters cut the table of angles to the length of the sequence."""
     if not isinstance(table, PaddedTensor):
         return table
@@ -222,7 +222,7 @@ def _table(call: Call, table: Any, positions: Any) -> Any:
 
 
 @rule(stateful.linear_attention, standard.linear_attention)
-def _linear(call: Call) -> list[Any]:
+def _linear(call: Call) -> list[Value]:
     """A token of zeros neither decays the state nor adds to it."""
     tokens = ["batch", "time"]
     inputs = labelled(
@@ -232,7 +232,7 @@ def _linear(call: Call) -> list[Any]:
 
 
 @rule(stateful.causal_conv_with_state, standard.causal_conv_with_state)
-def _causal_conv(call: Call) -> list[Any]:
+def _causal_conv(call: Call) -> list[Value]:
     frames = ["batch", None, "time"]
     return layers.run_labelled(
         call, Axes(labelled(call, x=frames, past_state=["batch"]), [frames, ["batch"]])

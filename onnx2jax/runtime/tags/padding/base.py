@@ -8,17 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, along
+from onnx2jax.core import Array, Call, Value, along
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.padded import Measured, PaddedTensor, filled, fitted, sized, sizes_in, with_padding
 from onnx2jax.core.registry import keyed_by_function
 from onnx2jax.core.sizes import Dim, assumed, chosen, equal, is_hosted, product, same, true_size, varies
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import Role, is_static, is_symbolic
 from onnx2jax.errors import InvalidInput
 from onnx2jax.runtime.tags import unpadded
 
-RULES: dict[Callable[..., object], Callable[[Call], list[Any]]] = {}
+RULES: dict[Callable[..., object], Callable[[Call], list[Value]]] = {}
 rule = keyed_by_function(RULES)
 
 
@@ -106,7 +106,7 @@ def broadcast_dims(*shapes: Sequence[Dim]) -> list[Dim]:
     return [broadcast_size(column) for column in columns]
 
 
-def matched(call: Call, x: Any, wanted: Sequence[Dim]) -> Any:
+def matched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:
     """A tensor whose sizes must be `wanted`, in the room that those have."""
     if x.ndim != len(wanted):
         raise InvalidInput("the ranks of its inputs do not match")
@@ -115,7 +115,7 @@ def matched(call: Call, x: Any, wanted: Sequence[Dim]) -> Any:
     return sized(with_padding(x), wanted)
 
 
-def stretched(call: Call, x: Any, wanted: Sequence[Dim]) -> Any:
+def stretched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:
     """A tensor, ready to broadcast to `wanted`. A varying size that turns out to be 1 broadcasts too."""
     array, sizes = with_padding(x), list(x.shape)
     for axis, (size, goal) in enumerate(zip(x.shape, wanted[len(wanted) - x.ndim :], strict=True)):

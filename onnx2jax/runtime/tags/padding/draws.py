@@ -1,10 +1,8 @@
 """Rules for random operators, which draw the same numbers as on the trimmed tensor."""
 
-from typing import Any
-
 import jax
 
-from onnx2jax.core import Call
+from onnx2jax.core import Call, Value
 from onnx2jax.core.labels import axes_of
 from onnx2jax.core.padded import sized
 from onnx2jax.core.sizes import product
@@ -14,7 +12,7 @@ from onnx2jax.runtime.tags.padding.base import NoRule, harmless, rule, run_padde
 
 
 @rule(randomness.random_normal_like, randomness.random_uniform_like, randomness.bernoulli, randomness.dropout)
-def _draw(call: Call) -> list[Any]:
+def _draw(call: Call) -> list[Value]:
     """With partitionable threefry, the first items of a flat draw do not depend on its length."""
     x = call.args[0]
     if call.op.function is randomness.dropout and axes_of(call) is not None:

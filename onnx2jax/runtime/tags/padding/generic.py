@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import Array, Call, is_custom
+from onnx2jax.core import Array, Call, Value, is_custom
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of
 from onnx2jax.core.padded import PaddedTensor, filled, padded_in, sized, with_padding
@@ -66,7 +66,7 @@ def by_label(labels: Labels, x: Tensor, sizes: Sizes) -> list[Dim]:
     return [sizes.get(label, own) for label, own in zip(known, x.shape, strict=False)]
 
 
-def results(outputs: Sequence[Any], axes: Axes, sizes: Sizes) -> list[Any]:
+def results(outputs: Sequence[Tensor | None], axes: Axes, sizes: Sizes) -> list[Value]:
     """Along a label that some input fixes, nothing was padded, and the operator may have changed the size."""
     varying = {label: size for label, size in sizes.items() if varies(size)}
     return [y if y is None else _result(y, axes.of_output(i), varying) for i, y in enumerate(outputs)]
@@ -79,7 +79,7 @@ def _result(y: Tensor, labels: Labels, sizes: Sizes) -> Tensor:
     return sized(y, wanted)
 
 
-def _fitted_operand(call: Call, axes: Axes, sizes: Sizes, index: int) -> Any:
+def _fitted_operand(call: Call, axes: Axes, sizes: Sizes, index: int) -> Value:
     """An input at the sizes that it shares with others. An axis that is summed over does not broadcast."""
     x = call.args[index]
     if not isinstance(x, PaddedTensor):
@@ -91,7 +91,7 @@ def _fitted_operand(call: Call, axes: Axes, sizes: Sizes, index: int) -> Any:
     return base.stretched(call, x, by_label(labels, x, sizes))
 
 
-def _made_safe(call: Call, index: int, x: Any) -> Any:
+def _made_safe(call: Call, index: int, x: Any) -> Value:
     """The whole array, with padding that fails no check and puts no NaN into a gradient."""
     op, name = call.op, call.op.parameter(index).name
     may_blow_up = op.elementwise and (name in op.singular or is_custom(op)) and not call.ctx.is_bucketed

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ from onnx2jax.runtime.tags.padding import base, shapes
 from onnx2jax.runtime.tags.padding.base import NoRule, harmless, rule, run_padded
 
 
-def _resolved(call: Call, indices: Any, sizes: Sequence[Dim]) -> Array:
+def _resolved(call: Call, indices: Tensor, sizes: Sequence[Dim]) -> Array:
     """Indices into the whole array. One that is padding, or past the true size, is past its end too.
 
     `sizes` are those of the indexed axes: one for all the indices, or one for each of their last axis.

@@ -1,16 +1,15 @@
 """Rules for the operators that combine the items along an axis."""
 
 import contextlib
-from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import Call, normalise
+from onnx2jax.core import Call, Value, normalise
 from onnx2jax.core.dtypes import highest, lowest
 from onnx2jax.core.labels import Along, Axes, axes_of, labelled
 from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
 from onnx2jax.core.sizes import Size, least, padded_size, product, true_size, varies
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import rank_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.microsoft import experts
@@ -37,7 +36,7 @@ _NO_LABEL = -(2**31)
 
 
 @rule(reductions.arg_max, reductions.arg_min)
-def _arg_extreme(call: Call) -> list[Any]:
+def _arg_extreme(call: Call) -> list[Value]:
     (y,), length = generic.follow(call), call.args[0].shape[call.get("axis")]
     if not isinstance(length, Size):
         return [y]
@@ -47,7 +46,7 @@ def _arg_extreme(call: Call) -> list[Any]:
 
 
 @rule(reductions.top_k)
-def _top_k(call: Call) -> list[Any]:
+def _top_k(call: Call) -> list[Value]:
     """Ties go to the lower index, so a real item beats the padding."""
     x, (k,), sizes = call.args[0], listed_sizes(call, "k"), list(call.args[0].shape)
     axis = normalise(call.get("axis"), x.ndim)
@@ -68,7 +67,7 @@ def _top_k(call: Call) -> list[Any]:
     group_norm,
     skip_group_norm,
 )
-def _normalise_channels(call: Call) -> list[Any]:
+def _normalise_channels(call: Call) -> list[Value]:
     x, skip = call.args[0], call.given("skip")
     if not isinstance(x, PaddedTensor):
         raise NoRule
@@ -93,7 +92,7 @@ def _normalise_channels(call: Call) -> list[Any]:
 
 
 @rule(normalisation.layer_normalization, normalisation.rms_normalization)
-def _normalise_last_axes(call: Call) -> list[Any]:
+def _normalise_last_axes(call: Call) -> list[Value]:
     x = call.args[0]
     first = normalise(call.get("axis"), x.ndim)
     if not varies(*x.shape[first:]):
@@ -107,15 +106,15 @@ def _normalise_last_axes(call: Call) -> list[Any]:
     return [sized(y, x.shape), *(sized(own, [*x.shape[:first], *own.shape[first:]]) for own in statistics)]
 
 
-def run_labelled(call: Call, axes: Axes, **changed: object) -> list[Any]:
+def run_labelled(call: Call, axes: Axes, **changed: object) -> list[Value]:
     """For an operator that ignores zeros along these axes, or that reads their true sizes by label."""
     sizes = generic.shared_sizes(call, axes)
     outputs = run_padded(knowing(call, sizes), *zero_filled(call, axes, sizes), **changed)
     return generic.results(outputs, axes, sizes)
 
 
-def zero_filled(call: Call, axes: Axes, sizes: generic.Sizes) -> list[Any]:
-    def operand(index: int, x: Any) -> Any:
+def zero_filled(call: Call, axes: Axes, sizes: generic.Sizes) -> list[Value]:
+    def operand(index: int, x: Tensor) -> Tensor:
         wanted = generic.by_label([axes.of_input(index, axis) for axis in range(x.ndim)], x, sizes)
         return filled(base.stretched(call, x, wanted), 0)
 
@@ -123,7 +122,7 @@ def zero_filled(call: Call, axes: Axes, sizes: generic.Sizes) -> list[Any]:
 
 
 @rule(recurrent.rnn, recurrent.gru, recurrent.lstm, dynamic_quantize_lstm)
-def _recur(call: Call) -> list[Any]:
+def _recur(call: Call) -> list[Value]:
     """The state holds still in the padding, so a backward pass starts at the last real frame."""
     x, lengths = call.args[0], call.given("sequence_lens")
     if x.ndim != 3:
@@ -145,14 +144,14 @@ def _recur(call: Call) -> list[Any]:
 
 
 @rule(embed_layer_normalization, quantised_embed_layer_normalization)
-def _embed(call: Call) -> list[Any]:
+def _embed(call: Call) -> list[Value]:
     tokens = ["batch", "time"]
     inputs = labelled(call, input_ids=tokens, segment_ids=tokens, mask=tokens, position_ids=tokens)
     return run_labelled(call, Axes(inputs, [tokens, ["batch"], tokens]))
 
 
 @rule(training.negative_log_likelihood, training.softmax_cross_entropy)
-def _loss(call: Call) -> list[Any]:
+def _loss(call: Call) -> list[Value]:
     """The labels in the padding are ignored ones."""
     scores, labels = call.args[:2]
     if scores.ndim < 2:
@@ -166,7 +165,7 @@ def _loss(call: Call) -> list[Any]:
 
 
 @rule(experts.mixture_of_experts, experts.quantised_mixture_of_experts)
-def _route(call: Call) -> list[Any]:
+def _route(call: Call) -> list[Value]:
     x, logits = call.args[:2]
     require_fixed(x.shape[-1], logits.shape[-1])
     tokens = product(x.shape[:-1])

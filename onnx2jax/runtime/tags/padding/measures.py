@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core import Call, Namespace
+from onnx2jax.core import Call, Namespace, Value
 from onnx2jax.core.dtypes import int64, is_integer, require_same_type
 from onnx2jax.core.padded import Measured
 from onnx2jax.core.rounding import divide_exactly, rounded
@@ -28,6 +28,7 @@ from onnx2jax.core.sizes import (
     product,
     varies,
 )
+from onnx2jax.core.tagged import Tensor
 from onnx2jax.core.values import is_static, is_symbolic, is_text, x64_enabled
 from onnx2jax.ops.math import arithmetic, reductions, unary
 from onnx2jax.ops.math.cast import cast, cast_like
@@ -38,7 +39,7 @@ _FEW = 256  # more items than any shape or list of pads has
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def follow(call: Call) -> list[Any]:
+def follow(call: Call) -> list[Value]:
     function, args = call.op.function, [x for x in call.args if x is not None]
     if any(math.prod(np.shape(x)) > _FEW for x in args):
         raise NoRule
@@ -66,7 +67,7 @@ def follow(call: Call) -> list[Any]:
     return [measured(sizes, dtype) for sizes in outputs]
 
 
-def measured(items: object, dtype: DTypeLike = np.int64) -> Any:
+def measured(items: object, dtype: DTypeLike = np.int64) -> Tensor:
     """Sizes as a tensor, which is static if none of them varies. The host settles a condition at once."""
     sizes, dtype = np.array(items, object), np.dtype(dtype)
     if dtype == np.bool_ and is_hosted(*sizes.flat):
@@ -83,12 +84,12 @@ def _fits(size: Dim, most: int) -> bool:
 
 
 @rule(shape.shape_of)
-def _shape(call: Call) -> list[Any]:
+def _shape(call: Call) -> list[Value]:
     return [measured(list(call.args[0].shape[call.get("start") : call.get("end")]))]
 
 
 @rule(shape.size_of)
-def _size(call: Call) -> list[Any]:
+def _size(call: Call) -> list[Value]:
     return [measured(product(call.args[0].shape))]
 
 
@@ -100,7 +101,7 @@ def _items(x: object) -> np.ndarray:
     return (x.astype(int) if x.dtype == np.bool_ else x).astype(object)
 
 
-def _type_of(x: Any) -> np.dtype:
+def _type_of(x: Tensor) -> np.dtype:
     return np.dtype(np.int64) if x.dtype == object else x.dtype
 
 
@@ -117,7 +118,7 @@ def _reduced(call: Call, combine: Callable[..., object]) -> np.ndarray:
     return np.full(example.shape, functools.reduce(combine, sizes.flat), object)
 
 
-def _clipped(dtype: np.dtype, x: object, low: object = None, high: object = None) -> Any:
+def _clipped(dtype: np.dtype, x: object, low: object = None, high: object = None) -> Tensor:
     for function, end in ((arithmetic.maximum, low), (arithmetic.minimum, high)):
         x = x if end is None else _each(_on_items(function, dtype), x, _items(end).reshape(()))
     return measured(_items(x), dtype)
@@ -132,7 +133,7 @@ def _as_integer(size: Any) -> Dim:
     return int(size) if isinstance(size, float) else size
 
 
-def _cast(x: object, dtype: np.dtype) -> Any:
+def _cast(x: Tensor, dtype: np.dtype) -> Tensor:
     if dtype == np.bool_:
         return measured(_each(lambda size: 1 - _compared(equal, size, 0), x), dtype)
     if dtype in (np.int32, np.int64):

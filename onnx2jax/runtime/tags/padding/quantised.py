@@ -1,9 +1,8 @@
 """Rules for operators on codes, among which the zero point stands for zero."""
 
 from dataclasses import replace
-from typing import Any
 
-from onnx2jax.core import Call, normalise_all
+from onnx2jax.core import Call, Value, normalise_all
 from onnx2jax.core.padded import PaddedTensor, filled, sized, with_padding
 from onnx2jax.core.sizes import product
 from onnx2jax.ops.microsoft import integer_products, qlinear
@@ -18,13 +17,13 @@ from onnx2jax.runtime.tags.padding.base import NoRule, code_of_zero, knowing, ru
     integer_products.matmul_integer_to_float,
     integer_products.quantised_gemm,
 )
-def _product(call: Call) -> list[Any]:
+def _product(call: Call) -> list[Value]:
     """Where the left factor stands for zero, the codes of the right one do not matter."""
     return generic.follow(call, code_of_zero(call, "a_zero"))
 
 
 @rule(qlinear.qlinear_reduce_mean, qlinear.qlinear_global_average_pool)
-def _mean(call: Call) -> list[Any]:
+def _mean(call: Call) -> list[Value]:
     x = call.args[0]
     spatial = range(1, x.ndim - 1) if call.get("channels_last") else range(2, x.ndim)
     axes = normalise_all(spatial if call.get("axes") is None else call.get("axes"), x.ndim)
@@ -36,7 +35,7 @@ def _mean(call: Call) -> list[Any]:
 
 
 @rule(qlinear.qlinear_softmax)
-def _softmax(call: Call) -> list[Any]:
+def _softmax(call: Call) -> list[Value]:
     x = call.args[0]
     if not isinstance(x, PaddedTensor):
         raise NoRule
@@ -44,7 +43,7 @@ def _softmax(call: Call) -> list[Any]:
 
 
 @rule(qlinear.qlinear_concat)
-def _concat(call: Call) -> list[Any]:
+def _concat(call: Call) -> list[Value]:
     """Each input gets the codes of the result by itself."""
     parts = []
     for first in range(2, len(call.args), 3):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx2jax.core import Call, normalise_all
+from onnx2jax.core import Call, Value, normalise_all
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels
 from onnx2jax.core.padded import sized
@@ -38,7 +38,7 @@ from onnx2jax.runtime.tags.padding.measures import in_floats
 
 
 @rule(resize.resize, resize.upsample)
-def _resize(call: Call) -> list[Any]:
+def _resize(call: Call) -> list[Value]:
     x, sampling = call.args[0], resize.sampling_of(call)
     axes = normalise_all(call.get("axes") or range(x.ndim), x.ndim)
     scales = [] if call.given("scales") is None else listed_sizes(call, "scales")
@@ -92,7 +92,7 @@ def _ratio(size: Dim, length: Dim) -> Any:
 
 
 @rule(grid_sample)
-def _grid_sample(call: Call) -> list[Any]:
+def _grid_sample(call: Call) -> list[Value]:
     _refuse_empty(*call.args[0].shape[2:])
     spatial = range(call.rank("x") - 2)
     image, points = [f"size {axis}" for axis in spatial], [f"point {axis}" for axis in spatial]
@@ -101,7 +101,7 @@ def _grid_sample(call: Call) -> list[Any]:
 
 
 @rule(affine_grid)
-def _affine_grid(call: Call) -> list[Any]:
+def _affine_grid(call: Call) -> list[Value]:
     theta, size = call.args[0], given_sizes(call, "size")
     if len(size) < 3 or theta.ndim != 3:
         raise NoRule
@@ -114,7 +114,7 @@ def _affine_grid(call: Call) -> list[Any]:
 
 
 @rule(*regions.ROI_ALIGN)
-def _roi_align(call: Call) -> list[Any]:
+def _roi_align(call: Call) -> list[Value]:
     _refuse_empty(*call.args[0].shape[2:])
     inputs: list[Labels] = [[None, "channel", "height", "width"], ["region"], ["region"]]
     return layers.run_labelled(call, Axes(inputs, [["region", "channel"]], strict=["region"]))

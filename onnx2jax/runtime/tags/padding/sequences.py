@@ -1,14 +1,14 @@
 """Rules for sequences of padded tensors."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from onnx2jax.core import Call, normalise
+from onnx2jax.core import Call, Value, normalise
 from onnx2jax.core.padded import Measured, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, Size, assumed, equal, varies
-from onnx2jax.core.tagged import LoopIndex, untagged
+from onnx2jax.core.tagged import LoopIndex, Tensor, untagged
 from onnx2jax.core.values import is_static, rank_of
 from onnx2jax.ops.tensor import sequences, shape, stacked_rows
 from onnx2jax.ops.tensor.indexing import gather
@@ -18,17 +18,17 @@ from onnx2jax.runtime.tags.padding.measures import measured
 
 
 @rule(shape.identity, sequences.optional, sequences.optional_get_element)
-def _identity(call: Call) -> list[Any]:
+def _identity(call: Call) -> list[Value]:
     return [call.args[0]]
 
 
 @rule(sequences.optional_has_element)
-def _has_element(call: Call) -> list[Any]:
+def _has_element(call: Call) -> list[Value]:
     return [np.array(True)]
 
 
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
-def _by_position(call: Call) -> list[Any]:
+def _by_position(call: Call) -> list[Value]:
     """These never look inside an item."""
     position = call.given("position")
     if not (position is None or is_static(position)) or isinstance(call.given("tensor"), Measured):
@@ -37,12 +37,12 @@ def _by_position(call: Call) -> list[Any]:
 
 
 @rule(sequences.sequence_map)
-def _map(call: Call) -> list[Any]:
+def _map(call: Call) -> list[Value]:
     return call()
 
 
 @rule(sequences.split_to_sequence)
-def _split(call: Call) -> list[Any]:
+def _split(call: Call) -> list[Value]:
     x, split = call.args[0], call.given("split")
     axis = normalise(call.get("axis"), x.ndim)
     if rank_of(split):
@@ -67,7 +67,7 @@ def _parts(length: Dim, size: Dim) -> list[Dim]:
 
 
 @rule(sequences.concat_from_sequence)
-def _concat(call: Call) -> list[Any]:
+def _concat(call: Call) -> list[Value]:
     items, axis = call.args[0], call.get("axis")
     if call.get("new_axis"):
         axis = normalise(axis, items[0].ndim + 1)
@@ -76,7 +76,7 @@ def _concat(call: Call) -> list[Any]:
 
 
 @rule(stacked_rows.position_within)
-def _position_within(call: Call) -> list[Any]:
+def _position_within(call: Call) -> list[Value]:
     position, (length,) = call.args[0], listed_sizes(call, "length")
     if isinstance(position, LoopIndex):
         ends = [position.first.item(), *position.true_last]
@@ -87,7 +87,7 @@ def _position_within(call: Call) -> list[Any]:
     return [untagged(position).reshape(())]
 
 
-def _rows(call: Call) -> Any:
+def _rows(call: Call) -> Tensor:
     """A loop's rows as one tensor, which is not empty."""
     rows = call.args[0]
     if isinstance(rows, tuple):
@@ -97,21 +97,21 @@ def _rows(call: Call) -> Any:
 
 
 @rule(stacked_rows.row_count)
-def _row_count(call: Call) -> list[Any]:
+def _row_count(call: Call) -> list[Value]:
     rows = call.args[0]
     return [measured(len(rows) if isinstance(rows, tuple) else rows.shape[0])]
 
 
 @rule(stacked_rows.row_at)
-def _row_at(call: Call) -> list[Any]:
+def _row_at(call: Call) -> list[Value]:
     if isinstance(call.args[0], tuple):
         return _by_position(call)
     (row,) = RULES[gather](Call(BY_FUNCTION[gather], [_rows(call), call.args[1]], {}, call.ctx))
-    return [shapes.reshaped(row, call.args[0].shape[1:])]
+    return [shapes.reshaped(cast(Tensor, row), call.args[0].shape[1:])]
 
 
 @rule(stacked_rows.appended)
-def _appended(call: Call) -> list[Any]:
+def _appended(call: Call) -> list[Value]:
     rows, sequence = call.args
     if isinstance(rows, tuple):
         return call()
@@ -121,7 +121,7 @@ def _appended(call: Call) -> list[Any]:
 
 
 @rule(stacked_rows.join_rows)
-def _join_rows(call: Call) -> list[Any]:
+def _join_rows(call: Call) -> list[Value]:
     if isinstance(call.args[0], tuple) and call.args[0]:
         return _concat(call)
     (count, *sizes), is_new = _rows(call).shape, call.get("new_axis")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import Array, Call, normalise, spread
+from onnx2jax.core import Array, Call, Value, normalise, spread
 from onnx2jax.core.dtypes import available, int64, is_float, require_same_type
 from onnx2jax.core.padded import changed_as_stored, filled, fitted, sized, taken, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
@@ -47,7 +47,7 @@ from onnx2jax.runtime.tags.padding.base import (
 
 
 @rule(shape.squeeze)
-def _squeeze(call: Call) -> list[Any]:
+def _squeeze(call: Call) -> list[Value]:
     x = call.args[0]
     if call.get("axes"):
         axes = {normalise(axis, x.ndim) for axis in listed_sizes(call, "axes")}
@@ -59,14 +59,14 @@ def _squeeze(call: Call) -> list[Any]:
 
 
 @rule(shape.flatten)
-def _flatten(call: Call) -> list[Any]:
+def _flatten(call: Call) -> list[Value]:
     x, axis = call.args[0], call.get("axis")
     axis = axis if axis == x.ndim else normalise(axis, x.ndim)
     return [reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])]
 
 
 @rule(shape.reshape)
-def _reshape(call: Call) -> list[Any]:
+def _reshape(call: Call) -> list[Value]:
     x, wanted = call.args[0], listed_sizes(call, "shape")
     for axis, size in enumerate(wanted):
         if varies(size) and not assumed(size > 0):
@@ -99,7 +99,7 @@ def _quotient(have: Sequence[Dim], others: Sequence[Dim]) -> Dim:
     return product(left) // divisor
 
 
-def reshaped(x: Any, wanted: Sequence[Dim]) -> Any:
+def reshaped(x: Tensor, wanted: Sequence[Dim]) -> Tensor:
     """`x` has as many items as `wanted`. They move only where padding lies inside a group of axes."""
     groups = list(_groups(*([size for size in sizes if not same(size, 1)] for sizes in (x.shape, wanted))))
     y = _with_shape(with_padding(x), [math.prod(map(padded_size, old)) for old, _ in groups])
@@ -110,7 +110,7 @@ def reshaped(x: Any, wanted: Sequence[Dim]) -> Any:
     return sized(_with_shape(y, list(map(padded_size, wanted))), wanted)
 
 
-def _with_shape(x: Any, lengths: Sequence[int]) -> Any:
+def _with_shape(x: Tensor, lengths: Sequence[int]) -> Tensor:
     if not isinstance(x, Wide):
         return traced(untagged(x)).reshape(lengths)
     with jax.enable_x64(True):
@@ -155,9 +155,10 @@ def padded_places(places: Array, sizes: Sequence[Dim]) -> Array:
     return converted_places(places, list(map(true_size, sizes)), list(map(padded_size, sizes)))
 
 
-def converted_places(places: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
+def converted_places(places: Array, old: Sequence[int | Array], new: Sequence[int | Array]) -> Array:
     """Flat positions in a tensor of the shape `old`, as those of the same coordinates in one of `new`."""
-    result, stride = jnp.zeros_like(places), 1
+    result: Array = jnp.zeros_like(places)
+    stride: int | Array = 1
     for length, other in zip(old[:0:-1], new[:0:-1], strict=True):
         length = jnp.maximum(length, 1).astype(places.dtype)
         result, places = result + jax.lax.rem(places, length) * stride, jax.lax.div(places, length)
@@ -166,7 +167,7 @@ def converted_places(places: Array, old: Sequence[Any], new: Sequence[Any]) -> A
 
 
 @rule(shape.expand)
-def _expand(call: Call) -> list[Any]:
+def _expand(call: Call) -> list[Value]:
     x, wanted = call.args[0], given_sizes(call, "shape")
     sizes = base.broadcast_dims(x.shape, wanted)
     for size, goal in zip(wanted, sizes[len(sizes) - len(wanted) :], strict=True):
@@ -176,7 +177,7 @@ def _expand(call: Call) -> list[Any]:
 
 
 @rule(shape.tile)
-def _tile(call: Call) -> list[Any]:
+def _tile(call: Call) -> list[Value]:
     x, repeats = call.args[0], given_sizes(call, "repeats")
     if len(repeats) != x.ndim:
         raise InvalidInput(f"repeats must have one item for each axis, not {len(repeats)}")
@@ -187,18 +188,18 @@ def _tile(call: Call) -> list[Any]:
 
 
 @rule(generators.constant_of_shape)
-def _constant_of_shape(call: Call) -> list[Any]:
+def _constant_of_shape(call: Call) -> list[Value]:
     sizes = given_sizes(call, "shape")
     return [sized(run_padded(call, shape=list(map(padded_size, sizes)))[0], sizes)]
 
 
 @rule(generators.eye_like)
-def _eye_like(call: Call) -> list[Any]:
+def _eye_like(call: Call) -> list[Value]:
     return [sized(run_padded(call, with_padding(call.args[0]))[0], call.args[0].shape)]
 
 
 @rule(generators.one_hot)
-def _one_hot(call: Call) -> list[Any]:
+def _one_hot(call: Call) -> list[Value]:
     indices, (depth,) = call.args[0], listed_sizes(call, "depth")
     if not isinstance(depth, Size) or not measures.is_whole(depth):
         raise NoRule
@@ -211,7 +212,7 @@ def _one_hot(call: Call) -> list[Any]:
 
 
 @rule(generators.range_)
-def _range(call: Call) -> list[Any]:
+def _range(call: Call) -> list[Value]:
     """Of floats, only where no sum rounds: whole numbers, and small fractions such as halves."""
     (start,), (limit,), (delta,) = (listed_sizes(call, name) for name in ("start", "limit", "delta"))
     require_same_type(*call.args)
@@ -241,7 +242,7 @@ def _range(call: Call) -> list[Any]:
 
 
 @rule(shape.depth_to_space, shape.space_to_depth)
-def _by_blocks(call: Call) -> list[Any]:
+def _by_blocks(call: Call) -> list[Value]:
     x, block = call.args[0], call.get("blocksize")
     batch, channels, *spatial = x.shape
     require_fixed(channels)
@@ -255,11 +256,11 @@ def _by_blocks(call: Call) -> list[Any]:
 
 
 @rule(shape.concat)
-def _concat(call: Call) -> list[Any]:
+def _concat(call: Call) -> list[Value]:
     return [joined_along(call, call.args, call.get("axis"))]
 
 
-def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
+def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [x for x in tensors if not is_empty(x)] or list(tensors)
     axis = normalise(axis, parts[0].ndim)
     if any(x.ndim != parts[0].ndim for x in parts):
@@ -277,7 +278,7 @@ def joined_along(call: Call, tensors: Sequence[Any], axis: int) -> Any:
     return sized(y, sizes)
 
 
-def _sizes_of_a_full_part(parts: Sequence[Any], axis: int) -> list[Dim]:
+def _sizes_of_a_full_part(parts: Sequence[Tensor], axis: int) -> list[Dim]:
     """An empty part is skipped whatever its other sizes are, so those of one with items count."""
     sizes = list(parts[-1].shape)
     for x in parts[-2::-1]:
@@ -291,7 +292,7 @@ def _sizes_of_a_full_part(parts: Sequence[Any], axis: int) -> list[Dim]:
     return sizes if full is None else list(full.shape)
 
 
-def _as_part(call: Call, x: Any, sizes: Sequence[Dim], axis: int) -> Any:
+def _as_part(call: Call, x: Tensor, sizes: Sequence[Dim], axis: int) -> Tensor:
     wanted = [*sizes[:axis], x.shape[axis], *sizes[axis + 1 :]]
     fits = product(map(equal, x.shape, wanted))
     if not assumed(fits):

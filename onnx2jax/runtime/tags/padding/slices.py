@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core import Array, Call, normalise, normalise_all
+from onnx2jax.core import Array, Call, Value, normalise, normalise_all
+from onnx2jax.core.dtypes import require_integers
 from onnx2jax.core.padded import Measured, PaddedTensor, filled, moved_by, sized, taken, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import (
@@ -24,7 +25,7 @@ from onnx2jax.core.sizes import (
     true_size,
     varies,
 )
-from onnx2jax.core.tagged import LoopIndex, untagged
+from onnx2jax.core.tagged import LoopIndex, Tensor, untagged
 from onnx2jax.core.values import is_empty, is_static, sizes_array, traced
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.tensor import shape, slicing
@@ -34,10 +35,13 @@ _ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
 @rule(slicing.slice_)
-def _slice(call: Call) -> list[Any]:
+def _slice(call: Call) -> list[Value]:
     x, sizes = call.args[0], list(call.args[0].shape)
     if isinstance(call.given("starts"), LoopIndex):
         return [_by_counter(call)]
+    for name in ("axes", "steps"):
+        if hasattr(call.given(name), "dtype"):
+            require_integers(name, call.given(name))
     starts, ends = (_positions(call, name) for name in ("starts", "ends"))
     axes = normalise_all(
         listed_sizes(call, "axes") if call.given("axes") is not None else (), x.ndim
@@ -84,12 +88,12 @@ def _window(start: Dim, end: Dim, step: int, length: Dim) -> tuple[Dim, Dim]:
     return first, -(greatest(first - stop, 0) // step)
 
 
-def _fixed_window(call: Call, x: Any, axis: int, start: int, end: int, step: int) -> Any:
+def _fixed_window(call: Call, x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     positions = [sizes_array([at]) for at in (start, end, axis, step)]
     return run_padded(Call(BY_FUNCTION[slicing.slice_], [x, *positions], {}, call.ctx))[0]
 
 
-def window_of(call: Call, x: Any, axis: int, first: Dim, count: Dim, step: int = 1) -> Any:
+def window_of(call: Call, x: Tensor, axis: int, first: Dim, count: Dim, step: int = 1) -> Tensor:
     """The array of `count` items along an axis, from `first` on."""
     room = padded_size(count)
     if step > 0 and not isinstance(first, Size):
@@ -100,7 +104,7 @@ def window_of(call: Call, x: Any, axis: int, first: Dim, count: Dim, step: int =
 
 
 def _at_computed_positions(
-    call: Call, x: Any, axis: int, start: Any, end: Any, step: int, length: Dim
+    call: Call, x: Tensor, axis: int, start: Any, end: Any, step: int, length: Dim
 ) -> tuple[Any, Dim]:
     is_limited = call.ctx.bound is not None or call.ctx.pads
     if not is_limited and is_hosted(start, end, length):
@@ -114,7 +118,7 @@ def _at_computed_positions(
     return limited.array, limited.shape[axis]
 
 
-def _by_counter(call: Call) -> Any:
+def _by_counter(call: Call) -> Tensor:
     """A window that a loop moves along a padded axis, and that stays inside the true size."""
     x, starts, ends = map(call.given, ("x", "starts", "ends"))
     if not (isinstance(ends, LoopIndex) or is_static(ends)):
@@ -134,7 +138,7 @@ def _by_counter(call: Call) -> Any:
 
 
 @rule(shape.split_)
-def _split(call: Call) -> list[Any]:
+def _split(call: Call) -> list[Value]:
     x, count = call.args[0], len(call.ctx.outputs)
     axis = normalise(call.get("axis"), x.ndim)
     length, parts = x.shape[axis], [] if call.given("split") is None else listed_sizes(call, "split")
@@ -150,7 +154,7 @@ def _split(call: Call) -> list[Any]:
     return pieces(call, x, parts, axis)
 
 
-def pieces(call: Call, x: Any, parts: Sequence[Dim], axis: int) -> list[Any]:
+def pieces(call: Call, x: Tensor, parts: Sequence[Dim], axis: int) -> list[Value]:
     for condition in (equal(sum(parts), x.shape[axis]), *(part >= 0 for part in parts)):
         call.ctx.require(condition, "the parts do not add up to the length")
     return [
@@ -162,7 +166,7 @@ def pieces(call: Call, x: Any, parts: Sequence[Dim], axis: int) -> list[Any]:
 
 
 @rule(slicing.pad)
-def _pad(call: Call) -> list[Any]:
+def _pad(call: Call) -> list[Value]:
     x, mode = call.args[0], call.get("mode")
     widths = slicing.pad_widths(x.ndim, listed_sizes(call, "pads"), call.get("axes"))
     moving = [axis for axis, width in enumerate(widths) if varies(x.shape[axis], *width) and width != (0, 0)]

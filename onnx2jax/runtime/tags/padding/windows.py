@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from onnx2jax.core import Array, Call, Window
+from onnx2jax.core import Array, Call, Value, Window
 from onnx2jax.core.dtypes import lowest
 from onnx2jax.core.padded import filled, fitted, moved_by, sized, sizes_in
 from onnx2jax.core.sizes import (
@@ -21,7 +21,7 @@ from onnx2jax.core.sizes import (
     true_size,
     varies,
 )
-from onnx2jax.core.tagged import untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_symbolic, traced
 from onnx2jax.ops.math import signal
 from onnx2jax.ops.microsoft import qlinear, standard
@@ -63,7 +63,7 @@ def _onnx_pads(pairs: Sequence[tuple[int, int]]) -> list[int]:
 
 
 @rule(*_CONVOLUTIONS, *_AVERAGES, *_MAXIMA, pooling.lp_pool)
-def _slide(call: Call) -> list[Any]:
+def _slide(call: Call) -> list[Value]:
     """The padding gets what the operator puts outside the tensor, so it only has to be told the pads."""
     x, function = call.args[0], call.op.function
     is_channels_last = call.get("channels_last") or function in (standard.nhwc_conv, qlinear.nhwc_max_pool)
@@ -121,7 +121,7 @@ def _with_fixed_pads(
     return array, pads
 
 
-def _true_indices(call: Call, indices: Array, array: Any, window: Window) -> Array:
+def _true_indices(call: Call, indices: Array, array: Tensor, window: Window) -> Array:
     """MaxPool's flat indices count the items of the whole array."""
     require_fixed(*(before for before, _ in window.pads))
     order = [0, 1, *range(2, array.ndim)[:: -1 if call.get("storage_order") else 1]]
@@ -132,7 +132,7 @@ def _true_indices(call: Call, indices: Array, array: Any, window: Window) -> Arr
 
 
 @rule(pooling.max_unpool)
-def _unpool(call: Call) -> list[Any]:
+def _unpool(call: Call) -> list[Value]:
     x, window = call.args[0], _declared(call, call.get("kernel_shape"))
     window.require_axes(x.shape[2:])
     by_axis = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
@@ -152,7 +152,7 @@ def _unpool(call: Call) -> list[Any]:
 
 
 @rule(conv.conv_transpose)
-def _conv_transpose(call: Call) -> list[Any]:
+def _conv_transpose(call: Call) -> list[Value]:
     x = call.args[0]
     require_fixed(x.shape[1], *(x.shape[2:] if call.get("output_shape") else ()))
     (y,) = run_padded(call, filled(x, 0))
@@ -166,7 +166,7 @@ def _conv_transpose(call: Call) -> list[Any]:
 
 
 @rule(signal.stft)
-def _stft(call: Call) -> list[Any]:
+def _stft(call: Call) -> list[Value]:
     x, window = call.args[0], call.given("window")
     require_fixed(*x.shape[2:], *sizes_in(call.given("frame_step")), *sizes_in(call.given("frame_length")))
     extent = call.get("frame_length") or (None if window is None else window.shape[0])
@@ -178,7 +178,7 @@ def _stft(call: Call) -> list[Any]:
 
 
 @rule(col2im)
-def _fold(call: Call) -> list[Any]:
+def _fold(call: Call) -> list[Value]:
     x, image = call.args[0], listed_sizes(call, "image_shape")
     require_fixed(x.shape[1], *listed_sizes(call, "block_shape"))
     window = _declared(call, call.get("block_shape"))

@@ -1,10 +1,13 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 
 import onnx2jax
 from onnx2jax.api.model import program_of
 from tests.support import assert_matches, downloaded
+
+pytestmark = pytest.mark.optimised
 
 
 def test_minilm_matches_at_each_length():

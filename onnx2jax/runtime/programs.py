@@ -215,7 +215,8 @@ def _depth_of_caller() -> int:
 
 def _host_can_pad(request: Request, weights: Weights) -> bool:
     """Whether the call is jitted, under no transformation, and has nothing split across devices."""
-    if not is_top_level() or jax.config.jax_disable_jit or not jax.sharding.get_abstract_mesh().empty:
+    is_jitted = not jax.config.values["jax_disable_jit"]
+    if not (is_top_level() and is_jitted and jax.sharding.get_abstract_mesh().empty):
         return False
     arrays = [*request.tensors.values(), *jax.tree.leaves(next(iter(weights.values()), None))]
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)

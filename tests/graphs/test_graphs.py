@@ -15,6 +15,8 @@ from tests.graphs.drawing import OPSETS, draw
 from tests.graphs.patterns import PATTERNS, transformer
 from tests.graphs.trials import TRIALS, Outcome, applies, attempt
 
+pytestmark = pytest.mark.optimised
+
 # How many graphs each trial takes. Each starts at another seed, so that together they see more graphs.
 GRAPHS = {
     "plain": len(PATTERNS),

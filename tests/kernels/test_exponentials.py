@@ -7,6 +7,8 @@ import pytest
 import onnx2jax
 from tests.support import assert_close, check, graph, ints, normal
 
+pytestmark = pytest.mark.optimised
+
 LOWEST = np.finfo(np.float32).min
 SCALINGS = [
     "s = Div(a, k)",

@@ -5,6 +5,8 @@ import pytest
 import onnx2jax
 from tests.support import assert_close, check, graph, ints, normal
 
+pytestmark = pytest.mark.optimised
+
 MULTIPLES = np.float32([41, 82, 164, 328]).reshape(1, 1, 4)
 CONSTANTS = {"n": np.float32(41), "one": np.float32(1), "k": ints(4), "last": ints(-1)}
 

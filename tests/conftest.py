@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick_code_generation(request):
-    """Most tests compile a tiny program to run it once, and optimising its machine code is most of their time.
+    """Most tests compile a tiny program to run it once, and spend most of their time on its machine code.
 
     XLA's own rewrites still run. A module that is about the machine code too has the mark `optimised`.
     """

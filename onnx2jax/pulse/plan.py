@@ -1,5 +1,6 @@
 """A graph at one chunk size: its facts, and its step as a function of weights and state."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -71,12 +72,13 @@ class Plan:
         self.fastest = max(self.streamed, key=lambda name: ports[name].ratio)
         self.size = self.sizes[self.fastest]
         self._memo: dict[str, object] = {}
+        self._tuned = True
         weights = {
             name: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
             for name, x in source.contents.items()
         }
         jax.eval_shape(self._plan, weights, _zeros(self.inputs))
-        self.init, self.step, self.scan = jax.jit(self._init), jax.jit(self._step), jax.jit(self._scan)
+        self.init, self.step, self.scan = jax.jit(self.first_state), jax.jit(self.next_state), jax.jit(self._scan)
         self.advance = jax.jit(self._advance, donate_argnums=1)
 
     def _plan(self, weights: Arrays, inputs: Arrays) -> None:
@@ -104,6 +106,28 @@ class Plan:
             most = (self._horizon - self._flush - 1) * length.rate
             self.timeline.limit(length, most, "its positions are counted in 32 bits")
 
+    def untuned(self) -> "Plan":
+        """For `first_state` and `next_state` on the nodes of the file, with `source.contents` as weights."""
+        plan = copy.copy(self)
+        plan._tuned = False
+        return plan
+
+    @cached_property
+    def flush_steps(self) -> int:
+        totals = np.arange(1, self.size + 1)
+        return int(max((-(-(n.at(totals) + delay) // n.rate)).max() for n, delay in self._delays.items())) - 1
+
+    def real_frames(self, state: State) -> list[Array | None]:
+        """For each output with a time axis, which frames lay in the sequence, in the step that gave `state`."""
+        index, total = state["clock"][0] - 1, state["clock"][1]
+
+        def real(length: Length, delay: int) -> Array:
+            at = index * length.rate - delay + np.arange(length.rate, dtype=np.int32)
+            return (at >= 0) & (at < length.at(total, jnp)) & (total > 0)
+
+        pairs = zip(self.lengths, self.outputs.values(), strict=True)
+        return [None if length is None else real(length, fact.delay) for length, fact in pairs]
+
     @cached_property
     def given(self) -> Bundle:
         """A vector is read inside another kernel, but a matrix would first be copied out of its bundle."""
@@ -124,8 +148,9 @@ class Plan:
     ) -> tuple[Step, list[Signal | Array]]:
         source, program = self.source, self.source.program
         stages = program.lowered_for_streams.stages
-        graph = program.prepared if planning else stages.graph
-        required = source.required if planning else stages.static.required
+        tuned = self._tuned and not planning
+        graph = stages.graph if tuned else program.prepared
+        required = stages.static.required if tuned else source.required
         interpreter = Interpreter(program.settings, required, jax.random.key(0))
         timeline = Timeline(self.size)
         step = Step(timeline, interpreter, clock, buffers, source.max_context, self._memo, planning)
@@ -137,7 +162,7 @@ class Plan:
             results = run_graph(step, graph, values, program.graph.producers)
             return step, [_finished(step, *pair) for pair in zip(program.graph.outputs, results, strict=True)]
 
-    def _init(self, weights: Weights, fixed: Arrays) -> State:
+    def first_state(self, weights: Weights, fixed: Arrays) -> State:
         silence, endless = _zeros(self.streamed), jnp.int32(self._horizon * self.size)
         step, _ = self._trace(weights, None, {**fixed, **silence}, Clock(jnp.int32(0), endless))
         buffers = {name: slot.initial for name, slot in step.slots.items()}
@@ -150,7 +175,7 @@ class Plan:
             buffers, _ = jax.lax.scan(prime, buffers, np.arange(-self.priming_steps, 0, dtype=np.int32))
         return {"clock": jnp.stack([jnp.int32(0), endless]), "buffers": buffers, "fixed": dict(fixed)}
 
-    def _step(self, weights: Weights, state: State, chunk: Arrays, valid: Array | None) -> StepResult:
+    def next_state(self, weights: Weights, state: State, chunk: Arrays, valid: Array | None) -> StepResult:
         """`valid` is None for a whole chunk."""
         endless, last_open = self._horizon * self.size, self._horizon - self._flush
         is_open = state["clock"][1] >= endless
@@ -170,7 +195,7 @@ class Plan:
         """The step on few arguments. `given` bundles the weights and fixed inputs, `changing` the state."""
         (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
         state = {"clock": clock, "buffers": buffers, "fixed": fixed}
-        state, outputs = self._step(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
+        state, outputs = self.next_state(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
         return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
 
     def _is_sound(self, index: Array, total: Array) -> Array | None:
@@ -186,8 +211,8 @@ class Plan:
 
     def _scan(self, weights: Weights, fixed: Arrays, chunks: Arrays, valid: Array) -> list[Array]:
         """All steps' frames joined, or the last running value."""
-        initial = self._init(weights, fixed)
-        _, outputs = jax.lax.scan(lambda state, x: self._step(weights, state, *x), initial, (chunks, valid))
+        initial = self.first_state(weights, fixed)
+        _, outputs = jax.lax.scan(lambda state, x: self.next_state(weights, state, *x), initial, (chunks, valid))
         return [
             y[-1] if fact.axis is None else jnp.moveaxis(y, 0, fact.axis).reshape(fact.shape_with(-1))
             for y, fact in zip(outputs, self.outputs.values(), strict=True)

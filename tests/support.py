@@ -63,13 +63,17 @@ def attributes(**values):
     return f"<{', '.join(spelled)}>" if spelled else ""
 
 
-def reference(model, feeds):
-    """ONNX Runtime's outputs, with its graph optimisations off."""
+def session(model):
+    """ONNX Runtime, with its graph optimisations off."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
+    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def reference(model, feeds):
+    return session(model).run(None, feeds)
 
 
 def assert_close(got, want, *, rtol=1e-4, atol=1e-5):

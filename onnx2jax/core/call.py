@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -92,9 +93,12 @@ class Call:
 
     def __call__(self, *leading: object, **changed: object) -> list[Any]:
         """The outputs, after `replaced`."""
-        call = self.replaced(*leading, **changed)
-        args = [call._prepared(index) for index in range(len(call.args))]
-        result = _Prepared(self.op, args, self.op.own(call.attributes), self.ctx, self.must_fold).run()
+        return (_INTERCEPTOR.get() or Call.evaluate)(self.replaced(*leading, **changed))
+
+    def evaluate(self) -> list[Value]:
+        """The outputs of a call that has been through `replaced`."""
+        args = [self._prepared(index) for index in range(len(self.args))]
+        result = _Prepared(self.op, args, self.op.own(self.attributes), self.ctx, self.must_fold).run()
         return result if isinstance(result, list) else [result]
 
     def _prepared(self, index: int) -> object:
@@ -110,6 +114,20 @@ class Call:
         shape_suffices = parameter.role is Role.SHAPED and not isinstance(value, PaddedTensor)
         keeps_tag = parameter.is_packed or shape_suffices or isinstance(value, parameter.accepts)
         return value.plain() if isinstance(value, Tagged) and not keeps_tag else value
+
+
+Interceptor = Callable[[Call], list[Value]]
+_INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    """Inside, calls go to `interceptor` in place of `evaluate`. That is how a saved stream sees its nodes."""
+    token = _INTERCEPTOR.set(interceptor)
+    try:
+        yield
+    finally:
+        _INTERCEPTOR.reset(token)
 
 
 class _Prepared(Call):

@@ -21,28 +21,33 @@ from onnx2jax.core.placement import ALIGNMENT
 from onnx2jax.core.values import concrete
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import Loaded
+from onnx2jax.files.skeleton import Skeleton
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
 _LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
 
 
 def to_proto(loaded: Loaded, params: Mapping[str, Array]) -> onnx.ModelProto:
-    return _inline(loaded, _current_arrays(loaded, params))
+    return inline(loaded.skeleton, _current_arrays(loaded, params))
 
 
 def save(loaded: Loaded, params: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
+    write(loaded.skeleton, _current_arrays(loaded, params), path)
+
+
+def write(skeleton: Skeleton, arrays: list[np.ndarray], path: str | os.PathLike[str]) -> None:
     """Renaming the model file into place is the one step that changes what a reader sees."""
-    target, arrays = Path(path), _current_arrays(loaded, params)
+    target = Path(path)
     ours = _weights_files(target)
     try:
         with replacing(target) as file:
-            if loaded.skeleton.proto.ByteSize() + sum(array.nbytes for array in arrays) <= PROTOBUF_LIMIT:
-                proto = _inline(loaded, arrays)
+            if skeleton.proto.ByteSize() + sum(array.nbytes for array in arrays) <= PROTOBUF_LIMIT:
+                proto = inline(skeleton, arrays)
             else:
                 # Named by content, so the file that the old model needs is never changed.
                 weights = target.with_name(f"{target.name}.{_digest(arrays)}.data")
                 ours |= set() if weights.exists() else {weights}
-                proto = _external(loaded, arrays, weights)
+                proto = _external(skeleton, arrays, weights)
             file.write(proto.SerializeToString())
     finally:
         # An interruption can come at any line, so the file itself says which model is in place.
@@ -87,16 +92,16 @@ def _digest(arrays: list[np.ndarray]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _inline(loaded: Loaded, arrays: list[np.ndarray]) -> onnx.ModelProto:
-    proto, stubs = loaded.skeleton.with_stubs()
+def inline(skeleton: Skeleton, arrays: list[np.ndarray]) -> onnx.ModelProto:
+    proto, stubs = skeleton.with_stubs()
     for tensor, slot in stubs:
         tensor.raw_data = _content(arrays[slot])
     return proto
 
 
-def _external(loaded: Loaded, arrays: list[np.ndarray], weights: Path) -> onnx.ModelProto:
+def _external(skeleton: Skeleton, arrays: list[np.ndarray], weights: Path) -> onnx.ModelProto:
     """Writes the large tensors to `weights`, and returns the model that refers to them."""
-    proto, stubs = loaded.skeleton.with_stubs()
+    proto, stubs = skeleton.with_stubs()
     with replacing(weights) as file:
         for tensor, slot in stubs:
             _write_tensor(tensor, _content(arrays[slot]), file, weights.name)

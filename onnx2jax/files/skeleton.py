@@ -47,6 +47,15 @@ def slot_of(tensor: onnx.TensorProto) -> int | None:
     return int(tensor.external_data[0].value) if tensor.data_location == tensor.EXTERNAL else None
 
 
+def stub(name: str, array: np.ndarray, slot: int) -> onnx.TensorProto:
+    """Stands for the skeleton's array of that index."""
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value=str(slot))
+    return tensor
+
+
 def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> Skeleton:
     external, arrays = ExternalData(path), []
     sizes = (abs(math.prod(sparse.dims)) for sparse in _sparse_tensors(proto))

@@ -1,5 +1,6 @@
 """`pulsify`, and the `Stream` that it returns."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -8,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 
 from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core import Array, Spec
 from onnx2jax.core.values import Weights, is_static, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
+from onnx2jax.pulse import saving
 from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Live
 from onnx2jax.pulse.plan import Plan, Source, State
@@ -143,6 +146,14 @@ class Stream:
     def open(self, fixed: object = None) -> Live:
         """A stream with state of its own, which takes pieces of any length through `push` and `close`."""
         return Live(self._plan, self._weights, self.init(fixed))
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """One step with explicit state, which starts as zeros. ONNX Runtime runs it alone."""
+        return saving.to_proto(self._plan, self._weights)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_onnx()`; past 2 GB, with the weights in a file beside it. A failure changes no file."""
+        saving.save(self._plan, self._weights, path)
 
     def __repr__(self) -> str:
         lines = [f"Stream with {self._plan.state_bytes:,} bytes of state"]

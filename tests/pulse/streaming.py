@@ -1,12 +1,14 @@
 """Streaming graphs from text, and the pure step driven by hand against ONNX Runtime."""
 
+import json
 import re
 
 import jax
 import numpy as np
+import onnx
 
 import onnx2jax
-from tests.support import INT64_MAX, assert_close, graph, ints, normal, reference
+from tests.support import INT64_MAX, assert_close, graph, ints, normal, reference, session
 
 COMMON = {
     **{f"k{width}": normal(2, 2, width) / width for width in range(1, 8)},
@@ -61,6 +63,49 @@ def stepped(stream, feeds, shapes):
     ]
 
 
+class SavedStep:
+    """A client of a saved step that knows only the file."""
+
+    def __init__(self, model):
+        onnx.checker.check_model(model, full_check=True)
+        self.session = session(model)
+        self.told = json.loads(self.session.get_modelmeta().custom_metadata_map["onnx2jax.stream"])
+        graph = model.graph if isinstance(model, onnx.ModelProto) else onnx.load(model).graph
+        types = {x.name: x.type.tensor_type for x in graph.input if x.name.startswith("state.")}
+        self.start = {
+            name: np.zeros(
+                [n.dim_value for n in x.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(x.elem_type)
+            )
+            for name, x in types.items()
+        }
+
+    def __call__(self, feeds):
+        """The whole outputs, with NaN in the chunks past the end."""
+        streamed = {name: port for name, port in self.told["inputs"].items() if port["axis"] is not None}
+        name, first = next(iter(streamed.items()))
+        length, size = feeds[name].shape[first["axis"]], first["size"]
+        steps, chunks = length // size + 1 + self.told["flush_steps"], {}
+        for name, port in streamed.items():
+            x = np.moveaxis(feeds[name], port["axis"], 0)
+            filled = np.full(
+                (steps * port["size"], *x.shape[1:]), np.nan if x.dtype.kind == "f" else 99, x.dtype
+            )
+            filled[: len(x)] = x
+            chunks[name] = np.split(np.moveaxis(filled, 0, port["axis"]), steps, port["axis"])
+        names, state, rows = [y.name for y in self.session.get_outputs()], self.start, []
+        for index in range(steps):
+            given = feeds | {name: own[index] for name, own in chunks.items()} | state
+            valid = np.array(min(max(length - index * size, 0), size))
+            rows.append(dict(zip(names, self.session.run(None, given | {"valid": valid}), strict=True)))
+            state = {name: rows[-1][f"next_{name}"] for name in state}
+        return [
+            rows[-1][name]
+            if (axis := port["axis"]) is None
+            else np.concatenate([row[name].compress(row[f"{name}.real"], axis) for row in rows], axis)
+            for name, port in self.told["outputs"].items()
+        ]
+
+
 def joined(stream, parts):
     """The pieces that `push` and `close` gave, as whole outputs."""
     columns = zip(stream.outputs.values(), zip(*map(jax.tree.leaves, parts), strict=True), strict=True)
@@ -71,8 +116,10 @@ def assert_streams(model, delay=None, *, size=4, lengths=(3, 8, 9, 10, 23), axis
     stream = onnx2jax.pulsify(onnx2jax.compile(model), axis=axis, size=size, **options)
     if delay is not None:
         assert next(iter(stream.outputs.values())).delay == delay
+    saved = SavedStep(stream.to_onnx())
     for length in lengths:
         feeds = feeds_for(stream, length)
         want = reference(model, feeds)
         assert_close(stepped(stream, feeds, [y.shape for y in want]), want, atol=atol)
+        assert_close(saved(feeds), want, atol=atol)
     return stream

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx2jax
-from tests.pulse.streaming import pads, stepped, streamable
+from tests.pulse.streaming import SavedStep, pads, stepped, streamable
 from tests.support import assert_close, attributes, ints, normal, reference
 
 REJECTED = (ort.capi.onnxruntime_pybind11_state.Fail, ort.capi.onnxruntime_pybind11_state.InvalidArgument)
@@ -163,6 +163,7 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
     every_layer = onnx2jax.compile(model)
     size = builder.unit * random.randint(1, 3)
     stream = onnx2jax.pulsify(onnx2jax.compile(model, outputs=layers[-1]), axis="T", size=size)
+    saved = SavedStep(stream.to_onnx())
 
     for length in (
         random.randint(1, size),
@@ -175,4 +176,5 @@ def test_random_graphs_stream_like_the_whole_sequence(seed):
                 stream.scan(x)
         elif want := whole(model, every_layer, x):
             assert_close(stepped(stream, {"x": x}, [want[0].shape]), want, rtol=1e-3, atol=1e-3)
+            assert_close(saved({"x": x}), want, rtol=1e-3, atol=1e-3)
             assert stream._plan.output_lengths(length) == [want[0].shape[2]]

@@ -1,0 +1,138 @@
+"""Expressions to a `GraphProto`: only what the outputs need, each node in the graph where it costs least."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+
+from onnx2jax.core.registry import BY_FUNCTION
+from onnx2jax.core.schemas import schema_of
+from onnx2jax.core.values import is_text
+from onnx2jax.errors import plain
+from onnx2jax.files.skeleton import stub
+from onnx2jax.ops.tensor.shape import identity
+from onnx2jax.pulse.saving.nodes import Body, Edge, Node
+
+Scope = ChainMap[Edge, str]
+
+
+class Names:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = dict.fromkeys(taken, 1)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._taken[stem] += 1
+            name = f"{stem}_{self._taken[stem]}"
+        self._taken[name] = 1
+        return name
+
+
+class Writer:
+    """Constants become stubs in the main graph, which all subgraphs share. `arrays` has their contents."""
+
+    def __init__(self, opsets: Mapping[str, int], names: Names) -> None:
+        self._opsets, self._names = opsets, names
+        self._constants: dict[Edge, str] = {}
+        self._read: set[Edge] = set()
+        self.arrays: list[np.ndarray] = []
+        self.domains = {""}
+
+    def main(self, name: str, inputs: Mapping[str, Edge], outputs: Mapping[str, Edge]) -> onnx.GraphProto:
+        self._read = edges_behind(outputs.values())
+        graph = self._graph(name, inputs, outputs, ChainMap())
+        named = zip(self._constants.values(), self.arrays, strict=True)
+        graph.initializer.extend(stub(own, array, slot) for slot, (own, array) in enumerate(named))
+        return graph
+
+    def _graph(
+        self, name: str, inputs: Mapping[str, Edge], outputs: Mapping[str, Edge], outer: Scope
+    ) -> onnx.GraphProto:
+        scope, wanted = (
+            outer.new_child({x: own for own, x in inputs.items()}),
+            {y: own for own, y in outputs.items()},
+        )
+        nodes = [self._node(node, scope, wanted) for node in _at_this_level(outputs.values(), scope)]
+        for own, y in outputs.items():
+            if self._name(y, scope) != own:
+                nodes.append(helper.make_node(BY_FUNCTION[identity].name, [self._name(y, scope)], [own]))
+        ports = ([_declared(*pair) for pair in side.items()] for side in (inputs, outputs))
+        return helper.make_graph(nodes, name, *ports)
+
+    def _name(self, x: Edge, scope: Scope) -> str:
+        if x.content is None:
+            return scope[x]
+        if x not in self._constants:
+            self._constants[x] = self._names.fresh(x.name or "constant")
+            self.arrays.append(x.content)
+        return self._constants[x]
+
+    def _node(self, node: Node, scope: Scope, wanted: Mapping[Edge, str]) -> onnx.NodeProto:
+        op, stem = node.op, plain(node.name) or node.op.name.lower()
+        schema = schema_of(op.name, op.domain, self._opsets[op.domain])
+        inputs = ["" if x is None else self._name(x, scope) for x in node.inputs]
+        attributes = [
+            self._attribute(key, value, schema.attributes[key].type if schema else None, scope)
+            for key, value in node.attributes.items()
+        ]
+        required = len(node.outputs) if node.bodies else schema.min_output if schema else 1
+        outputs = []
+        for index, y in enumerate(node.outputs):
+            is_named = index < required or y in self._read
+            outputs.append((wanted.get(y) or self._names.fresh(stem)) if is_named else "")
+            scope[y] = outputs[-1]
+        while not outputs[-1]:
+            outputs.pop()
+        self.domains.add(op.domain)
+        proto = helper.make_node(op.name, inputs, outputs, outputs[-1], domain=op.domain or None)
+        proto.attribute.extend(attributes)
+        return proto
+
+    def _attribute(self, key: str, value: object, kind: int | None, scope: Scope) -> AttributeProto:
+        if isinstance(value, Body):
+            inputs = {self._names.fresh("carried"): x for x in value.inputs}
+            outputs = {self._names.fresh("result"): y for y in value.outputs}
+            return helper.make_attribute(key, self._graph(key, inputs, outputs, scope))
+        if isinstance(value, np.ndarray):
+            value = onnx.numpy_helper.from_array(value.astype(object) if is_text(value) else value)
+        elif kind is not None and int(kind) in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+            value = np.asarray(value, float).tolist()
+        return helper.make_attribute(key, value)
+
+
+def _declared(name: str, x: Edge) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+
+
+def _reads(node: Node) -> list[Edge]:
+    return [*node.reads, *(y for body in node.bodies for y in body.outputs)]
+
+
+def edges_behind(outputs: Iterable[Edge]) -> set[Edge]:
+    found, pending = set[Edge](), list(outputs)
+    while pending:
+        if (x := pending.pop()) not in found:
+            found.add(x)
+            pending += _reads(x.node) if x.node else ()
+    return found
+
+
+def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> Sequence[Node]:
+    """The nodes still to be written. A branch keeps those that it alone needs; a loop only those that vary."""
+    nodes, seen = set[Node](), set[tuple[Node, frozenset[Edge]]]()
+    pending = [(y, frozenset[Edge]()) for y in outputs]
+    while pending:
+        x, varying = pending.pop()
+        if x.bound.isdisjoint(varying):
+            varying = frozenset()
+        if x in scope or x.node is None or (x.node, varying) in seen:
+            continue
+        seen.add((x.node, varying))
+        nodes.update(() if varying else [x.node])
+        pending += ((y, varying) for y in x.node.reads)
+        for body in (body for body in x.node.bodies if body.inputs):
+            pending += ((y, varying.union(body.inputs)) for y in body.outputs)
+    return sorted(nodes, key=lambda node: node.serial)

@@ -32,15 +32,15 @@ def speak(path: str, latent: np.ndarray, target: str, rate: int, size: int = 16)
     vocoder = onnx2jax.compile(path, inputs=[LATENT], outputs=[AUDIO])
     stream = onnx2jax.pulsify(vocoder, axis={LATENT: 2}, size=size)
     print(stream)
-    np.asarray(vocoder(latent))  # XLA compiles both at their first call, which is not timed
-    stream.open().push(latent[..., :size])
+    np.asarray(vocoder(latent))  # this and `open` compile, which is not timed
+    live = stream.open()
 
     start = time.perf_counter()
     whole = np.asarray(vocoder(latent)).ravel()
     whole_time = time.perf_counter() - start
 
     with soundfile.SoundFile(target, "w", rate, channels=1) as file:
-        start, live, first_time = time.perf_counter(), stream.open(), None
+        start, first_time = time.perf_counter(), None
         for at in range(0, latent.shape[2], size):
             file.write(live.push(latent[..., at : at + size]).ravel())
             if file.frames and first_time is None:

@@ -40,11 +40,12 @@ def real_frames(step: Step, x: Signal, monoid: Monoid) -> Array:
 def summary(step: Step, call: Call, x: Signal, monoid: Monoid) -> Running:
     """A reduction over time, of the frames so far."""
     part = untagged(call(real_frames(step, x, monoid))[0])
+    if call.op.divides:  # a mean over a whole step, but the state must suit any size of step
+        part = part * x.length.rate
     total = step.slot("total", jnp.full_like(part, monoid.neutral(part.dtype)))
     y = total.value = monoid.combine(total.value, part)
-    if call.op.divides:  # each part is a mean over a whole step
-        seen = step.positions(x.span)[-1] + 1
-        y = y * (x.length.rate / seen).astype(y.dtype)
+    if call.op.divides:
+        y = y / (step.positions(x.span)[-1] + 1).astype(y.dtype)
     return Running(y.astype(jax.dtypes.canonicalize_dtype(x.dtype)), call.ctx.label)
 
 

@@ -1,35 +1,89 @@
 """A stream that is fed from Python, in pieces of any length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core import Array
 from onnx2jax.core.values import Weights, is_tracer
 from onnx2jax.errors import InvalidInput
-from onnx2jax.pulse.plan import Plan, State
+from onnx2jax.pulse.bundle import Bundle
+from onnx2jax.pulse.opening import Phases
+from onnx2jax.pulse.plan import Arrays, Plan
 from onnx2jax.pulse.ports import by_name, checked
+
+Advance = Callable[..., tuple[list[Array], list[Array]]]
+
+_BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
+
+
+class Driver:
+    """The steps of both phases as programs on few arguments, which update the state in place."""
+
+    def __init__(self, phases: Phases) -> None:
+        self.phases, plan = phases, phases.steady
+        types = plan.state_types
+        # A vector is read inside another kernel, but a matrix would first be copied out of its bundle.
+        self.given = Bundle((plan.source.packed, types["fixed"]), lambda x: x.ndim < 2)
+        self.changing = Bundle((types["clock"], types["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
+        self.steady = self._program(plan)
+        self.opening = self.steady if phases.opening is plan else self._program(phases.opening)
+
+    def _program(self, plan: Plan) -> Advance:
+        def advance(
+            given: list[Array], changing: list[Array], chunk: list[Array], valid: Array
+        ) -> tuple[list[Array], list[Array]]:
+            (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
+            state = {"clock": clock, "buffers": buffers, "fixed": fixed}
+            state, outputs = plan.next_state(
+                weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid
+            )
+            return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
+
+        return jax.jit(advance, donate_argnums=1)
 
 
 class Live:
     """Made by `Stream.open`. Results are NumPy arrays; joined along time, they equal the model's.
 
     It keeps what is short of a whole chunk until the next piece. Use it from one thread at a time.
+    `copy.copy` gives a snapshot, which goes on independently.
     """
 
-    def __init__(self, plan: Plan, weights: Weights, state: State) -> None:
+    def __init__(self, driver: Driver, weights: Weights, fixed: Arrays, *, compile_now: bool) -> None:
+        plan = driver.phases.steady
+        state = plan.init(weights, fixed)
         if any(map(is_tracer, jax.tree.leaves((weights, state)))):
             raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
-        self._plan, self._given = plan, jax.device_put(plan.given.pack((weights, state["fixed"]), np))
-        self._state = _donatable(plan.changing.pack((state["clock"], state["buffers"]), np))
+        self._driver, self._plan = driver, plan
+        self._given = jax.device_put(driver.given.pack((weights, state["fixed"]), np))
+        self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
+        self._device = state["clock"].sharding if state["clock"].committed else None
         self._whole = jax.device_put(np.int32(plan.size))
-        self._pending = {name: x.zeros(np, 0) for name, x in plan.streamed.items()}
+        self._warm = max(driver.phases.steps, *(-(-x.delay // (x.size or 1)) for x in plan.outputs.values()))
+        self._empty: Sequence[Array] = ()  # the running values before the first step
+        if compile_now:
+            self._on_silence(driver.opening, driver.phases.opening)
+            self._empty = self._on_silence(driver.steady, plan)
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again with the same fixed inputs, whether or not the stream was closed."""
+        self._state, self._latest = self._donatable(self._initial), self._empty
+        self._pending = {name: x.zeros(np, 0) for name, x in self._plan.streamed.items()}
         self._steps, self._closed, self._aligned = 0, False, True
-        self._warm = max(-(-x.delay // (x.size or 1)) for x in plan.outputs.values())
-        self._latest: Sequence[Array] | None = None
+
+    def __copy__(self) -> "Live":
+        snapshot = object.__new__(Live)
+        vars(snapshot).update(vars(self), _state=self._donatable(self._state), _pending=dict(self._pending))
+        return snapshot
+
+    def __deepcopy__(self, memo: object) -> "Live":
+        return self.__copy__()
 
     def push(self, piece: object) -> Any:
         """Takes the next frames, and returns those of each output that are now complete."""
@@ -37,7 +91,7 @@ class Live:
         given = by_name(plan.streamed, piece, "push")
         if self._aligned and self._steps >= self._warm and (chunk := self._as_chunk(given)):
             plan.require_at_most((self._steps + 1) * plan.size)
-            outputs = self._advance(chunk, self._whole)
+            outputs = self._advance(self._driver.steady, chunk, self._whole)
             return one_or_many(plan.output_names, list(map(np.array, outputs)))
         pending: dict[str, Array] = {
             name: np.concatenate([self._pending[name], checked(name, fact, given[name])], fact.axis)
@@ -53,11 +107,11 @@ class Live:
         plan = self._require_open()
         total = plan.require(self._received(self._pending))
         self._closed = True
-        return self._run(plan.steps_for(total), total)
+        return self._run(int(plan.steps_for(total)), total)
 
     def _require_open(self) -> Plan:
         if self._closed:
-            raise InvalidInput("this stream is closed; open() starts another")
+            raise InvalidInput("this stream is closed; reset() starts it again")
         return self._plan
 
     def _as_chunk(self, given: Mapping[str, object]) -> list[Array] | None:
@@ -74,23 +128,30 @@ class Live:
         facts, sizes = self._plan.streamed, self._plan.sizes
         return {name: self._steps * n + facts[name].length_of(pending[name]) for name, n in sizes.items()}
 
-    def _advance(self, chunk: list[Array], valid: Array) -> Sequence[Array]:
-        self._state, outputs = self._plan.advance(self._given, self._state, chunk, valid)
-        self._steps, self._latest = self._steps + 1, outputs
+    def _advance(self, program: Advance, chunk: list[Array], valid: Array, steps: int = 1) -> Sequence[Array]:
+        self._state, outputs = program(self._given, self._state, chunk, valid)
+        self._steps, self._latest = self._steps + steps, outputs
         return outputs
 
     def _run(self, steps: int, total: int | None) -> object:
         """Goes on until `steps` are done. `total` is the input's length, once that is known."""
         plan, first, rows = self._plan, self._steps, []
         while self._steps < steps:
-            left = plan.size if total is None else max(total - self._steps * plan.size, 0)
-            rows.append(self._advance(self._next_chunk(), self._valid(left)))
+            opens = self._steps == 0
+            program, count = (
+                (self._driver.opening, self._driver.phases.steps) if opens else (self._driver.steady, 1)
+            )
+            if total is None and count > steps:
+                break
+            left = count * plan.size if total is None else max(total - self._steps * plan.size, 0)
+            valid = self._valid(min(left, count * plan.size))
+            rows.append(self._advance(program, self._next_chunks(count), valid, count))
         self._aligned = not any(x.size for x in self._pending.values())
         ends = [None] * len(plan.outputs) if total is None else plan.output_lengths(total)
         results: list[Array] = []
         for index, (fact, end) in enumerate(zip(plan.outputs.values(), ends, strict=True)):
             if fact.axis is None:
-                results.append(np.array(self._running()[index]))
+                results.append(np.array(self._latest[index]))
                 continue
             parts = [fact.zeros(np, 0), *(np.asarray(row[index]) for row in rows)]
             start = first * fact.shape[fact.axis] - fact.delay
@@ -99,25 +160,29 @@ class Live:
         return one_or_many(plan.output_names, results)
 
     def _valid(self, frames: int) -> Array:
-        return self._whole if frames >= self._plan.size else jax.device_put(np.int32(frames))
+        return self._whole if frames == self._plan.size else jax.device_put(np.int32(frames))
 
-    def _next_chunk(self) -> list[Array]:
+    def _next_chunks(self, count: int) -> list[Array]:
         """Past the end, it is filled up with zeros."""
         chunk = []
         for name, fact in self._plan.streamed.items():
-            waiting, size = self._pending[name], self._plan.sizes[name]
+            waiting, size = self._pending[name], count * self._plan.sizes[name]
             x, self._pending[name] = fact.frames(waiting, 0, size), fact.frames(waiting, size, None)
             missing = size - fact.length_of(x)
             chunk.append(np.concatenate([x, fact.zeros(np, missing)], fact.axis) if missing else x)
         return chunk
 
-    def _running(self) -> Sequence[Array]:
-        if self._latest is None:  # before the first step: what an empty stream would give
-            silence = [x.zeros(np) for x in self._plan.streamed.values()]
-            spare = _donatable(self._state)
-            self._latest = self._plan.advance(self._given, spare, silence, self._valid(0))[1]
-        return self._latest
+    def _on_silence(self, program: Advance, plan: Plan) -> Sequence[Array]:
+        silence = [x.zeros(np) for x in plan.streamed.values()]
+        return program(self._given, self._donatable(self._initial), silence, self._valid(0))[1]
+
+    def _donatable(self, arrays: Sequence[Array]) -> list[Array]:
+        """A copy, placed as a step's own results are, so that one program serves both."""
+        return [jax.device_put(np.array(x), self._device, may_alias=False) for x in arrays]
 
 
-def _donatable(arrays: Sequence[Array]) -> list[Array]:
-    return [jax.device_put(np.array(x), may_alias=False) for x in arrays]
+def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays) -> object:
+    """All outputs for a whole input. Python counts the steps, so no length compiles."""
+    live = Live(driver, weights, fixed, compile_now=False)
+    live._pending = {name: np.asarray(x) for name, x in streamed.items()}
+    return jax.device_put(live.close(), live._device)

@@ -1,10 +1,11 @@
 """A graph at one chunk size: its facts, and its step as a function of weights and state."""
 
 import copy
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from onnx2jax.core.values import Weights, concrete, is_host_only, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.pulse import rules  # noqa: F401
-from onnx2jax.pulse.bundle import Bundle
+from onnx2jax.pulse.counting import INT32_MAX, StepCounter
 from onnx2jax.pulse.dispatch import run_graph
 from onnx2jax.pulse.ports import Fact, Port
 from onnx2jax.pulse.refusals import Misfit
@@ -33,10 +34,8 @@ State = dict[str, Any]
 Arrays = Mapping[str, Array]
 StepResult = tuple[State, list[Array]]
 
-_INT32_MAX = 2**31 - 1
 _BLOCK_ITEMS = 2**17  # `scan` takes chunks together while its widest tensor stays in the cache
 _BLOCK_CHUNKS = 64
-_BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +57,20 @@ class Plan:
 
     All is decided in one walk of the untuned graph. Steps then run the same nodes on packed weights.
     Lengths count the frames of the fastest input. A slower one has its share of them, rounded up or down.
+    A plan that is `under_way` does not wait for what a reflected start needs: see `opening.py`.
     """
 
-    def __init__(self, source: Source, ports: Mapping[str, Port], size: int, round_up: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source,
+        ports: Mapping[str, Port],
+        size: int,
+        round_up: bool = True,
+        *,
+        under_way: bool = False,
+    ) -> None:
         self.source, self.ports, self.first_size, self._round_up = source, ports, size, round_up
+        self._under_way = under_way
         for name, port in ports.items():
             if (share := size * port.ratio).denominator > 1:
                 raise Misfit(f"input {name!r} would have {share} frames in a step", share.denominator)
@@ -77,9 +86,16 @@ class Plan:
             name: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
             for name, x in source.contents.items()
         }
-        jax.eval_shape(self._plan, weights, _zeros(self.inputs))
-        self.init, self.step, self.scan = jax.jit(self.first_state), jax.jit(self.next_state), jax.jit(self._scan)
-        self.advance = jax.jit(self._advance, donate_argnums=1)
+        jax.eval_shape(self._plan, weights, zeros_of(self.inputs))
+        self._make_programs()
+
+    def _make_programs(self) -> None:
+        self.init, self.step = jax.jit(self.first_state), jax.jit(self.next_state)
+        self.scan = jax.jit(self._scan)
+
+    def with_chunks(self, count: int, *, under_way: bool = False) -> "Plan":
+        """The plan whose step takes this many of this one's chunks."""
+        return Plan(self.source, self.ports, self.first_size * count, self._round_up, under_way=under_way)
 
     def _plan(self, weights: Arrays, inputs: Arrays) -> None:
         readable = {
@@ -91,19 +107,16 @@ class Plan:
         self.output_names = self.source.program.graph.outputs
         self.outputs = dict(zip(self.output_names, map(_fact, results), strict=True))
         self.input_lengths = {name: self._length(step.timeline, name) for name in self.streamed}
-        self._delays = step.delays
+        self.delays, self.opening_steps = step.delays, step.opening_steps
         state = [*(slot.initial for slot in step.slots.values()), *(inputs[name] for name in self.fixed)]
         self.state_bytes = 8 + sum(x.size * x.dtype.itemsize for x in state)
-        # The counter stops short of overflow. That changes no mask, which only compares it with the end.
-        lags = ((abs(delay) + int(np.abs(n.offsets).max())) // n.rate + 1 for n, delay in step.delays.items())
-        self._flush = 2 + max(lags)
-        self._horizon = _INT32_MAX // max(length.rate for length in step.delays) - 2 * self._flush
-        if self._horizon < 2 * self._flush:
+        self.counter = StepCounter.covering(self.size, step.delays)
+        if self.counter.horizon < 2 * self.counter.reserve:
             raise InvalidInput(f"a chunk of {self.first_size} frames is too large to count in 32 bits")
         for length in step.counted:
             if self.source.max_context is not None:
                 self.timeline.limit(length, self.source.max_context, "max_context bounds its positions")
-            most = (self._horizon - self._flush - 1) * length.rate
+            most = (self.counter.last_open_step - 1) * length.rate
             self.timeline.limit(length, most, "its positions are counted in 32 bits")
 
     def untuned(self) -> "Plan":
@@ -114,29 +127,23 @@ class Plan:
 
     @cached_property
     def flush_steps(self) -> int:
-        totals = np.arange(1, self.size + 1)
-        return int(max((-(-(n.at(totals) + delay) // n.rate)).max() for n, delay in self._delays.items())) - 1
+        """An input that ends within the first chunk has as far to go as any."""
+        return int(self.steps_for(np.arange(1, self.size + 1)).max()) - 1
 
     def real_frames(self, state: State) -> list[Array | None]:
-        """For each output with a time axis, which frames lay in the sequence, in the step that gave `state`."""
-        index, total = state["clock"][0] - 1, state["clock"][1]
+        """For each output with a time axis, which frames were real in the step that gave `state`."""
+        clock = self.counter.last_clock(state["clock"])
 
         def real(length: Length, delay: int) -> Array:
-            at = index * length.rate - delay + np.arange(length.rate, dtype=np.int32)
-            return (at >= 0) & (at < length.at(total, jnp)) & (total > 0)
+            at = clock.index * length.rate - delay + np.arange(length.rate, dtype=np.int32)
+            return (at >= 0) & (at < length.at(clock.total, jnp)) & (clock.total > 0)
 
         pairs = zip(self.lengths, self.outputs.values(), strict=True)
         return [None if length is None else real(length, fact.delay) for length, fact in pairs]
 
     @cached_property
-    def given(self) -> Bundle:
-        """A vector is read inside another kernel, but a matrix would first be copied out of its bundle."""
-        return Bundle((self.source.packed, _zeros(self.fixed)), lambda x: x.ndim < 2)
-
-    @cached_property
-    def changing(self) -> Bundle:
-        state = jax.eval_shape(self.init, self.source.packed, _zeros(self.fixed))
-        return Bundle((state["clock"], state["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
+    def state_types(self) -> State:
+        return jax.eval_shape(self.init, self.source.packed, zeros_of(self.fixed))
 
     def _length(self, timeline: Timeline, name: str) -> Length:
         share = Fraction(self.ports[name].ratio, self.ports[self.fastest].ratio)
@@ -154,6 +161,7 @@ class Plan:
         interpreter = Interpreter(program.settings, required, jax.random.key(0))
         timeline = Timeline(self.size)
         step = Step(timeline, interpreter, clock, buffers, source.max_context, self._memo, planning)
+        step.under_way = self._under_way
         values = {**program.stored.constants, **weights, **inputs}
         with onnx_semantics(program.settings):
             for name, fact in self.streamed.items():
@@ -163,7 +171,7 @@ class Plan:
             return step, [_finished(step, *pair) for pair in zip(program.graph.outputs, results, strict=True)]
 
     def first_state(self, weights: Weights, fixed: Arrays) -> State:
-        silence, endless = _zeros(self.streamed), jnp.int32(self._horizon * self.size)
+        silence, endless = zeros_of(self.streamed), jnp.int32(self.counter.endless)
         step, _ = self._trace(weights, None, {**fixed, **silence}, Clock(jnp.int32(0), endless))
         buffers = {name: slot.initial for name, slot in step.slots.items()}
 
@@ -173,46 +181,36 @@ class Plan:
 
         if self.priming_steps > 0:
             buffers, _ = jax.lax.scan(prime, buffers, np.arange(-self.priming_steps, 0, dtype=np.int32))
-        return {"clock": jnp.stack([jnp.int32(0), endless]), "buffers": buffers, "fixed": dict(fixed)}
+        layout = layout_mark(step.layout, {name: x.shape for name, x in buffers.items()})
+        return {"clock": self.counter.start(), "buffers": buffers, "fixed": dict(fixed), "layout": layout}
 
-    def next_state(self, weights: Weights, state: State, chunk: Arrays, valid: Array | None) -> StepResult:
-        """`valid` is None for a whole chunk."""
-        endless, last_open = self._horizon * self.size, self._horizon - self._flush
-        is_open = state["clock"][1] >= endless
-        index = jnp.minimum(state["clock"][0], jnp.where(is_open, last_open, self._horizon))
-        total = jnp.minimum(state["clock"][1], endless)
-        if valid is not None:
-            valid = jnp.clip(valid, 0, self.size).astype(jnp.int32)
-            total = jnp.where(is_open & (valid < self.size), index * self.size + valid, total)
-        step, results = self._trace(weights, state["buffers"], state["fixed"] | chunk, Clock(index, total))
+    def next_state(self, weights: Weights, state: State, chunk: Arrays, valid: Array) -> StepResult:
+        clock, count = self.counter.tick(state["clock"], valid)
+        step, results = self._trace(weights, state["buffers"], state["fixed"] | chunk, clock)
         outputs = [untagged(step.masked(y).array) if isinstance(y, Signal) else y for y in results]
-        if (sound := self._is_sound(index, total)) is not None:
-            outputs = [jnp.where(sound, y, np.nan if is_float(y.dtype) else lowest(y.dtype)) for y in outputs]
-        clock = jnp.stack([index + 1, total])
-        return {"clock": clock, "buffers": _next_buffers(step), "fixed": state["fixed"]}, outputs
+        return state | {"clock": count, "buffers": _next_buffers(step)}, self.if_sound(clock, outputs)
 
-    def _advance(self, given: list[Array], changing: list[Array], chunk: list[Array], valid: Array) -> object:
-        """The step on few arguments. `given` bundles the weights and fixed inputs, `changing` the state."""
-        (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
-        state = {"clock": clock, "buffers": buffers, "fixed": fixed}
-        state, outputs = self.next_state(weights, state, dict(zip(self.streamed, chunk, strict=True)), valid)
-        return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
-
-    def _is_sound(self, index: Array, total: Array) -> Array | None:
-        """`require`, for a step that cannot raise; None if every length works."""
-        timeline, tests = self.timeline, list[Array]()
+    def if_sound(self, clock: Clock, outputs: list[Array]) -> list[Array]:
+        """`require`, for a step that cannot raise."""
+        timeline, total = self.timeline, clock.total
+        # A saved step never gets the state of another chunk size, which alone can spoil the clock.
+        tests = [total >= 0] if self._tuned else []
         if timeline.longest is not None:
-            tests.append(jnp.minimum(total, (index + 1) * self.size) <= min(timeline.longest, _INT32_MAX))
+            frames = jnp.minimum(total, (clock.index + 1) * self.size)
+            tests.append(frames <= min(timeline.longest, INT32_MAX))
         if timeline.shortest > 1:
             tests.append((total >= timeline.shortest) | (total == 0))
         if not timeline.fits.all():
-            tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self._horizon * self.size))
-        return jnp.stack(tests).all() if tests else None
+            tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self.counter.endless))
+        if not tests:
+            return outputs
+        sound = reduce(jnp.logical_and, tests)
+        return [jnp.where(sound, y, np.nan if is_float(y.dtype) else lowest(y.dtype)) for y in outputs]
 
     def _scan(self, weights: Weights, fixed: Arrays, chunks: Arrays, valid: Array) -> list[Array]:
         """All steps' frames joined, or the last running value."""
-        initial = self.first_state(weights, fixed)
-        _, outputs = jax.lax.scan(lambda state, x: self.next_state(weights, state, *x), initial, (chunks, valid))
+        initial = self.init(weights, fixed)
+        _, outputs = jax.lax.scan(lambda state, x: self.step(weights, state, *x), initial, (chunks, valid))
         return [
             y[-1] if fact.axis is None else jnp.moveaxis(y, 0, fact.axis).reshape(fact.shape_with(-1))
             for y, fact in zip(outputs, self.outputs.values(), strict=True)
@@ -224,7 +222,7 @@ class Plan:
         count = min(max(_BLOCK_ITEMS // self._widest, 1), _BLOCK_CHUNKS)
         if self.timeline.longest is not None:
             count = max(min(count, self.timeline.longest // (4 * self.size)), 1)
-        return self if count == 1 else Plan(self.source, self.ports, self.first_size * count, self._round_up)
+        return self if count == 1 else self.with_chunks(count)
 
     def require_at_most(self, total: int) -> None:
         if self.timeline.longest is not None and total > self.timeline.longest:
@@ -235,14 +233,18 @@ class Plan:
 
     def require(self, totals: Mapping[str, int]) -> int:
         """The length of the whole input, if the model takes inputs of these lengths."""
-        total, timeline = totals[self.fastest], self.timeline
-        self.require_at_most(total)
+        total = totals[self.fastest]
         for name, length in self.input_lengths.items():
             if totals[name] != (expected := length.frames(total)):
                 raise InvalidInput(
                     f"input {name!r} has {totals[name]} frames, "
                     f"but {total} of {self.fastest!r} go with {expected}"
                 )
+        return self.require_total(total)
+
+    def require_total(self, total: int) -> int:
+        timeline = self.timeline
+        self.require_at_most(total)
         if 0 < total < timeline.shortest:
             raise InvalidInput(
                 f"the stream needs at least {timeline.shortest} frames, but ends after {total}"
@@ -254,10 +256,11 @@ class Plan:
             )
         return total
 
-    def steps_for(self, total: int) -> int:
+    def steps_for(self, total: np.ndarray | int) -> np.ndarray:
         """How many steps give all results, the last input step included."""
-        ends = (-(-(n.frames(total) + delay) // n.rate) for n, delay in self._delays.items())
-        return max(*ends, 1)
+        total = np.asarray(total, np.int64)
+        ends = [-(-(n.at(total) + delay) // n.rate) for n, delay in self.delays.items()]
+        return np.maximum(np.max(ends, 0), 1)
 
     def output_lengths(self, total: int) -> Sequence[int]:
         if total < self.timeline.shortest:
@@ -265,7 +268,12 @@ class Plan:
         return [0 if n is None else max(n.frames(total), 0) for n in self.lengths]
 
 
-def _zeros(facts: Mapping[str, Fact]) -> dict[str, Array]:
+def layout_mark(*facts: object) -> dict[str, None]:
+    """Names what a state's arrays mean. As a key it is known under any transformation, and it is no leaf."""
+    return {hashlib.sha256(repr(facts).encode()).hexdigest()[:16]: None}
+
+
+def zeros_of(facts: Mapping[str, Fact]) -> dict[str, Array]:
     return {name: fact.zeros(jnp) for name, fact in facts.items()}
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import jax
@@ -65,6 +66,8 @@ class Step:
         self.delays: dict[Length, int] = {}  # the largest at each length, which flushing must cover
         self.counted: set[Length] = set()
         self.priming_steps, self.widest = 0, 1
+        self.under_way, self.opening_steps = False, 1  # the steps until each reflected start has its frames
+        self.layout: list[object] = []  # all that decides which frames the state holds, and in what order
         self._uses = Counter[str]()
         self._histories: dict[tuple[Signal, int, str | None], Array] = {}
 
@@ -73,6 +76,7 @@ class Step:
         x = Signal(traced(array), axis, length, delay, **facts)
         assert x.shape[axis] == x.outer * length.rate, (x.shape, axis, length.rate)
         self.widest = max(self.widest, math.prod(x.shape))
+        self.layout.append((self.node, axis, int(delay), Fraction(length.rate, self.timeline.size)))
         self.delays[length] = max(delay, self.delays.get(length, delay))
         return self.delayed(x, length.least_delay)
 
@@ -167,6 +171,7 @@ class Step:
         if back:
             key = x, back, None if fill is None else self.key("fill")  # histories of zeros are shared
             if key not in self._histories:
+                self.layout.append(tuple(map(int, axes)))
                 self._histories[key] = self._after_history(x, runs, time, back, fill)
             runs = self._histories[key]
         first = back - (span.delay - x.delay)
@@ -193,7 +198,10 @@ class Step:
         delay = max(-(-(x.delay + extent - stride - before) // stride), length.least_delay)
         if x.margins and x.margins.before:
             source = x.margins.before * (1 + x.margins.reflect)
-            delay = max(delay, (source + x.delay) // x.length.rate * length.rate)
+            arrives = (source + x.delay) // x.length.rate
+            if arrives * length.rate > delay:
+                self.opening_steps = max(self.opening_steps, arrives + 1)
+                delay = max(delay, 0) if self.under_way and arrives > 0 else arrives * length.rate
         span = Span(x.length, delay * stride + before, (length.rate - 1) * stride + extent, x.outer)
         overruns = not self.timeline.holds((length.values - 1) * stride + extent - before <= x.length.values)
         blank = 0 if fill is None else fill

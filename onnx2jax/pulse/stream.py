@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ import numpy as np
 from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core import Array, Spec
-from onnx2jax.core.values import Weights, is_static, is_tracer
+from onnx2jax.core.values import Weights, is_static, is_top_level, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.pulse.chunking import make_plan
-from onnx2jax.pulse.live import Live
-from onnx2jax.pulse.plan import Plan, Source, State
+from onnx2jax.pulse.live import Driver, Live, run_whole
+from onnx2jax.pulse.opening import Phases, at_least_delay, phases_of
+from onnx2jax.pulse.plan import Plan, Source, State, StepResult
 from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
 
 
@@ -65,7 +67,23 @@ def pulsify(
     contents = program.stored.params | program.stored.buffers | params
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
     source = Source(program, contents, types, max_context and int(max_context))
-    return Stream(make_plan(source, ports, first, rates_given=isinstance(size, Mapping)), weights)
+    return Stream(Plans(make_plan(source, ports, first, rates_given=isinstance(size, Mapping))), weights)
+
+
+class Plans:
+    """The static data of a `Stream`: the plan that suits each way to run it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plain, self._phases = plan, phases_of(plan)
+        self.stepped = at_least_delay(plan, self._phases)
+
+    @cached_property
+    def pushed(self) -> Driver:
+        return Driver(self._phases)
+
+    @cached_property
+    def scanned(self) -> Driver:
+        return Driver(Phases(self.plain.blocks, self.plain.blocks, 1))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -76,8 +94,8 @@ class Stream:
     graph order or a dict by name; outputs come as from the model.
     """
 
-    def __init__(self, plan: Plan, weights: Weights) -> None:
-        self._plan, self._weights = plan, weights
+    def __init__(self, plans: Plans, weights: Weights) -> None:
+        self._plans, self._plan, self._weights = plans, plans.stepped, weights
 
     @property
     def inputs(self) -> dict[str, Fact]:
@@ -92,57 +110,116 @@ class Stream:
         """
         return dict(self._plan.outputs)
 
+    @property
+    def flush_steps(self) -> int:
+        """How many steps with `valid=0` finish any stream, after the last that took frames."""
+        return self._plan.flush_steps
+
+    def output_lengths(self, frames: int | Mapping[str, int]) -> dict[str, int | None]:
+        """Each output's frames, or None if it has no time axis. `frames` counts as `valid` does in `step`."""
+        plan = self._plan
+        given, share = self._of_fastest(frames, "output_lengths")
+        if not isinstance(given, int | np.integer) or given < 0:
+            raise InvalidInput(f"output_lengths takes a count of frames, not {frames!r}")
+        lengths = plan.output_lengths(plan.require_total(int(int(given) * share)))
+        return {
+            name: n if x.size else None for (name, x), n in zip(plan.outputs.items(), lengths, strict=True)
+        }
+
     def init(self, fixed: object = None) -> State:
         """The state before the first chunk, a pytree of arrays. `fixed` has the inputs with no time axis."""
-        facts = self._plan.fixed
-        given = by_name(facts, fixed, "init, for the inputs with no time axis,")
-        return self._plan.init(
-            self._weights, {name: checked(name, facts[name], given[name]) for name in facts}
-        )
+        return self._plan.init(self._weights, self._fixed(fixed, "init"))
 
-    def step(self, state: State, chunk: object, valid: object = None) -> tuple[State, Any]:
+    def _fixed(self, fixed: object, caller: str) -> dict[str, Array]:
+        facts = self._plan.fixed
+        given = by_name(facts, fixed, f"{caller}, for the inputs with no time axis,")
+        return {name: checked(name, facts[name], given[name]) for name in facts}
+
+    def step(
+        self, state: State, chunk: object, valid: object = None, active: object = None
+    ) -> tuple[State, Any]:
         """The next state and one step's outputs. It is pure and jitted, and a `lax.scan` body as it stands.
 
         A `valid` below the chunk's size ends the stream after that many frames of the first streamed
         input; a dict gives them by input. Steps after that flush the delay, and ignore their chunk.
-        Output frames outside the sequence are zero.
+        Output frames outside the sequence are zero. Where `active` is false, the state stays as it is
+        and all outputs are zero, so that one row of a `vmap` can pause.
         """
         plan = self._plan
-        if not isinstance(state, Mapping) or state.keys() != {"clock", "buffers", "fixed"}:
-            raise InvalidInput("step takes the state that init or the last step returned, and then a chunk")
+        self._require_own(state)
         given = by_name(plan.streamed, chunk, "step")
         chunk = {name: checked(name, fact, given[name], fact.size) for name, fact in plan.streamed.items()}
-        state, outputs = plan.step(self._weights, state, chunk, None if valid is None else self._valid(valid))
+        frames = np.int32(plan.size) if valid is None else self._valid(valid)
+        if active is None:
+            state, outputs = plan.step(self._weights, state, chunk, frames)
+        else:
+            flag = active if isinstance(active, jax.Array) else np.asarray(active)
+            if flag.shape or flag.dtype != bool:
+                raise InvalidInput(f"active must be one boolean, not {active!r}")
+            # With no frames, a NaN in a paused row's chunk stays out of the gradients.
+            stepped = plan.step(self._weights, state, chunk, frames * flag)
+            state, outputs = _unless_paused(flag, state, *stepped)
         return state, one_or_many(plan.output_names, outputs)
 
-    def _valid(self, valid: object) -> Array:
-        """In frames of the fastest input."""
+    def _require_own(self, state: State) -> None:
         plan = self._plan
-        each = isinstance(valid, Mapping | tuple)
-        given = by_name(plan.streamed, valid, "valid")[plan.fastest] if each else valid
-        most = plan.size if each else plan.first_size
+        if not isinstance(state, Mapping) or not state.keys() >= {"clock", "buffers", "fixed", "layout"}:
+            raise InvalidInput("step takes the state that init or the last step returned, and then a chunk")
+        if state["layout"] != plan.state_types["layout"]:
+            raise InvalidInput(
+                "this state is from another stream. It passes between streams of one model that differ only "
+                "in size, and only if the size changes no delay or history; here it does, or more differs"
+            )
+        if jnp.shape(clock := state["clock"]) != (2,):
+            raise InvalidInput("this state holds several streams; step them with jax.vmap(stream.step)")
+        if (
+            plan.size > 1
+            and not is_tracer(clock)
+            and plan.counter.is_between_chunks(at := np.asarray(clock)[0])
+        ):
+            raise InvalidInput(
+                f"this state has taken {at} frames of {plan.fastest!r}, which is no multiple of this "
+                f"stream's {plan.size}. Go on in smaller chunks until it is"
+            )
+
+    def _of_fastest(self, frames: object, what: str) -> tuple[object, Fraction]:
+        """A count of frames, and the factor that makes it one of the fastest input."""
+        plan = self._plan
+        if isinstance(frames, Mapping | tuple):
+            return by_name(plan.streamed, frames, what)[plan.fastest], Fraction(1)
+        return frames, Fraction(plan.size, plan.first_size)
+
+    def _valid(self, valid: object) -> Array:
+        given, share = self._of_fastest(valid, "valid")
+        most = int(self._plan.size / share)
         count = given if isinstance(given, jax.Array) else np.asarray(given)
         if count.shape or count.dtype.kind not in "iu" or (is_static(count) and not 0 <= count <= most):
             raise InvalidInput(f"valid must be an integer from 0 to {most}, not {valid!r}")
-        share, count = Fraction(plan.size, most), count.astype(np.int32)
+        count = count.astype(np.int32)
         return count if share == 1 else count * share.numerator // share.denominator
 
     def scan(self, inputs: object) -> Any:
-        """All of the model's inputs to its outputs, through `lax.scan` and many chunks at a time."""
+        """All of the model's inputs to its outputs, many chunks at a time. One program serves any length."""
         facts, named = self._plan.inputs, by_name(self._plan.inputs, inputs, "scan")
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
-        plan = self._plan.blocks
-        steps = plan.steps_for(total)
+        plan = self._plans.plain.blocks
+        fixed = {name: given.pop(name) for name in plan.fixed}
+        if is_top_level():
+            return run_whole(self._plans.scanned, self._weights, fixed, given)
+        steps = int(plan.steps_for(total))
         chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
         valid = np.clip(total - plan.size * np.arange(steps), 0, plan.size).astype(np.int32)
-        outputs = plan.scan(self._weights, {name: given[name] for name in plan.fixed}, chunks, valid)
+        outputs = plan.scan(self._weights, fixed, chunks, valid)
         results = map(_without_delay, outputs, plan.outputs.values(), plan.output_lengths(total))
         return one_or_many(plan.output_names, list(results))
 
     def open(self, fixed: object = None) -> Live:
-        """A stream with state of its own, which takes pieces of any length through `push` and `close`."""
-        return Live(self._plan, self._weights, self.init(fixed))
+        """A stream with state of its own, which takes pieces of any length through `push` and `close`.
+
+        It is compiled here, so no push ever is.
+        """
+        return Live(self._plans.pushed, self._weights, self._fixed(fixed, "open"), compile_now=True)
 
     def __repr__(self) -> str:
         lines = [f"Stream with {self._plan.state_bytes:,} bytes of state"]
@@ -154,12 +231,18 @@ class Stream:
                 lines.append(f"    {plain(name)}: {Spec(x.dtype, x.shape)}, {timing}")
         return "\n".join(lines)
 
-    def tree_flatten(self) -> tuple[tuple[Weights], Plan]:
-        return (self._weights,), self._plan
+    def tree_flatten(self) -> tuple[tuple[Weights], Plans]:
+        return (self._weights,), self._plans
 
     @classmethod
-    def tree_unflatten(cls, plan: Plan, children: Iterable[Weights]) -> "Stream":
-        return cls(plan, *children)
+    def tree_unflatten(cls, plans: Plans, children: Iterable[Weights]) -> "Stream":
+        return cls(plans, *children)
+
+
+@jax.jit
+def _unless_paused(active: Array, old: State, new: State, outputs: list[Array]) -> StepResult:
+    state = jax.tree.map(partial(jnp.where, active), new, old)
+    return state, [jnp.where(active, y, jnp.zeros_like(y)) for y in outputs]
 
 
 def _in_chunks(x: Array, fact: Fact, steps: int) -> Array:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -77,6 +77,15 @@ class Call:
         items = np.concatenate([np.zeros((1, *pool[0].shape[1:]), pool[0].dtype), *pool])
         numbers = self(*args)
         return [items[own, ...] for own in numbers] if all(map(is_static, numbers)) else None
+
+    @contextlib.contextmanager
+    def standing_in(self, stand_ins: Sequence[Value]) -> Iterator[None]:
+        """For work on stand-ins for the inputs: a value that is asked for is then the input itself."""
+        try:
+            yield
+        except NeedsValue as need:
+            originals = (old for old, new in zip(self.args, stand_ins, strict=True) if new is need.value)
+            raise NeedsValue(next(originals, need.value), need.reason) from None
 
     def replaced(self, *leading: object, **changed: object) -> "Call":
         """The call with the leading inputs and any named inputs or attributes replaced."""

@@ -30,15 +30,18 @@ _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 def run_stages(
     stages: Stages, inputs: Mapping[str, Value], weights: Weights, rng: Key | None = None
 ) -> list[Value]:
+    def run(own: Stages) -> list[Value]:
+        return _Run(own, inputs, weights, rng, own.hosted(inputs)).finish(_stays_on_host)
+
     try:
-        return _Run(stages, inputs, weights, rng, stages.hosted(inputs)).finish(_stays_on_host)
+        return run(stages)
     except NotStatic:
         # Where no stage can end, a result is padded to the most that it can hold, if no output shows that.
         hidden = frozenset(_depending_on(stages.graph, _with_tracers({**weights, **inputs})))
         if nodes := provable_bounds(stages.graph, hidden):
             padded = stages.part(nodes, lambda: padded_to_the_most(stages.graph, nodes))
             with contextlib.suppress(NotStatic):
-                results = _Run(padded, inputs, weights, rng, padded.hosted(inputs)).finish(_stays_on_host)
+                results = run(padded)
                 # A size that leaves a branch or a stage no longer says where it came from.
                 if not _has_padding(results) or _asks_for_padding(stages.graph, inputs):
                     return results
@@ -48,7 +51,7 @@ def run_stages(
         if any(node.pads for node in stages.graph.walk()):
             exact = stages.part(None, lambda: stages.graph.map_nodes(lambda node: node.replace(pads=False)))
             with contextlib.suppress(NotStatic):
-                return _Run(exact, inputs, weights, rng, exact.hosted(inputs)).finish(_stays_on_host)
+                return run(exact)
         raise
 
 

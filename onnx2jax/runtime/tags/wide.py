@@ -75,11 +75,8 @@ def _joins_chain(call: Call, operands: list[Tensor]) -> bool:
 def _with_saturated(call: Call, args: list[Value]) -> list[Value] | None:
     if all(new is old for new, old in zip(args, call.args, strict=True)):
         return None
-    try:
+    with call.standing_in(args):
         return call(*args)
-    except NeedsValue as need:
-        originals = (old for old, new in zip(call.args, args, strict=True) if new is need.value)
-        raise NeedsValue(next(originals, need.value), need.reason) from None
 
 
 def _arg_extreme(call: Call, x: Wide) -> list[Value]:

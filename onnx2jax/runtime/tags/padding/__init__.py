@@ -7,7 +7,6 @@ any other padding ends the stage.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,7 +84,7 @@ def _on_plain_sizes(call: Call) -> list[Value]:
         for i, x in enumerate(call.args)
     )
     args = [x if is_kept else x.plain() for x, is_kept in zip(call.args, kept, strict=True)]
-    with _in_terms_of(call, args):
+    with call.standing_in(args):
         inner = replace(call, args=args)
         return inner() if any(map(sizes_in, args)) else unpadded.apply(inner)
 
@@ -95,7 +94,7 @@ def _raise_what_an_exact_program_would(call: Call) -> None:
 
     def run() -> None:
         args = list(map(_as_in_example, call.args))
-        with _in_terms_of(call, args):
+        with call.standing_in(args):
             replace(call, args=args, ctx=replace(call.ctx, checks=None))()
 
     jax.eval_shape(run)
@@ -111,13 +110,3 @@ def _as_in_example(x: Any) -> Value:
     return (x if isinstance(x, Measured) else PaddedTensor(untagged(x.array), x.shape)).at(
         assumptions.example
     )
-
-
-@contextlib.contextmanager
-def _in_terms_of(call: Call, stand_ins: Sequence[Value]) -> Iterator[None]:
-    """A value that is asked for is one of the call's own inputs."""
-    try:
-        yield
-    except NeedsValue as need:
-        originals = (old for old, new in zip(call.args, stand_ins, strict=True) if new is need.value)
-        raise NeedsValue(next(originals, need.value), need.reason) from None

@@ -79,6 +79,15 @@ class Call:
         numbers = self(*args)
         return [items[own, ...] for own in numbers] if all(map(is_static, numbers)) else None
 
+    @contextlib.contextmanager
+    def standing_in(self, stand_ins: Sequence[Value]) -> Iterator[None]:
+        """For work on stand-ins for the inputs: a value that is asked for is then the input itself."""
+        try:
+            yield
+        except NeedsValue as need:
+            originals = (old for old, new in zip(self.args, stand_ins, strict=True) if new is need.value)
+            raise NeedsValue(next(originals, need.value), need.reason) from None
+
     def replaced(self, *leading: object, **changed: object) -> "Call":
         """The call with the leading inputs and any named inputs or attributes replaced."""
         args = [*leading, *self.args[len(leading) :]]

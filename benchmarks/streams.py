@@ -1,9 +1,12 @@
 """Streams beside tract's pulse, which runs on the CPU."""
 
+import tempfile
+from pathlib import Path
 from statistics import geometric_mean
 
 import jax
 import numpy as np
+import onnx
 import tract
 
 import onnx2jax
@@ -34,6 +37,28 @@ def pulsed_by_tract(path, chunk, axis, size):
     return typed.into_runnable().spawn_state()
 
 
+def saved_step(stream, chunks, size):
+    """A function that takes the chunks through the saved step in ONNX Runtime, as a plain client does."""
+    with tempfile.TemporaryDirectory() as folder:
+        stream.save(path := Path(folder) / "step.onnx")
+        step, declared = session(path), onnx.load(path).graph.input
+    types = {x.name: x.type.tensor_type for x in declared if x.name.startswith("state.")}
+    zeros = [
+        np.zeros([n.dim_value for n in x.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(x.elem_type))
+        for x in types.values()
+    ]
+    wanted, valid = [*(f"next_{name}" for name in types), *stream.outputs], np.array(size)
+
+    def run():
+        results, rows = zeros, []
+        for chunk in chunks:
+            results = step.run(wanted, dict(zip(types, results, strict=False), valid=valid, **chunk))
+            rows.append(results[len(types) :])
+        return rows
+
+    return run
+
+
 def compare(name, path, feeds, axis):
     stacked = {key: np.stack(np.split(x, STEPS, axis)) for key, x in feeds.items()}
     chunks = [{key: x[step] for key, x in stacked.items()} for step in range(STEPS)]
@@ -43,17 +68,25 @@ def compare(name, path, feeds, axis):
     live, start, theirs = stream.open(), stream.init(), pulsed_by_tract(path, chunks[0], axis, size)
     scan = jax.jit(lambda stream, state, chunks: jax.lax.scan(stream.step, state, chunks)[1])
 
+    saved = saved_step(stream, chunks, size)
+    for y, ours in zip(
+        jax.tree.leaves(scan(stream, start, stacked)), zip(*saved(), strict=True), strict=True
+    ):
+        require_agreement(f"{name}, saved", [np.stack(ours)], [np.asarray(y)], 1e-3)
+
     def peer():
         return [[y.to_numpy() for y in theirs.run(list(chunk.values()))] for chunk in chunks]
 
     return (
         ratio(f"{name}, pushed", lambda: [jax.device_get(live.push(chunk)) for chunk in chunks], peer),
         ratio(f"{name}, scan", lambda: jax.device_get(scan(stream, start, stacked)), peer),
+        ratio(f"{name}, saved", saved, peer),
     )
 
 
 def against_tract():
     """our time for 64 steps, tract's, and the ratio"""
     ratios = [compare(name, path(), feeds, axis) for name, (path, feeds, axis) in STREAMS.items()]
-    pushed, scanned = map(geometric_mean, zip(*ratios, strict=True))
+    pushed, scanned, saved = map(geometric_mean, zip(*ratios, strict=True))
     print(f"  geometric mean: pushed {pushed:.2f}x (aim 1.5), in lax.scan {scanned:.2f}x (aim 0.7)")
+    print(f"  saved step in ONNX Runtime: {saved:.2f}x (aim 1.5)")

@@ -55,11 +55,16 @@ def speak(path: str, latent: np.ndarray, target: str, rate: int, size: int = 16)
     return whole
 
 
-def main(target: str = "speech.wav", phonemes: str = PHONEMES) -> np.ndarray:
+def voice() -> tuple[str, dict, int]:
+    """The voice's file, the ids of its symbols, and its sample rate."""
     path = hf_hub_download(REPOSITORY, VOICE)
     config = json.loads(Path(hf_hub_download(REPOSITORY, f"{VOICE}.json")).read_text(encoding="utf-8"))
-    latent = latent_frames(path, config["phoneme_id_map"], phonemes)
-    return speak(path, latent, target, config["audio"]["sample_rate"])
+    return path, config["phoneme_id_map"], config["audio"]["sample_rate"]
+
+
+def main(target: str = "speech.wav", phonemes: str = PHONEMES) -> np.ndarray:
+    path, symbols, rate = voice()
+    return speak(path, latent_frames(path, symbols, phonemes), target, rate)
 
 
 if __name__ == "__main__":

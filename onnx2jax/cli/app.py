@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from onnx2jax.cli import options
 from onnx2jax.cli.terminal import Report, deliver
+from onnx2jax.errors import InvalidInput
 
 app = typer.Typer(
     add_completion=False,
@@ -198,9 +199,12 @@ def bench(
 @_command
 def stream(
     model: ModelFile,
-    output: Annotated[Path, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy or .wav"))],
     inputs: Inputs = None,
     more: MoreInputs = None,
+    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy or .wav"))] = None,
+    save: Annotated[
+        Path | None, Option(metavar="STEP.onnx", help="Write one step as an ONNX file, and run nothing.")
+    ] = None,
     axis: Axis = None,
     size: Size = None,
     dim: Dims = None,
@@ -212,7 +216,7 @@ def stream(
     precision: Precision = "float32",
     as_json: Json = False,
 ) -> Report:
-    """Run a model over a long file, chunk by chunk.
+    """Run a model over a long file, chunk by chunk, or save its step.
 
     Memory does not grow with the file, and the result is that of running the model on all of it.
 
@@ -220,10 +224,15 @@ def stream(
     Examples:
       onnx2jax stream denoiser.onnx noisy.wav -o clean.wav
       onnx2jax stream encoder.onnx mel.npy --axis T --size 8 -o features.npy
+      onnx2jax stream encoder.onnx --axis T --size 8 --save step.onnx
     """
     from onnx2jax.cli.pulsing import Pulsing
-    from onnx2jax.cli.stream import stream_model
+    from onnx2jax.cli.stream import save_step, stream_model
 
     pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
     entries = [*(inputs or []), *(more or [])]
+    if save is not None and not (entries or output or rate):
+        return save_step(model, save, pulsing, outputs=tensor or None, precision=precision)
+    if save is not None or output is None:
+        raise InvalidInput("give either inputs and --output, to run the stream, or --save without them")
     return stream_model(model, entries, output, pulsing, rate, outputs=tensor or None, precision=precision)

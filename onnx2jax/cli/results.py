@@ -64,12 +64,16 @@ def portable(value: object, spec: Spec | None = None) -> np.ndarray:
     return array
 
 
+def require_file(target: Path) -> None:
+    if target.is_dir() or not target.parent.is_dir():
+        raise InvalidInput(f"cannot write {str(target)!r}: it must be a file in a folder that exists")
+
+
 def require_target(target: Path | None, outputs: Sequence[str], *single: str) -> None:
     """Checked before the work starts. `single` lists the suffixes of files that hold one array."""
     if target is None:
         return
-    if target.is_dir() or not target.parent.is_dir():
-        raise InvalidInput(f"cannot write {str(target)!r}: it must be a file in a folder that exists")
+    require_file(target)
     if target.suffix.lower() not in (".npz", *single):
         raise InvalidInput(f"the output file must end in {listed(['.npz', *single])}, unlike {str(target)!r}")
     if target.suffix.lower() in single and len(outputs) != 1:

@@ -12,7 +12,7 @@ from onnx2jax.api.model import Model, compile
 from onnx2jax.api.signature import convert
 from onnx2jax.cli import results
 from onnx2jax.cli.audio import Recording
-from onnx2jax.cli.pulsing import Pulsing, stream_facts
+from onnx2jax.cli.pulsing import Pulsing, stream_facts, stream_lines
 from onnx2jax.cli.sources import find_inputs, mapped, whole
 from onnx2jax.cli.spool import Spool
 from onnx2jax.cli.terminal import Report, progress, table
@@ -57,6 +57,21 @@ def stream_model(
     lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in saved.items()])
     data = {**facts, "file": str(target), "rate": rate}
     return Report(data, ["Outputs", *lines, f"Wrote {target}" + (f" at {rate} Hz" if rate else "")])
+
+
+def save_step(
+    path: Path, target: Path, pulsing: Pulsing, outputs: Sequence[str] | None, precision: str
+) -> Report:
+    results.require_file(target)
+    with progress("Loading"):
+        model = compile(path, outputs=outputs, precision=precision)
+    if target.exists() and target.samefile(path):
+        raise InvalidInput(f"the step would replace the model {str(path)!r}; give --save another file")
+    stream = pulsing.stream(model, _LEAST_SIZE)
+    with progress("Saving"), results.writing(target):
+        stream.save(target)
+    data = {**stream_facts(stream), "flush_steps": stream.flush_steps, "file": str(target)}
+    return Report(data, [*stream_lines({"streams": True, **data}), f"Wrote {target}"])
 
 
 def _run(stream: Stream, sources: Mapping[str, object]) -> Iterator[dict[str, np.ndarray]]:

@@ -25,6 +25,7 @@ class StepCounter:
     size: int
     horizon: int
     reserve: int  # the steps that are kept back for flushing
+    takes_other_sizes: bool = True  # whether a state may come from a stream of another chunk size
 
     @classmethod
     def covering(cls, size: int, delays: Mapping[Length, int]) -> "StepCounter":
@@ -53,7 +54,7 @@ class StepCounter:
         index = jnp.minimum(count[0] // self.size, jnp.where(is_open, self.last_open_step, self.horizon))
         valid = jnp.clip(valid, 0, self.size).astype(np.int32)
         total = jnp.where(is_open & (valid < self.size), index * self.size + valid, count[1])
-        if self.size > 1:
+        if self.size > 1 and self.takes_other_sizes:
             total = jnp.where(self.is_between_chunks(count[0]), _SPOILT, total)
         return Clock(index, jnp.minimum(total, self.endless)), jnp.stack([(index + 1) * self.size, total])
 

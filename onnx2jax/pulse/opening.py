@@ -75,6 +75,7 @@ class PhasedPlan(Plan):
     def untuned(self) -> Plan:
         plan, phases = copy.copy(self), self._phases
         plan._phases = Phases(phases.opening.untuned(), phases.steady.untuned(), phases.steps)
+        plan.counter = plan._phases.steady.counter
         return plan
 
     def _empty_queues(self, xp: Namespace) -> dict[str, dict[str, Array]]:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -122,7 +122,7 @@ class Plan:
     def untuned(self) -> "Plan":
         """For `first_state` and `next_state` on the nodes of the file, with `source.contents` as weights."""
         plan = copy.copy(self)
-        plan._tuned = False
+        plan._tuned, plan.counter = False, replace(self.counter, takes_other_sizes=False)
         return plan
 
     @cached_property

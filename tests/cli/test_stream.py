@@ -1,3 +1,4 @@
+import json
 import struct
 import tracemalloc
 from pathlib import Path
@@ -9,6 +10,7 @@ import soundfile
 from onnx2jax.cli import spool
 from onnx2jax.cli.audio import Recording
 from onnx2jax.core.spec import Spec
+from tests.pulse.streaming import SavedStep
 from tests.support import assert_close, graph, normal, reference
 
 SOUND = normal(9001, 2) / 8
@@ -122,3 +124,19 @@ def test_no_output_replaces_another(cli):
     model.graph.node[1].output[0] = model.graph.output[1].name = "y.npy"
     cli("stream m.onnx x.npy --axis T -o y.npz", model)
     assert_close([np.load("y.npz")[key] for key in ("y", "y.npy#2")], [-x, abs(x)])
+
+
+def test_save_writes_a_step_that_onnx_runtime_runs(cli):
+    model = conv(2, 2, 3)
+    report = json.loads(cli("stream m.onnx --size 6 --save step.onnx --json", model).stdout)
+    step, feeds = SavedStep("step.onnx"), {"x": normal(1, 2, 20)}
+    assert_close(step(feeds), reference(model, feeds))
+    assert (report["outputs"], report["flush_steps"]) == (step.told["outputs"], step.told["flush_steps"])
+
+
+@pytest.mark.parametrize("options", ["", "--save m.onnx", "--save no/s.onnx", "--save s.onnx -o y.npy"])
+def test_a_mistaken_save_writes_nothing(cli, options):
+    cli(f"stream m.onnx {options}", model := conv(1, 1, 1), code=2)
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {
+        "m.onnx": model.SerializeToString()
+    }

@@ -7,13 +7,19 @@ import soundfile
 from tests.support import downloaded
 
 
-def test_the_streamed_vocoder_writes_the_whole_sequence_audio(monkeypatch, tmp_path, capsys):
+def test_the_streamed_and_the_saved_vocoder_write_the_whole_sequence_audio(monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    example = importlib.import_module("stream_vocoder")
-    downloaded(example.REPOSITORY, example.VOICE)
+    streaming, saving = map(importlib.import_module, ["stream_vocoder", "save_vocoder"])
+    downloaded(streaming.REPOSITORY, streaming.VOICE)
+    path, symbols, _ = streaming.voice()
+    latent = streaming.latent_frames(path, symbols, streaming.PHONEMES[:12])
+    for example in (streaming, saving):  # the text encoder takes longest to compile
+        monkeypatch.setattr(example, "latent_frames", lambda *_: latent)
 
-    whole = example.main(str(tmp_path / "speech.wav"), example.PHONEMES[:12])
+    whole = streaming.main(str(tmp_path / "streamed.wav"))
+    saving.main(str(tmp_path / "step.onnx"), str(tmp_path / "saved.wav"))
 
     assert "delay 2582" in capsys.readouterr().out
     assert np.abs(whole).max() > 0.05
-    np.testing.assert_allclose(soundfile.read(tmp_path / "speech.wav")[0], whole, atol=2e-4)
+    for name in ("streamed.wav", "saved.wav"):
+        np.testing.assert_allclose(soundfile.read(tmp_path / name)[0], whole, atol=2e-4)

@@ -21,19 +21,28 @@ def named(name: str) -> Function:
     return OPERATORS["", name][1].function
 
 
-_SAME_NAME = (
-    "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log neg sign sin sinh sqrt tan tanh"
-)
+_SAME_NAME = "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log neg sign sin sinh sqrt tan"
 _PLAIN: dict[str, Function] = {
     **{name: named(name.capitalize()) for name in _SAME_NAME.split()},
-    **{"add": ar.add, "add_any": ar.add, "sub": ar.subtract, "mul": ar.multiply, "div": ar.div},
-    **{"max": ar.maximum, "min": ar.minimum, "logistic": activations.sigmoid, "not": unary.bitwise_not},
-    **{"and": ar.bitwise_and, "or": named("BitwiseOr"), "xor": named("BitwiseXor")},
+    "add": ar.add,
+    "add_any": ar.add,
+    "sub": ar.subtract,
+    "mul": ar.multiply,
+    "div": ar.div,
+    "max": ar.maximum,
+    "min": ar.minimum,
+    "logistic": activations.sigmoid,
+    "tanh": unary.tanh,
+    "not": unary.bitwise_not,
+    "and": ar.bitwise_and,
+    "or": named("BitwiseOr"),
+    "xor": named("BitwiseXor"),
 }
 _ON_TRUTHS: dict[str, Function] = {
     **dict.fromkeys(["and", "min", "mul"], ar.logical_and),
     **dict.fromkeys(["or", "max", "add"], ar.logical_or),
-    **{"xor": named("Xor"), "not": unary.logical_not},
+    "xor": named("Xor"),
+    "not": unary.logical_not,
 }
 _COMPARISONS = {"eq": ar.equal, "lt": ar.less, "le": ar.less_equal, "gt": ar.greater, "ge": ar.greater_equal}
 
@@ -89,9 +98,7 @@ def _reduce_precision(g: Translator, eqn: JaxprEqn, x: Edge) -> Edge | None:
 
 @rule("clamp")
 def _clamp(g: Translator, eqn: JaxprEqn, low: Edge, x: Edge, high: Edge) -> Edge:
-    if low.ndim or high.ndim or x.dtype.kind != "i":
-        return plain(g, "min", plain(g, "max", x, low), high)
-    return g.each(ar.clip, x, low, high)
+    return plain(g, "min", plain(g, "max", x, low), high)
 
 
 @rule("rem")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
+from onnx2jax.core.call import SMALL
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.ops.math import arithmetic as ar
 from onnx2jax.ops.math.cast import cast
@@ -59,6 +60,8 @@ class Glue(Pool):
             return self.broadcast(self.cast(source, dtype), x.shape)
         if (before := x.operands(cast)) and _is_lossless(before[0].dtype, x.dtype):
             return self.cast(before[0], dtype)
+        if dtype == np.int32 and (parts := x.operands(ar.where)) and not (parts[1].bound or parts[2].bound):
+            return self.broadcast(self.where(parts[0], *(self.cast(y, dtype) for y in parts[1:])), x.shape)
         return self.one(cast, x.shape, dtype, x, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
     def reshape(self, x: Edge, shape: Sequence[int]) -> Edge:
@@ -124,7 +127,7 @@ class Glue(Pool):
 
     def where(self, condition: Edge, a: Edge, b: Edge) -> Edge:
         shape = np.broadcast_shapes(condition.shape, a.shape, b.shape)
-        condition, a, b = map(unbroadcast, (condition, a, b))
+        condition, a, b = map(self._least, (condition, a, b))
         if a is b or condition.is_all(1) or condition.is_all(0):
             return self.broadcast(b if condition.is_all(0) else a, shape)
         if negated := condition.operands(logical_not):
@@ -138,33 +141,43 @@ class Glue(Pool):
     def each(
         self, function: Function, *inputs: Edge, gives: DTypeLike | None = None, **attributes: int
     ) -> Edge:
-        """An elementwise operator on inputs of one type. Its result has that too, unless it `gives` another."""
+        """An elementwise operator on inputs of one type, which its result has too by default."""
         shape, dtype = np.broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype
         working = dtype if dtype == np.bool_ else working_type(dtype)
-        operands = [self.cast(unbroadcast(x), working) for x in inputs]
+        operands = [self.cast(self._least(x), working) for x in inputs]
         y = None if is_float(dtype) else self._regrouped(function, operands)
         y = y or self._each(function, working if gives is None else gives, operands, **attributes)
         return self.broadcast(self.cast(y, dtype if gives is None else gives), shape)
+
+    def _least(self, x: Edge) -> Edge:
+        x = unbroadcast(x)
+        if x.content is not None and 1 < x.size <= SMALL:
+            first = x.content.ravel()[:1]
+            if x.content.tobytes() == first.tobytes() * x.size:
+                return self.constant(first.reshape(()))
+        return x
 
     def _each(self, function: Function, dtype: DTypeLike, inputs: Sequence[Edge], **attributes: int) -> Edge:
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         return self.one(function, shape, dtype, *inputs, **attributes)
 
     def _regrouped(self, function: Function, inputs: Sequence[Edge]) -> Edge | None:
-        """Position arithmetic, with its constants joined. Integers wrap, so their order changes nothing."""
+        """Position arithmetic, with its constants joined. It relies on positions never overflowing."""
         a, b = inputs[0], inputs[-1]
-        if function in _ASSOCIATIVE and a.content is not None and b.content is None:
+        if function in _ASSOCIATIVE and len(inputs) == 2 and a.content is not None and b.content is None:
             return self.each(function, b, a)
         if a.content is not None or b.content is None:
             return None
         if function is ar.subtract:
             return self.each(ar.add, a, self.constant(np.negative(b.content)))
-        if (function in _IDENTITIES and b.is_all(_IDENTITIES[function])) or (
-            function is ar.div and b.is_all(1)
-        ):
+        if function in _IDENTITIES and b.is_all(_IDENTITIES[function]):
             return a
-        if function is ar.mod and b.is_all(1):
-            return self.constant(0, a.dtype)
+        factors = [a, b] if b.is_all(1) else a.operands(ar.multiply)
+        if function in (ar.div, ar.mod) and factors[1:] == [b] and np.all(b.content > 0):
+            return factors[0] if function is ar.div else self.constant(0, a.dtype)
+        raised = a.operands(ar.maximum) if function is ar.minimum else []
+        if len(raised) == 2 and raised[1].ndim == b.ndim == 0:
+            return self._each(ar.clip, a.dtype, [*raised, b])
         inner = a.operands(function) if function in _ASSOCIATIVE else []
         if len(inner) == 2 and inner[1].content is not None:
             return self.each(function, inner[0], self.each(function, inner[1], b))

@@ -26,6 +26,12 @@ Own = TypeVar("Own", bound=Callable[..., object])
 RULES: dict[str, Rule] = {}
 """By the primitive's name, since the two supported JAX versions export different ones."""
 
+_CALLS = {
+    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
     """Registers `(translator, equation, *inputs) -> outputs`. It gives None for a use that it lacks."""
@@ -60,7 +66,8 @@ class Translator(Glue):
     """A random key is held as its constant bits."""
 
     def traced(self, function: Callable[..., object], *inputs: Edge) -> list[Edge]:
-        return self.run(_jaxpr_of(function, inputs), inputs)
+        types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+        return self.run(jax.make_jaxpr(function)(*types), inputs)
 
     def run(self, closed: ClosedJaxpr | Jaxpr, inputs: Sequence[Edge]) -> list[Edge]:
         jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
@@ -81,14 +88,13 @@ class Translator(Glue):
         types, name = list(map(type_of, eqn.outvars)), eqn.primitive.name
         if not eqn.effects and all(0 in shape for shape, _ in types):
             return [self.constant(np.zeros(*own)) for own in types]
-        has_keys = any(map(_is_key, [*eqn.invars, *eqn.outvars]))
-        is_complex = any(
-            jnp.issubdtype(type_of(x)[1], np.complexfloating) for x in [*eqn.invars, *eqn.outvars]
-        )
-        if name in RULES and not is_complex and (not has_keys or _called(eqn) is not None):
-            outputs = RULES[name](self, eqn, *inputs)
-            if isinstance(outputs, Edge) or outputs or outputs == types:
-                return [outputs] if isinstance(outputs, Edge) else outputs or []
+        variables = [*eqn.invars, *eqn.outvars]
+        is_complex = any(jnp.issubdtype(type_of(x)[1], np.complexfloating) for x in variables)
+        is_plain = not is_complex and not any(map(_is_key, variables))
+        translate = RULES.get(name) if is_plain or name in _CALLS else None
+        if translate and (outputs := translate(self, eqn, *inputs)) is not None:
+            return [outputs] if isinstance(outputs, Edge) else outputs
+        # With no rule, JAX computes what is constant, such as the draws of a random operator.
         contents = list(map(content_of, inputs))
         if eqn.effects or any(x is None for x in contents):
             where = str(eqn.source_info.name_stack)
@@ -98,16 +104,13 @@ class Translator(Glue):
                 "Write that part with other operators, or cut it off with compile(..., inputs=, outputs=)."
             )
         pairs = zip(eqn.invars, map(jnp.asarray, contents), strict=True)
-        results = eqn.primitive.bind(
-            *(jax.random.wrap_key_data(x) if _is_key(v) else x for v, x in pairs), **eqn.params
-        )
+        operands = [jax.random.wrap_key_data(x) if _is_key(variable) else x for variable, x in pairs]
+        results = eqn.primitive.bind(*operands, **eqn.params)
         return list(map(self._hosted, results if eqn.primitive.multiple_results else [results]))
 
     def choose(self, condition: Edge, then: Sequence[Edge], otherwise: Sequence[Edge]) -> list[Edge]:
         """One If. What only one side needs is computed inside it."""
-        pairs = list(
-            dict.fromkeys(pair for pair in zip(then, otherwise, strict=True) if pair[0] is not pair[1])
-        )
+        pairs = [(a, b) for a, b in dict.fromkeys(zip(then, otherwise, strict=True)) if a is not b]
         if not pairs:
             return list(then)
         sides = (Body((), side) for side in zip(*pairs, strict=True))
@@ -133,10 +136,6 @@ class Translator(Glue):
         return self.node(BY_FUNCTION[loop], [count, going, *state], {"body": body}, types)
 
 
-def _jaxpr_of(function: Callable[..., object], inputs: Sequence[Edge]) -> ClosedJaxpr:
-    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
-
-
 def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     live, needed = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, []
     for eqn in reversed(jaxpr.eqns):
@@ -159,19 +158,8 @@ def _node(g: Translator, eqn: JaxprEqn, *operands: Edge) -> list[Edge]:
     return g.node(node.op, inputs, node.attributes, node.types, node.name)
 
 
-def _called(eqn: JaxprEqn) -> ClosedJaxpr | Jaxpr | None:
-    is_call = RULES[eqn.primitive.name] is _call
-    return (
-        next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
-        if is_call
-        else None
-    )
-
-
-@rule("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint")
+@rule(*_CALLS)
 def _call(g: Translator, eqn: JaxprEqn, *inputs: Edge) -> list[Edge]:
-    called = _called(eqn)
-    assert called is not None
     for function in (jnp.remainder, jnp.floor_divide):
         # JAX spells each in about eight primitives, and lengths are full of them.
         is_named = eqn.params.get("name") == function.__name__ and len(inputs) == 2
@@ -180,7 +168,7 @@ def _call(g: Translator, eqn: JaxprEqn, *inputs: Edge) -> list[Edge]:
             rest = g.each(arithmetic.mod, x, divisor)
             whole = g.each(arithmetic.div, g.each(arithmetic.subtract, x, rest), divisor)
             return [rest if function is jnp.remainder else whole]
-    return g.run(called, inputs)
+    return g.run(eqn.params[_CALLS[eqn.primitive.name]], inputs)
 
 
 def _is_division(eqn: JaxprEqn, function: Callable[..., object], x: Edge, divisor: Edge) -> bool:

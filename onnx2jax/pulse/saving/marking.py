@@ -26,7 +26,7 @@ PORTABLE = Settings(platform="any")
 
 @dataclass(frozen=True, eq=False)
 class Written:
-    """A node. `inputs` has its static inputs, and None for an omitted or traced one; `places` has the latter."""
+    """A node. `inputs` has the static inputs, and None for the others. Those at `places` are traced."""
 
     op: Operator
     inputs: Sequence[np.ndarray | None]

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from onnx2jax.core import MICROSOFT, ML
-from onnx2jax.core.values import Weights, is_tracer
+from onnx2jax.core.values import Weights, is_tracer, is_wide
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import saving
 from onnx2jax.files.opsets import read_opsets
@@ -91,8 +91,8 @@ def _require_free_names(plan: Plan) -> None:
     taken += [name for name in plan.inputs if name in plan.outputs and plan.outputs[name].delay]
     if taken:
         raise Unsupported(
-            f"the stream cannot be saved with a tensor named {listed(taken)}: a saved step has its own {VALID!r}, "
-            f"'{_STATE}*' and '<output>.real'. Rename it in the model's file."
+            f"the stream cannot be saved with a tensor named {listed(taken)}: a saved step has its own "
+            f"{VALID!r}, '{_STATE}*' and '<output>.real'. Rename it in the model's file."
         )
 
 
@@ -104,13 +104,13 @@ def _weights(plan: Plan, leaves: Weights) -> dict[str, np.ndarray]:
             "a stream cannot be saved inside jit, grad or vmap: its weights are abstract there"
         )
     weights = {name: np.asarray(x, program.stored.tensors[name].dtype) for name, x in contents.items()}
-    with jax.enable_x64(any(x.dtype.itemsize == 8 for x in jax.tree.leaves(plan.source.packed))):
+    with jax.enable_x64(any(is_wide(x.dtype) for x in jax.tree.leaves(plan.source.packed))):
         packed = program.lowered_for_streams.pack({name: contents[name] for name in program.param_names})
     (given, structure), (made, expected) = jax.tree.flatten(leaves), jax.tree.flatten(packed)
     if structure != expected or not all(map(_is_same, given, made)):
         raise InvalidInput(
-            "the stream's weights are not those that pulsify was given as arrays, and packed weights cannot be "
-            "written as ONNX. Train or change the Model, and pulsify it again outside any transformation."
+            "the stream's weights have changed since pulsify, or were traced then, and packed weights cannot "
+            "be written as ONNX. Train or change the Model, and pulsify that outside any transformation."
         )
     return weights
 

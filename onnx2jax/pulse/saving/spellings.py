@@ -1,6 +1,7 @@
 """What each operator call becomes in a saved step: one node as a rule, and here the exceptions."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Graph, Value, normalise, spread
+from onnx2jax.core import Array, Call, Value, normalise, spread
 from onnx2jax.core.dtypes import is_float, lowest
 from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
 from onnx2jax.core.tagged import untagged
@@ -21,6 +22,7 @@ from onnx2jax.ops.quantised.quantisers import dequantize_linear
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse.saving.marking import PORTABLE, Marker
 from onnx2jax.pulse.saving.nodes import Function
+from onnx2jax.runtime.program import Program
 
 Outputs = Sequence[Value] | None
 
@@ -39,9 +41,12 @@ _INDEXED = {indexing.gather_elements, indexing.gather_nd, indexing.scatter_eleme
 class Speller:
     """Stands in for `Call.evaluate`. What it cannot spell is evaluated, and its primitives are translated."""
 
-    def __init__(self, opsets: Mapping[str, int], graph: Graph) -> None:
-        self.mark = Marker(opsets)
-        self.in_file = {node.op.function for node in graph.walk()}
+    def __init__(self, opsets: Mapping[str, int], program: Program) -> None:
+        self.mark, self._loaded = Marker(opsets), program.loaded
+        nodes = list(program.graph.walk())
+        labels = Counter(node.label for node in nodes)
+        self._nodes = {node.label: node for node in nodes if labels[node.label] == 1}
+        self.in_file = {node.op.function for node in nodes}
 
     def __call__(self, call: Call) -> list[Value]:
         call = replace(call, ctx=replace(call.ctx, settings=PORTABLE))
@@ -54,9 +59,9 @@ class Speller:
         for index, x in enumerate(args):
             is_codes = call.op.parameter(index).holds is Holds.CODES
             if is_codes and x is not None and x.dtype == np.float32 and _is_item_of_codes(call, index):
-                if (zero := _zero_point(call, index)) is None:
+                if (dtype := self._code_type(call, index)) is None:
                     return None
-                args[index] = untagged(x).astype(zero.dtype)
+                args[index] = untagged(x).astype(dtype)
         plain = replace(call, args=args, ctx=replace(call.ctx, carried=False, exact=False))
         spelling = _SPELLINGS.get(call.op.function)
         outputs = (spelling and spelling(self, plain)) or self.mark(plain)
@@ -64,17 +69,17 @@ class Speller:
             return [jnp.asarray(untagged(outputs[0]), np.float32), *outputs[1:]]
         return outputs
 
+    def _code_type(self, call: Call, index: int) -> np.dtype | None:
+        if (zero := _zero_point(call, index)) is not None:
+            return zero.dtype
+        node = self._nodes.get(call.ctx.label)
+        return self._loaded.spec(node.inputs[index]).dtype if node and node.is_a(call.op.function) else None
+
 
 def _is_traced_through(call: Call) -> bool:
     op, ctx = call.op, call.ctx
-    if (
-        op.function in _GLUE
-        or op.random
-        or op.host
-        or op.bounded
-        or ctx.true_sizes
-        or ctx.real_mask is not None
-    ):
+    is_padded = ctx.true_sizes or ctx.real_mask is not None
+    if op.function in _GLUE or op.random or op.host or op.bounded or is_padded:
         return True
     if any(map(callable, call.attributes.values())) or any(p.role is Role.SHAPED for p in op.inputs):
         return True

@@ -26,7 +26,7 @@ VALID = "valid"
 
 @dataclass(frozen=True)
 class SavedStep:
-    """`real` has the masks by output. `state` has, by a name that may repeat, each input and its next value."""
+    """`real` has the masks by output. `state` has each part's name, its input and its next value."""
 
     inputs: dict[str, Edge]
     valid: Edge
@@ -44,7 +44,7 @@ def trace_step(plan: Plan, weights: Mapping[str, np.ndarray], opsets: Mapping[st
 class _Tracing:
     def __init__(self, plan: Plan, weights: Mapping[str, np.ndarray], opsets: Mapping[str, int]) -> None:
         self.plan, self.g = plan, Translator()
-        self.speller = Speller(opsets, plan.source.program.graph)
+        self.speller = Speller(opsets, plan.source.program)
         self.weights = {name: Edge(x.shape, x.dtype, x, name=name) for name, x in weights.items()}
         self.inputs = {name: placeholder(x.shape, x.dtype) for name, x in plan.inputs.items()}
         self.fixed = {name: self.inputs[name] for name, x in plan.inputs.items() if x.axis is None}

@@ -1,7 +1,7 @@
 """Expressions to a `GraphProto`: only what the outputs need, each node in the graph where it costs least."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -12,7 +12,8 @@ from onnx2jax.core.schemas import schema_of
 from onnx2jax.core.values import is_text
 from onnx2jax.errors import plain
 from onnx2jax.files.skeleton import stub
-from onnx2jax.ops.tensor.shape import identity
+from onnx2jax.ops.tensor.shape import identity, split_
+from onnx2jax.ops.tensor.slicing import slice_
 from onnx2jax.pulse.saving.nodes import Body, Edge, Node
 
 Scope = ChainMap[Edge, str]
@@ -51,11 +52,10 @@ class Writer:
     def _graph(
         self, name: str, inputs: Mapping[str, Edge], outputs: Mapping[str, Edge], outer: Scope
     ) -> onnx.GraphProto:
-        scope, wanted = (
-            outer.new_child({x: own for own, x in inputs.items()}),
-            {y: own for own, y in outputs.items()},
-        )
-        nodes = [self._node(node, scope, wanted) for node in _at_this_level(outputs.values(), scope)]
+        scope = outer.new_child({x: own for own, x in inputs.items()})
+        wanted = {y: own for own, y in outputs.items()}
+        ordered = sorted(_with_splits(_at_this_level(outputs.values(), scope)), key=lambda node: node.serial)
+        nodes = [self._node(node, scope, wanted) for node in ordered]
         for own, y in outputs.items():
             if self._name(y, scope) != own:
                 nodes.append(helper.make_node(BY_FUNCTION[identity].name, [self._name(y, scope)], [own]))
@@ -120,8 +120,8 @@ def edges_behind(outputs: Iterable[Edge]) -> set[Edge]:
     return found
 
 
-def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> Sequence[Node]:
-    """The nodes still to be written. A branch keeps those that it alone needs; a loop only those that vary."""
+def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> set[Node]:
+    """The nodes still to be written. A branch keeps what it alone needs, and a loop what varies in it."""
     nodes, seen = set[Node](), set[tuple[Node, frozenset[Edge]]]()
     pending = [(y, frozenset[Edge]()) for y in outputs]
     while pending:
@@ -133,6 +133,32 @@ def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> Sequence[Node]:
         seen.add((x.node, varying))
         nodes.update(() if varying else [x.node])
         pending += ((y, varying) for y in x.node.reads)
-        for body in (body for body in x.node.bodies if body.inputs):
-            pending += ((y, varying.union(body.inputs)) for y in body.outputs)
-    return sorted(nodes, key=lambda node: node.serial)
+        if len(bodies := x.node.bodies) > 1:
+            shared = set.intersection(*(_at_this_level(branch.outputs, scope) for branch in bodies))
+            pending += ((node.outputs[0], varying) for node in shared)
+        else:
+            pending += ((y, varying.union(body.inputs)) for body in bodies for y in body.outputs)
+    return nodes
+
+
+def _with_splits(nodes: set[Node]) -> set[Node]:
+    """Slices that share out a tensor between them, as those of a delay line do, become one Split."""
+    pieces: dict[tuple[Edge, int], dict[int, Node]] = {}
+    for node in sorted((node for node in nodes if node.op.function is slice_), key=lambda node: node.serial):
+        x, *bounds = node.reads
+        starts, _, axes, steps = (np.asarray(y.content).tolist() for y in bounds)
+        if steps == [1]:
+            pieces.setdefault((x, axes[0]), {})[starts[0]] = node
+    for (x, axis), by_start in pieces.items():
+        parts, end = list[Node](), 0
+        while end in by_start:
+            parts.append(by_start[end])
+            end += parts[-1].outputs[0].shape[axis]
+        if end == x.shape[axis]:
+            outputs = [part.outputs[0] for part in parts]
+            sizes = np.array([y.shape[axis] for y in outputs], np.int64)
+            inputs, serial = [x, Edge(sizes.shape, sizes.dtype, sizes)], min(part.serial for part in parts)
+            nodes = nodes.difference(parts) | {
+                Node(BY_FUNCTION[split_], inputs, {"axis": axis}, "", outputs, serial)
+            }
+    return nodes

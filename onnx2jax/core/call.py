@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ class Call:
         """The outputs of a call that has been through `replaced`."""
         args = [self._prepared(index) for index in range(len(self.args))]
         result = _Prepared(self.op, args, self.op.own(self.attributes), self.ctx, self.must_fold).run()
-        return result if isinstance(result, list) else [result]
+        return result if isinstance(result, list) else [cast(Value, result)]
 
     def _prepared(self, index: int) -> object:
         """One input, in the form that its parameter asks for."""

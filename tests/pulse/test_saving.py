@@ -119,7 +119,7 @@ def test_quantised_operators_stay_whole(kind):
     ("body", "values", "kept"),
     [
         (
-            "c = Clip<min=-0.5, max=1.0>(x) s = ReduceSum<axes=[1]>(c) y = Softmax<axis=0>(row) z = Neg(s)",
+            "c = Clip<min=-0.5, max=1.0>(x) z = ReduceSum<axes=[1]>(c) y = Softmax<axis=0>(row)",
             {"opset": 9, "outputs": "y, z"},
             {"Clip", "ReduceSum", "Softmax"},
         ),
@@ -147,6 +147,21 @@ def test_operators_of_any_opset_domain_and_type(body, values, kept):
         kept
         <= kinds(assert_saves(streamable(body, **values), atol=4e-3 if "half" in values else 2e-5)).keys()
     )
+
+
+def test_an_operator_newer_than_the_saved_opset_is_taken_apart():
+    body = 'y = ScatterElements<axis=1, reduction="mean">(x, twice, x)'
+    model = streamable(
+        "z = Neg(t) " + body, "y, z", "float[1,2]", t="float[T]", twice=ints(0, 0)[None], opset=29
+    )
+    feeds = {"x": normal(1, 2), "t": normal(5)}
+    assert_close(SavedStep(pulsed(model).to_onnx())(feeds), list(onnx2jax.compile(model).run(feeds).values()))
+
+
+def test_a_loop_over_a_fixed_input_stays_a_loop():
+    inner = "body = g (float[2] old, float[2] item) => (float[2] new) { s = Add(old, item) new = Tanh(s) }"
+    body = f"last = Scan<num_scan_inputs=1, {inner}>(start, items) u = Unsqueeze(last, v1) y = Add(x, u)"
+    assert kinds(assert_saves(streamable(body, start=normal(2), items="float[5,2]")))["Loop"] == 1
 
 
 def test_inputs_at_different_rates():

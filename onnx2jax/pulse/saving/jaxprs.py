@@ -70,7 +70,7 @@ class Translator(Glue):
         return self.run(jax.make_jaxpr(function)(*types), inputs)
 
     def run(self, closed: ClosedJaxpr | Jaxpr, inputs: Sequence[Edge]) -> list[Edge]:
-        jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = closed if isinstance(closed, Jaxpr) else closed.jaxpr
         constants = map(self._hosted, getattr(closed, "consts", ()))
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
@@ -91,7 +91,7 @@ class Translator(Glue):
         variables = [*eqn.invars, *eqn.outvars]
         is_complex = any(jnp.issubdtype(type_of(x)[1], np.complexfloating) for x in variables)
         is_plain = not is_complex and not any(map(_is_key, variables))
-        translate = RULES.get(name) if is_plain or name in _CALLS else None
+        translate = RULES.get(name) if is_plain or name in (*_CALLS, "cond", "while", "scan") else None
         if translate and (outputs := translate(self, eqn, *inputs)) is not None:
             return [outputs] if isinstance(outputs, Edge) else outputs
         # With no rule, JAX computes what is constant, such as the draws of a random operator.
@@ -155,7 +155,7 @@ def _node(g: Translator, eqn: JaxprEqn, *operands: Edge) -> list[Edge]:
         return [g.gather(x, others[0], node.attributes.get("axis", 0) % x.ndim)]
     if node.op.function is cast and dtype.isbuiltin == 1:
         return [g.cast(x, dtype)]
-    return g.node(node.op, inputs, node.attributes, node.types, node.name)
+    return g.node(node.op, inputs, node.attributes, node.types, node.names)
 
 
 @rule(*_CALLS)

@@ -1,6 +1,5 @@
 """Rules for the primitives that move items: shapes, slices, gathers and scatters."""
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -158,9 +157,7 @@ class _Windows:
         for a, start in starts.items():
             within = _clamped(start, x.shape[a] - sizes[a])
             first, inside = first + within * strides[a], inside & (within == start.astype(np.int64))
-        offsets = functools.reduce(
-            np.add.outer, (np.arange(sizes[a]) * strides[a] for a in kept), np.int64(0)
-        )
+        offsets = sum(np.ix_(*(np.arange(sizes[a]) * strides[a] for a in kept)))
         merged = x.transpose(order).reshape(*x.shape[: cut[0]], -1, *(x.shape[a] for a in after))
         places = first.reshape(batch + (1,) * len(kept)) + offsets
         return cls(merged, cut[0], order, places, [*before, *range(-len(batch), 0), *kept, *after], inside)

@@ -33,7 +33,7 @@ class Written:
     places: Sequence[int]
     attributes: Mapping[str, object]
     types: Sequence[Type]
-    name: str = ""
+    names: Sequence[str] = ()
     run: Callable[..., list[Array]] | None = None
 
 
@@ -59,10 +59,10 @@ def written(
 
 
 class Marker:
-    """`opsets` has the version of each domain in the file to be written."""
+    """`opsets` has each domain's version in the file to be written, and `original` those of the model."""
 
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        self.opsets = opsets
+    def __init__(self, opsets: Mapping[str, int], original: Mapping[str, int]) -> None:
+        self.opsets, self._original = opsets, original
         self._types: dict[Hashable, list[Type | None] | None] = {}
 
     def __call__(self, call: Call) -> list[Array | None] | None:
@@ -97,8 +97,7 @@ class Marker:
         def run_filled(*given: Array) -> list[Array]:
             return [traced(np.array(False) if y is None else y) for y in run(*given)]
 
-        name = next(filter(None, call.ctx.outputs), "")
-        node = Written(op, static, places, attributes, filled, name, run_filled)
+        node = Written(op, static, places, attributes, filled, call.ctx.outputs, run_filled)
         return [own and y for own, y in zip(types, node_p.bind(*operands, node=node), strict=True)]
 
     def _operator(self, op: Operator) -> Operator | None:
@@ -110,7 +109,9 @@ class Marker:
                 continue
             version = self.opsets[own.domain]
             schema, current = schema_of(own.name, own.domain, version), find(own.name, own.domain, version)
-            exists = own.domain == MICROSOFT or (schema and not schema.deprecated)
+            stated = schema_of(own.name, own.domain, self._original.get(own.domain, version))
+            is_newer = stated and stated.since_version > version
+            exists = own.domain == MICROSOFT or (schema and not schema.deprecated and not is_newer)
             if exists and current and current.function is op.function:
                 return own
         return None

@@ -22,7 +22,7 @@ from onnx2jax.pulse.saving.writing import Names, Writer
 
 METADATA_KEY, FORMAT_VERSION = "onnx2jax.stream", 1
 _OLDEST_OPSET = 18  # the glue needs bitwise operators, and scatters that take a maximum
-_NEWEST_OPSET = 27  # what ONNX Runtime 1.32 loads
+_NEWEST_OPSET = 28  # what ONNX Runtime 1.32 loads
 _STATE = "state."
 
 
@@ -106,8 +106,8 @@ def _weights(plan: Plan, leaves: Weights) -> dict[str, np.ndarray]:
     weights = {name: np.asarray(x, program.stored.tensors[name].dtype) for name, x in contents.items()}
     with jax.enable_x64(any(is_wide(x.dtype) for x in jax.tree.leaves(plan.source.packed))):
         packed = program.lowered_for_streams.pack({name: contents[name] for name in program.param_names})
-    (given, structure), (made, expected) = jax.tree.flatten(leaves), jax.tree.flatten(packed)
-    if structure != expected or not all(map(_is_same, given, made)):
+    given, made = jax.tree.leaves(leaves), jax.tree.leaves(packed)
+    if len(given) != len(made) or not all(map(_is_same, given, made)):
         raise InvalidInput(
             "the stream's weights have changed since pulsify, or were traced then, and packed weights cannot "
             "be written as ONNX. Train or change the Model, and pulsify that outside any transformation."

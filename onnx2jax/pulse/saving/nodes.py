@@ -62,10 +62,12 @@ class Body:
 
 @dataclass(eq=False)
 class Node:
+    """An output that has one of the `names` is written even if nothing reads it."""
+
     op: Operator
     inputs: Sequence[Edge | None]
     attributes: Mapping[str, object]
-    name: str = ""
+    names: Sequence[str] = ()
     outputs: list[Edge] = field(default_factory=list)
     serial: int = field(default_factory=_serials.__next__)  # a node is younger than all that it reads
 
@@ -117,11 +119,11 @@ class Pool:
         inputs: Sequence[Edge | None],
         attributes: Mapping[str, object],
         types: Sequence[Type],
-        name: str = "",
+        names: Sequence[str] = (),
     ) -> list[Edge]:
         key = op.name, op.domain, tuple(inputs), frozen(attributes), tuple(types)
         if key not in self._made:
-            node = Node(op, inputs, attributes, name)
+            node = Node(op, inputs, attributes, names)
             self._made[key] = self._folded(node, types) or self._results(node, types)
         return self._made[key]
 

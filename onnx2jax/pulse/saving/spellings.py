@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Value, normalise, spread
+from onnx2jax.core import MICROSOFT, Array, Call, Node, Value, normalise, spread
+from onnx2jax.core.call import intercepted
 from onnx2jax.core.dtypes import is_float, lowest
 from onnx2jax.core.registry import BY_FUNCTION, keyed_by_function
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Holds, Role, is_static, is_tracer
+from onnx2jax.files.opsets import read_opsets
+from onnx2jax.ops.control import branch, loop, scan
 from onnx2jax.ops.math import activations, arithmetic, linalg
 from onnx2jax.ops.microsoft.integer_products import matmul_integer_to_float, quantised_gemm
 from onnx2jax.ops.nn import conv, recurrent
@@ -34,6 +37,8 @@ _GLUE = {
     *(shape.identity, shape.reshape, shape.flatten, shape.squeeze, shape.unsqueeze, shape.transpose),
     *(shape.expand, shape.concat, shape.split_, slicing.slice_, arithmetic.where),
 }
+# Any other operator may batch or differentiate its subgraph, which a marked call does not allow.
+_CONTROL_FLOW = (branch.if_, loop.loop, scan.scan)
 # ONNX Runtime raises at an index that is out of range, which a frame past a stream's limit may hold.
 _INDEXED = {indexing.gather_elements, indexing.gather_nd, indexing.scatter_elements, indexing.scatter_nd}
 
@@ -42,14 +47,17 @@ class Speller:
     """Stands in for `Call.evaluate`. What it cannot spell is evaluated, and its primitives are translated."""
 
     def __init__(self, opsets: Mapping[str, int], program: Program) -> None:
-        self.mark, self._loaded = Marker(opsets), program.loaded
-        nodes = list(program.graph.walk())
+        self._loaded, nodes = program.loaded, list(program.loaded.graph.walk())
+        self.mark = Marker(opsets, read_opsets(program.loaded.skeleton.proto.opset_import))
         labels = Counter(node.label for node in nodes)
         self._nodes = {node.label: node for node in nodes if labels[node.label] == 1}
         self.in_file = {node.op.function for node in nodes}
 
     def __call__(self, call: Call) -> list[Value]:
-        call = replace(call, ctx=replace(call.ctx, settings=PORTABLE))
+        call = _portable(call)
+        if any(map(callable, call.attributes.values())):  # its subgraphs make calls of their own
+            with intercepted(self if call.op.function in _CONTROL_FLOW else _evaluated):
+                return call.evaluate()
         outputs = None if _is_traced_through(call) else self._with_true_codes(call)
         return call.evaluate() if outputs is None else list(outputs)
 
@@ -63,6 +71,9 @@ class Speller:
                     return None
                 args[index] = untagged(x).astype(dtype)
         plain = replace(call, args=args, ctx=replace(call.ctx, carried=False, exact=False))
+        if call.op.domain == MICROSOFT and (node := self._node_of(call)):
+            # With no schema to say which outputs are optional, it keeps all that it had.
+            plain = replace(plain, ctx=replace(plain.ctx, outputs=node.outputs))
         spelling = _SPELLINGS.get(call.op.function)
         outputs = (spelling and spelling(self, plain)) or self.mark(plain)
         if outputs and call.ctx.carried:
@@ -72,8 +83,21 @@ class Speller:
     def _code_type(self, call: Call, index: int) -> np.dtype | None:
         if (zero := _zero_point(call, index)) is not None:
             return zero.dtype
+        node = self._node_of(call)
+        return None if node is None else self._loaded.spec(node.inputs[index]).dtype
+
+    def _node_of(self, call: Call) -> Node | None:
+        """The file's node behind a call, where its name tells."""
         node = self._nodes.get(call.ctx.label)
-        return self._loaded.spec(node.inputs[index]).dtype if node and node.is_a(call.op.function) else None
+        return node if node and node.is_a(call.op.function) else None
+
+
+def _portable(call: Call) -> Call:
+    return replace(call, ctx=replace(call.ctx, settings=PORTABLE))
+
+
+def _evaluated(call: Call) -> list[Value]:
+    return _portable(call).evaluate()
 
 
 def _is_traced_through(call: Call) -> bool:
@@ -81,7 +105,7 @@ def _is_traced_through(call: Call) -> bool:
     is_padded = ctx.true_sizes or ctx.real_mask is not None
     if op.function in _GLUE or op.random or op.host or op.bounded or is_padded:
         return True
-    if any(map(callable, call.attributes.values())) or any(p.role is Role.SHAPED for p in op.inputs):
+    if any(p.role is Role.SHAPED for p in op.inputs):
         return True
     if op.function in _INDEXED and not is_static(call.args[1]):
         return True
@@ -175,6 +199,7 @@ def _between_dequantisers(speller: Speller, call: Call) -> Outputs:
     """A product that a pass has fused goes back to the file's own nodes."""
     if call.op.function in speller.in_file:
         return None
+    function: Function
     if call.op.function is dequantised_conv:
         function, operands = conv.conv, [_dequantised(call, "x"), _dequantised(call, "w"), call.given("b")]
     else:

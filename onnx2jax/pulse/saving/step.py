@@ -63,11 +63,10 @@ class _Tracing:
             if share != 1:
                 valid = jnp.clip(valid, 0, plan.first_size) * share.numerator // share.denominator
             state, outputs = plan.next_state(weights, state, chunk, valid)
-            return _without_fixed(state), list(outputs), list(plan.real_frames(state))
+            return {"state": _without_fixed(state), "outputs": outputs, "real": plan.real_frames(state)}
 
-        _, (after, outputs, real) = self._translated(
-            step, self.weights, state | {"fixed": self.fixed}, chunk, valid
-        )
+        _, result = self._translated(step, self.weights, state | {"fixed": self.fixed}, chunk, valid)
+        after, outputs, real = result["state"], result["outputs"], result["real"]
         names, kept = plan.source.program.graph.outputs, []
         for (path, first), old, new in zip(paths, stored, jax.tree.leaves(after), strict=True):
             if old.size:
@@ -79,7 +78,7 @@ class _Tracing:
         return SavedStep(self.inputs, valid, dict(zip(names, outputs, strict=True)), masks, kept)
 
     def _translated(self, function: Callable[..., object], *args: object) -> tuple[ClosedJaxpr, State]:
-        """The arguments and the result are pytrees of edges."""
+        """The arguments and the result are pytrees of edges, the latter a dict."""
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
         with intercepted(self.speller):
             jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*types)

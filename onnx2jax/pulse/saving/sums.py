@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from onnx2jax.core.dtypes import highest, is_float, lowest
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.traits import MAXIMUM, MINIMUM, SUM
 from onnx2jax.ops.math import linalg, reductions
 from onnx2jax.ops.nn.conv import conv
 from onnx2jax.pulse.saving.glue import is_prefix, working_type
@@ -30,9 +31,9 @@ _RUNNING = {
     "cumlogsumexp": jnp.logaddexp,
 }
 _WINDOWS = {
-    "reduce_window_sum": (jnp.add, functools.partial(np.zeros, ())),
-    "reduce_window_max": (jnp.maximum, lowest),
-    "reduce_window_min": (jnp.minimum, highest),
+    "reduce_window_sum": SUM,
+    "reduce_window_max": MAXIMUM,
+    "reduce_window_min": MINIMUM,
 }
 
 
@@ -123,16 +124,16 @@ def _convolve(g: Translator, eqn: JaxprEqn, *inputs: Edge) -> list[Edge] | None:
 
 @expressed(*_WINDOWS)
 def _pool(eqn: JaxprEqn, x: jax.Array) -> jax.Array:
-    params, (combine, neutral), shape = eqn.params, _WINDOWS[eqn.primitive.name], type_of(eqn.outvars[0])[0]
+    params, monoid, shape = eqn.params, _WINDOWS[eqn.primitive.name], type_of(eqn.outvars[0])[0]
     widths = [
         (*pair, apart - 1) for pair, apart in zip(params["padding"], params["base_dilation"], strict=True)
     ]
-    x = lax.pad(x, neutral(x.dtype), widths)
+    x = lax.pad(x, monoid.neutral(x.dtype), widths)
     geometry = zip(
         params["window_dimensions"], params["window_strides"], params["window_dilation"], strict=True
     )
     for axis, (width, stride, dilation) in enumerate(geometry):
         starts = range(0, width * dilation, dilation)
         taps = (lax.slice_in_dim(x, at, at + (shape[axis] - 1) * stride + 1, stride, axis) for at in starts)
-        x = functools.reduce(combine, list(taps))
+        x = jnp.asarray(functools.reduce(monoid.combine, list(taps)))
     return x

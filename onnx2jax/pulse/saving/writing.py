@@ -1,5 +1,6 @@
 """Expressions to a `GraphProto`: only what the outputs need, each node in the graph where it costs least."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 
@@ -59,8 +60,8 @@ class Writer:
         for own, y in outputs.items():
             if self._name(y, scope) != own:
                 nodes.append(helper.make_node(BY_FUNCTION[identity].name, [self._name(y, scope)], [own]))
-        ports = ([_declared(*pair) for pair in side.items()] for side in (inputs, outputs))
-        return helper.make_graph(nodes, name, *ports)
+        taken, given = ([_declared(*pair) for pair in side.items()] for side in (inputs, outputs))
+        return helper.make_graph(nodes, name, taken, given)
 
     def _name(self, x: Edge, scope: Scope) -> str:
         if x.content is None:
@@ -71,7 +72,7 @@ class Writer:
         return self._constants[x]
 
     def _node(self, node: Node, scope: Scope, wanted: Mapping[Edge, str]) -> onnx.NodeProto:
-        op, stem = node.op, plain(node.name) or node.op.name.lower()
+        op = node.op
         schema = schema_of(op.name, op.domain, self._opsets[op.domain])
         inputs = ["" if x is None else self._name(x, scope) for x in node.inputs]
         attributes = [
@@ -80,8 +81,8 @@ class Writer:
         ]
         required = len(node.outputs) if node.bodies else schema.min_output if schema else 1
         outputs = []
-        for index, y in enumerate(node.outputs):
-            is_named = index < required or y in self._read
+        for index, (y, name) in enumerate(itertools.zip_longest(node.outputs, node.names)):
+            is_named, stem = name or index < required or y in self._read, plain(name or op.name.lower())
             outputs.append((wanted.get(y) or self._names.fresh(stem)) if is_named else "")
             scope[y] = outputs[-1]
         while not outputs[-1]:
@@ -159,6 +160,6 @@ def _with_splits(nodes: set[Node]) -> set[Node]:
             sizes = np.array([y.shape[axis] for y in outputs], np.int64)
             inputs, serial = [x, Edge(sizes.shape, sizes.dtype, sizes)], min(part.serial for part in parts)
             nodes = nodes.difference(parts) | {
-                Node(BY_FUNCTION[split_], inputs, {"axis": axis}, "", outputs, serial)
+                Node(BY_FUNCTION[split_], inputs, {"axis": axis}, (), outputs, serial)
             }
     return nodes

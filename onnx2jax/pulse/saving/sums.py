@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from onnx2jax.core import Array
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.traits import MAXIMUM, MINIMUM, SUM
 from onnx2jax.ops.math import linalg, reductions
@@ -135,5 +136,5 @@ def _pool(eqn: JaxprEqn, x: jax.Array) -> jax.Array:
     for axis, (width, stride, dilation) in enumerate(geometry):
         starts = range(0, width * dilation, dilation)
         taps = (lax.slice_in_dim(x, at, at + (shape[axis] - 1) * stride + 1, stride, axis) for at in starts)
-        x = jnp.asarray(functools.reduce(monoid.combine, list(taps)))
+        x = jnp.asarray(functools.reduce(monoid.combine, list[Array](taps)))
     return x

@@ -3,10 +3,10 @@ import gc
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jax._src import compiler
 
 import onnx2jax.ops  # noqa: F401 (registers the built-in operators)
 from onnx2jax.core.registry import OPERATORS
+from tests import code_generation
 
 jax.config.update("jax_num_cpu_devices", 2)
 gc.set_threshold(50_000, 20, 100)  # tracing makes many short-lived objects
@@ -28,26 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--optimised", action="store_true", help="compile every test as a user's program is")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _quick_code_generation(request):
-    """Most tests compile a tiny program to run it once, and spend most of their time on its machine code.
-
-    XLA's own rewrites still run. A module that is about the machine code too has the mark `optimised`.
-    """
-    usual = compiler.get_compile_options
-
-    def quick(*args, **kwargs):
-        options = usual(*args, **kwargs)
-        options.executable_build_options.debug_options.xla_backend_optimization_level = 0
-        options.executable_build_options.debug_options.xla_llvm_disable_expensive_passes = True
-        if jax.__version_info__ < (0, 11):
-            options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
-        return options
-
-    with pytest.MonkeyPatch.context() as patch:
-        if not (request.config.getoption("optimised") or request.node.get_closest_marker("optimised")):
-            patch.setattr(compiler, "get_compile_options", quick)
-        yield
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    optimised = item.config.getoption("optimised") or item.get_closest_marker("optimised")
+    with code_generation.in_full() if optimised else code_generation.quickly():
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,6 @@ from tests.graphs.drawing import OPSETS, draw
 from tests.graphs.patterns import PATTERNS, transformer
 from tests.graphs.trials import TRIALS, Outcome, applies, attempt
 
-pytestmark = pytest.mark.optimised
-
 # How many graphs each trial takes. Each starts at another seed, so that together they see more graphs.
 GRAPHS = {
     "plain": len(PATTERNS),
@@ -41,7 +39,9 @@ def seeds_for(name):
     return list(itertools.islice(suitable, GRAPHS[name]))
 
 
-@pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.optimised] * (name == "plain")) for name in TRIALS]
+)
 def test_random_graphs_agree_with_onnx_runtime(name):
     verdicts = {seed: attempt(TRIALS[name], draw(seed)) for seed in seeds_for(name)}
     jax.clear_caches()

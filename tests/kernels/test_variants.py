@@ -7,8 +7,6 @@ import pytest
 import onnx2jax
 from tests.support import assert_close, declared, graph, normal
 
-pytestmark = pytest.mark.optimised
-
 NIBBLES = (np.abs(normal(1024, 64, 8)) * 60).astype(np.uint8)
 LAYERS = {
     "dense by columns": ("Gemm(x, w, b)", (3, 512), {"w": normal(512, 256) / 16, "b": normal(256)}),

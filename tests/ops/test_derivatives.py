@@ -24,7 +24,6 @@ importlib.import_module("onnx2jax.api.model")  # registers every operator
 
 EXCUSED = {name for names in NOT_DIFFERENTIABLE.values() for name in names.split()}
 STEP = 2e-3
-QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 REGISTERED = sorted(qualified(*key) for key in OPERATORS if key[0] != INTERNAL)
@@ -102,7 +101,7 @@ def check_derivatives(function, point, *, second_order):
 
     zeros = jax.tree.map(np.zeros_like, point)
     with contextlib.suppress(onnx2jax.NotStatic):  # a result whose size depends on values runs in stages
-        everything = jax.jit(everything).lower(point, point).compile(QUICKLY)
+        everything = jax.jit(everything).lower(point, point).compile()
 
     for name, x in point.items():
         direction = zeros | {name: np.sign(normal(*x.shape, seed=1)) * np.clip(np.abs(x), 0.1, 1)}

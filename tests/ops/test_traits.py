@@ -26,7 +26,6 @@ DECLARING = sorted(
     if any(op.elementwise or callable(op.axes) or op.moves for op in forms)
 )
 DECLARING.remove("ai.onnx.ml.CategoryMapper")  # one side of it is always text
-QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def all_calls_of(name):
@@ -55,7 +54,7 @@ def results(calls):
         with onnx_semantics(calls[0].ctx.settings):
             return [{i: untagged(y) for i, y in enumerate(call()) if call.ctx.wants(i)} for call in calls]
 
-    return jax.tree.map(np.asarray, jax.jit(run, compiler_options=QUICKLY)())
+    return jax.tree.map(np.asarray, jax.jit(run)())
 
 
 def other_items(call, index, x):

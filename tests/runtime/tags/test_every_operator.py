@@ -19,7 +19,7 @@ from onnx2jax.core.values import NeedsHost, NeedsValue
 from onnx2jax.runtime.interpreter import onnx_semantics
 from onnx2jax.runtime.tags import propagate
 from onnx2jax.runtime.tags.padding.base import RULES, is_needed_now
-from tests.ops.test_traits import DECLARING, FORMS, QUICKLY, calls_of, same
+from tests.ops.test_traits import DECLARING, FORMS, calls_of, same
 
 EXTRA = 3
 
@@ -73,7 +73,7 @@ def outcomes(call):
         return found
 
     with onnx_semantics(call.ctx.settings):
-        return jax.tree.map(np.asarray, jax.jit(run, compiler_options=QUICKLY)(list(groups)))
+        return jax.tree.map(np.asarray, jax.jit(run)(list(groups)))
 
 
 # test_varying_sizes.py has the operators with rules of their own.

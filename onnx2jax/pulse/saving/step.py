@@ -90,13 +90,10 @@ class _Tracing:
         jaxpr, state = self._translated(lambda *given: _without_fixed(self.plan.first_state(*given)), *args)
         leaves, structure = jax.tree.flatten(state)
         if places := [index for index, x in enumerate(leaves) if not x.bound and content_of(x) is None]:
-            given = [
-                np.zeros(x.shape, x.dtype) if x.content is None else x.content for x in jax.tree.leaves(args)
-            ]
-            results = jax.jit(lambda *xs: [y for i, y in enumerate(jaxpr_as_fun(jaxpr)(*xs)) if i in places])(
-                *given
-            )
-            for index, y in zip(places, results, strict=True):
+            edges = jax.tree.leaves(args)
+            given = [np.zeros(x.shape, x.dtype) if x.content is None else x.content for x in edges]
+            compute = jax.jit(lambda *xs: [y for i, y in enumerate(jaxpr_as_fun(jaxpr)(*xs)) if i in places])
+            for index, y in zip(places, compute(*given), strict=True):
                 leaves[index] = self.g.constant(y)
         return jax.tree.unflatten(structure, leaves)
 

@@ -37,7 +37,7 @@ _GLUE = {
     *(shape.identity, shape.reshape, shape.flatten, shape.squeeze, shape.unsqueeze, shape.transpose),
     *(shape.expand, shape.concat, shape.split_, slicing.slice_, arithmetic.where),
 }
-# Any other operator may batch or differentiate its subgraph, which a marked call does not allow.
+# Other operators may batch or differentiate a subgraph, which a marked call does not allow.
 _CONTROL_FLOW = (branch.if_, loop.loop, scan.scan)
 # ONNX Runtime raises at an index that is out of range, which a frame past a stream's limit may hold.
 _INDEXED = {indexing.gather_elements, indexing.gather_nd, indexing.scatter_elements, indexing.scatter_nd}

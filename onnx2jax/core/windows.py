@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from onnx2jax.core.call import Call
 from onnx2jax.core.sizes import Dim, greatest, surely
 from onnx2jax.core.values import Array, is_symbolic
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -39,6 +40,17 @@ class Window:
         sides = tuple(zip(pads[:rank], pads[rank:], strict=True))
         return cls(tuple(kernel), tuple(strides), tuple(dilations), sides)
 
+    @classmethod
+    def declared_by(cls, call: Call, kernel: Sequence[int]) -> "Window":
+        return cls.of(kernel, call.get("strides"), call.get("dilations"), call.get("pads"))
+
+    @property
+    def onnx_pads(self) -> list[int]:
+        return [int(pair[side]) for side in (0, 1) for pair in self.pads]
+
+    def with_pads(self, axis: int, pads: tuple[int, int]) -> "Window":
+        return replace(self, pads=(*self.pads[:axis], pads, *self.pads[axis + 1 :]))
+
     @property
     def extents(self) -> tuple[int, ...]:
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
@@ -65,6 +77,12 @@ class Window:
         if any(not is_symbolic(count) and surely(count < 1) for count in counts):
             raise InvalidInput(f"the input is smaller than the window, which spans {list(self.extents)}")
         return counts
+
+    def spanned_sizes(self, counts: Sequence[int]) -> list[int]:
+        """The sizes that this many windows cover, less the padding."""
+        self.require_axes(counts)
+        by_axis = zip(counts, self.pads, self.extents, self.strides, strict=True)
+        return [(count - 1) * stride + extent - sum(pad) for count, pad, extent, stride in by_axis]
 
     def padded(self, x: Array, axes: Sequence[int], fill: ArrayLike = 0) -> Array:
         widths = dict(zip(axes, self.pads, strict=True))

@@ -16,23 +16,50 @@ from onnx2jax.core.tagged import Permuted, Tensor, Wide
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidModel, NotStreamable, listed
 from onnx2jax.ops.tensor import shape
-from onnx2jax.pulse import timed
+from onnx2jax.pulse import due, timed
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
-from onnx2jax.pulse.refusals import Misfit, reworded
+from onnx2jax.pulse.refusals import BAKED, Misfit, across_time, reworded
 from onnx2jax.pulse.step import Step, computed_on_host
-from onnx2jax.pulse.timed import Readable, Running, Signal, Sizes, StreamValue, Timed, depends_on_time
+from onnx2jax.pulse.timed import (
+    Pending,
+    Readable,
+    Running,
+    Signal,
+    Sizes,
+    StreamValue,
+    Timed,
+    depends_on_time,
+)
 from onnx2jax.runtime.interpreter import Blocked, blaming, scope_name
 from onnx2jax.runtime.tags import propagate
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
-RULES: dict[Callable[..., object], Callable[[Step, Call], object]] = {}
-rule = keyed_by_function(RULES)
-"""Registers `(step, call) -> outputs` for the uses of time that the operators' axes do not keep."""
+RULES: dict[Callable[..., object], list[Callable[[Step, Call], object]]] = {}
+_WITH_RUNNING: dict[Callable[..., object], Callable[[Step, Call], object]] = {}
+with_running = keyed_by_function(_WITH_RUNNING)
+"""Registers `(step, call) -> outputs` for inputs that are `Running`, beside others that depend on time."""
+_READERS: dict[Callable[..., object], Callable[..., object]] = {}
+reading = keyed_by_function(_READERS)
+"""Registers `(step, call, x) -> outputs` for any operator with an input of this kind of `Pending`."""
 _CHECKS: dict[Callable[..., object], Callable[[Step, Call], None]] = {}
 before_frames = keyed_by_function(_CHECKS)
 """Registers `(step, call)` to run before the operators work frame by frame."""
+
+
+def rule(*operators: Callable[..., object]) -> Callable[[Rule], Rule]:
+    """Registers `(step, call) -> outputs` for the uses of time that the operators' axes do not keep.
+
+    A rule gives None for a use that is not its own, and the operator's next rule is tried.
+    """
+
+    def decorate(function: Rule) -> Rule:
+        for operator in operators:
+            RULES.setdefault(operator, []).append(function)
+        return function
+
+    return decorate
 
 
 def mixing(*operators: Callable[..., object], margins: bool = False) -> Callable[[Rule], Rule]:
@@ -46,7 +73,7 @@ def mixing(*operators: Callable[..., object], margins: bool = False) -> Callable
         def apply(step: Step, call: Call) -> object:
             x, *others = call.args
             if not isinstance(x, Timed) or any(isinstance(other, Timed) for other in others):
-                raise NotStreamable("only its first input may have a time axis")
+                raise NotStreamable("there is no rule for a time axis in any input but its first")
             return function(step, call, x if margins and getattr(x, "margins", None) else step.unmerged(x))
 
         return function
@@ -62,16 +89,16 @@ def apply(step: Step, call: Call) -> list[Any]:
     if len(running) == sum(map(depends_on_time, inputs)):
         outputs = propagate(_plain(call))
         if running:
-            source = running[0].source
-            return [y if y is None or is_static(y) else Running(y, source, _edge(call, y)) for y in outputs]
+            return [_running(call, running, index, y) for index, y in enumerate(outputs)]
         from_weights = not bodies and any(isinstance(x, Readable) for x in inputs)
         return [_readable(step, call, index, y) if from_weights else y for index, y in enumerate(outputs)]
-    given = [x for x in call.args if isinstance(x, Running)]
-    if given and call.op.function is shape.concat and all(x.edge for x in given):
-        return [RULES[shape.concat](step, call)]
-    if given:  # one that a subgraph captures is left to the nodes that read it
-        raise NotStreamable(f"it needs the result of {given[0].source}, which needs the whole sequence")
-    results = _along_time(step, call)
+    if pending := next((x for x in call.args if isinstance(x, Pending)), None):
+        if (results := _READERS[type(pending)](step, call, pending)) is None:
+            raise pending.refusal
+    elif any(isinstance(x, Running) for x in call.args):  # a captured one is left to the nodes that read it
+        results = _beside_running(step, call)
+    else:
+        results = _along_time(step, call)
     return results if isinstance(results, list) else [results]
 
 
@@ -82,6 +109,29 @@ def _readable(step: Step, call: Call, index: int, y: Any) -> Value:
 
     is_tensor = isinstance(y, jax.Array | Permuted | Wide)
     return Readable(y, functools.cache(content)) if is_tensor else y
+
+
+def _running(call: Call, inputs: list[Running], index: int, y: Tensor | None) -> Tensor | Running | None:
+    if y is None or is_static(y):
+        return y
+    source = max(inputs, key=due.awaits_end).source
+    return Running(y, source, _edge(call, y), due.of_result(call, _plain(call), inputs, index, y))
+
+
+def _beside_running(step: Step, call: Call) -> object:
+    """The sequence can wait for a value that follows from its first frames."""
+    own = _WITH_RUNNING.get(call.op.function)
+    if own and (outputs := own(step, call)) is not None:
+        return outputs
+    running = [x for x in call.args if isinstance(x, Running)]
+    plain = replace(call, args=[x.array if isinstance(x, Running) else x for x in call.args])
+    if not any(isinstance(x, Timed) for x in call.args):
+        raise NotStreamable(f"there is no rule to combine the result of {running[0].source} with the length")
+    due.require_early(running)
+    if not _keeps_time(plain, _axes(plain)):
+        raise NotStreamable(f"there is no rule for this use of the result of {running[0].source}")
+    args = [due.waiting(step, x, running) if isinstance(x, Timed) else x for x in plain.args]
+    return _along_time(step, replace(plain, args=args))
 
 
 def _edge(call: Call, y: Tensor) -> tuple[Signal, int] | None:
@@ -102,23 +152,34 @@ def _along_time(step: Step, call: Call) -> object:
         return x
     if isinstance(x, Sizes) and call.op.parameter(0).name in call.op.moves:
         return size_arithmetic(step, call)
-    has_sizes = any(isinstance(x, Sizes) for x in call.args)
-    places = [(index, axis) for index, x in enumerate(call.args) for axis in timed.time_axes(x)]
-    axes = axes_of(call) if places and not has_sizes else None
-    if axes and all(axes.keeps(axes.of_input(*place)) for place in places):
+    axes = _axes(call)
+    if axes and _keeps_time(call, axes):
         if function in _CHECKS:
             _CHECKS[function](step, call)
         return per_frame(step, within_domain(step, call), axes)
-    if function in RULES and (outputs := RULES[function](step, call)) is not None:
-        return outputs
-    if has_sizes:
+    for own in RULES.get(function, ()):
+        if (outputs := own(step, call)) is not None:
+            return outputs
+    if any(isinstance(x, Sizes) for x in call.args):
         return size_arithmetic(step, call)
+    places = _time_places(call)
     reduces = axes and len(places) == 1 and axes.of_input(*places[0]) not in axes.outputs[0]
     if reduces and monoid and isinstance(x, Timed) and (is_float(x.dtype) or not call.op.divides):
         return summary(step, call, step.unmerged(x), monoid)
-    if isinstance(call.op.axes, str) and not call.op.elementwise:
-        raise NotStreamable(f"there is no rule to stream this use of the operator: {call.op.axes}")
-    raise NotStreamable("it works across the time axis, so each result needs the whole sequence")
+    raise across_time(call.op, in_first_input=isinstance(x, Timed))
+
+
+def _time_places(call: Call) -> list[tuple[int, int]]:
+    return [(index, axis) for index, x in enumerate(call.args) for axis in timed.time_axes(x)]
+
+
+def _axes(call: Call) -> Axes | None:
+    has_sizes = any(isinstance(x, Sizes) for x in call.args)
+    return axes_of(call) if _time_places(call) and not has_sizes else None
+
+
+def _keeps_time(call: Call, axes: Axes | None) -> bool:
+    return axes is not None and all(axes.keeps(axes.of_input(*place)) for place in _time_places(call))
 
 
 def _plain(call: Call) -> Call:
@@ -192,12 +253,21 @@ def run_graph(step: Step, graph: Graph, values: dict[str, Any], cuttable: Contai
     for index, node in enumerate(graph.nodes):
         try:
             values |= run_node(step, node, values)
+            for name in filter(graph.outputs.__contains__, node.outputs):
+                _require_output(node, values[name])
         except NotStreamable as refusal:
             before = [name for name in _signals_before(graph, node, values) if name in cuttable]
             after = [name for name in node.outputs if name in cuttable and name not in graph.outputs]
             message = str(refusal) if isinstance(refusal, Misfit) else f"{refusal}. {_cuts(before, after)}"
             raise reworded(refusal, message, index) from None
     return [values[name] for name in graph.outputs]
+
+
+def _require_output(node: Node, y: object) -> None:
+    if isinstance(y, Pending):
+        raise reworded(y.refusal, f"{node.label} cannot stream: {y.refusal}")
+    if isinstance(y, Running) and y.due and y.due.baked:
+        raise NotStreamable(f"{y.due.baked} cannot stream: {BAKED}")
 
 
 def _signals_before(graph: Graph, node: Node, values: Mapping[str, object]) -> list[str]:

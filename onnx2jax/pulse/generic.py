@@ -8,11 +8,12 @@ import numpy as np
 
 from onnx2jax.core import Array, Call
 from onnx2jax.core.dtypes import is_half
+from onnx2jax.core.labels import Along
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.traits import Monoid
 from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.math.reductions import reduce_product
+from onnx2jax.pulse import floats
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Running, Signal, Sizes
 
@@ -52,12 +53,13 @@ def size_arithmetic(step: Step, call: Call) -> list[Sizes | np.ndarray]:
     """Works an operator on sizes out at all probes."""
     if not call.op.foldable or not all(x is None or isinstance(x, Sizes) or is_static(x) for x in call.args):
         raise NotStreamable(USES_LENGTH)
-    call, x = replace(call, must_fold=True), call.args[0]
+    call, along = replace(call, must_fold=True), call.op.axes
     if call.op.elementwise:
         operands = (x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args)
-        outputs = call(*operands)
-    elif call.op.function is reduce_product and x.ndim == 1 and not call.get("noop_with_empty_axes"):
-        outputs = [x.values.prod(0, keepdims=bool(call.get("keepdims")))]
-    elif not (outputs := call.moved(step.sizes_of) or []):
-        raise NotStreamable(USES_LENGTH)
-    return [step.as_sizes(y) for y in outputs]
+        return [floats.elementwise(step, call, call(*operands)[0])]
+    if call.op.monoid and isinstance(along, Along) and along.reduces:
+        axes = sorted(along.chosen(call))
+        return [step.as_sizes(call(call.args[0].values, axes=axes)[0] if axes else call.args[0].values)]
+    if not (outputs := call.moved(step.sizes_of)):
+        raise NotStreamable("there is no rule for this operator on sizes that depend on the total length")
+    return floats.moved(step, call, outputs)

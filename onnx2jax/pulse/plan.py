@@ -207,6 +207,9 @@ class Plan:
             tests.append((total >= timeline.shortest) | (total == 0))
         if not timeline.fits.all():
             tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self._horizon * self.size))
+        if timeline.rounding_node:
+            latest = jnp.asarray(timeline.latest_ends, np.int32)[total % self.size]
+            tests.append((total <= latest) | (total >= self._horizon * self.size))
         return jnp.stack(tests).all() if tests else None
 
     def _scan(self, weights: Weights, fixed: Arrays, chunks: Arrays, valid: Array) -> list[Array]:
@@ -237,6 +240,7 @@ class Plan:
         """The length of the whole input, if the model takes inputs of these lengths."""
         total, timeline = totals[self.fastest], self.timeline
         self.require_at_most(total)
+        timeline.require_end(total)
         for name, length in self.input_lengths.items():
             if totals[name] != (expected := length.frames(total)):
                 raise InvalidInput(

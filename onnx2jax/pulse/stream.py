@@ -133,6 +133,7 @@ class Stream:
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
         plan = self._plan.blocks
+        plan.timeline.require_end(total)
         steps = plan.steps_for(total)
         chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
         valid = np.clip(total - plan.size * np.arange(steps), 0, plan.size).astype(np.int32)

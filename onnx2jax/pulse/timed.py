@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2jax.core import Array, Operator, Value
 from onnx2jax.core.tagged import Holder, Tagged, Tensor, untagged
+from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.timeline import Length
 
 T = TypeVar("T")
@@ -125,14 +126,35 @@ class Sizes(Holder):
 
 
 @dataclass(frozen=True, eq=False)
+class Due:
+    """When a running value is final: each item from its step in `steps`, and once all `ends` have ended.
+
+    `baked` names a slice of several first frames that went into it, which may be a baked-in length.
+    """
+
+    steps: np.ndarray
+    ends: tuple[Span, ...] = ()
+    baked: str = ""
+
+
+@dataclass(frozen=True, eq=False)
 class Running(Holder):
     """A summary of the frames so far, which is right only after the last. `source` names its node.
 
     If it only repeats the first or the last frame of a signal, `edge` has that signal and 0 or -1.
+    If it follows from frames at either end alone, `due` says when it is right.
     """
 
     source: str
     edge: tuple[Signal, int] | None = None
+    due: Due | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Pending(Holder):
+    """A tensor whose size is no `Length`. Only some operators make up for that; any other gets `refusal`."""
+
+    refusal: NotStreamable
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +175,7 @@ class Readable(Tagged):
 
 
 Timed: TypeAlias = Signal | Field
-StreamTensor: TypeAlias = Tensor | Timed | Sizes | Running
+StreamTensor: TypeAlias = Tensor | Timed | Sizes | Running | Pending
 StreamValue: TypeAlias = "Value | StreamTensor | Stacked | tuple[StreamValue, ...]"
 """What a graph's edge holds in a stream."""
 
@@ -161,7 +183,7 @@ StreamValue: TypeAlias = "Value | StreamTensor | Stacked | tuple[StreamValue, ..
 def depends_on_time(value: object) -> bool:
     if isinstance(value, tuple):
         return any(map(depends_on_time, value))
-    return isinstance(value, Timed | Sizes | Running | Stacked)
+    return isinstance(value, Timed | Sizes | Running | Stacked | Pending)
 
 
 def unwrapped(value: object) -> Any:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2jax.core import Array, Namespace
-from onnx2jax.errors import NotStreamable
+from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.pulse.refusals import Misfit
 
-_FAR = 2**20  # float32 shape arithmetic is still exact here
+_SHORT = 2048  # a formula may bend up to here, and two chunks further
+_FAR = 2**20
 _LONGEST_PERIOD = 1024
 
 
@@ -45,18 +46,21 @@ class Timeline:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._near = np.arange(1, 2 * size + 128)
+        self._near = np.arange(1, 2 * size + _SHORT)
         ladder = np.geomspace(self._near[-1] + 1, _FAR, 64).astype(np.int64)
         self._far = -(-_FAR // size) * size + np.arange(max(3 * size, 2 * _LONGEST_PERIOD) + 1)
         self.probes = np.concatenate([self._near, ladder, self._far])
+        self._leftovers = self.probes % size
         self.fits = np.ones(size, bool)  # by the frames left over after the last whole chunk
         self.shortest = 0
         self.longest: int | None = None
         self.why_longest = ""
+        self.latest_ends = np.full(size, 2**31 - 1)  # like `fits`; see `limit_ends`
+        self.rounding_node = ""
         self._lengths: dict[tuple[int, bytes], Length] = {}
 
     def length(self, values: np.ndarray) -> Length:
-        """The length that has these values at the probes."""
+        """The length that has these values at the probes. Where short inputs differ, they are ruled out."""
         values = np.broadcast_to(values, self.probes.shape).astype(np.int64)
         far, size = values[-len(self._far) :], self.size
         rate = int(far[size] - far[0])
@@ -66,11 +70,11 @@ class Timeline:
                 if factor > 1:
                     raise Misfit("its result does not grow by the same count in every step", factor)
                 offsets = far[:size] - self._far[0] // size * rate
-                steady = self.probes // size * rate + offsets[self.probes % size]
-                if self.holds(np.maximum(steady, 0) == np.maximum(values, 0)):
+                steady = self.probes // size * rate + offsets[self._leftovers]
+                if self.settles(np.maximum(steady, 0) == np.maximum(values, 0)):
                     return self._lengths.setdefault((rate, offsets.tobytes()), Length(rate, offsets, steady))
                 break
-        raise NotStreamable("a size here depends on the total length, and does not grow steadily with it")
+        raise NotStreamable("there is no rule for a size that does not grow steadily with the total length")
 
     def strided(self, source: Length, stride: int, counts: np.ndarray) -> Length:
         """The length of a result that takes one frame in `stride`, and has `counts` frames in all."""
@@ -83,18 +87,41 @@ class Timeline:
         """Whether something is true at every input length that works."""
         return bool(np.all(truths | ~self._usable))
 
+    def sample(self, values: np.ndarray) -> np.ndarray:
+        """The values at the longest probe that works."""
+        return values[..., np.flatnonzero(self._usable)[-1]]
+
     def constant(self, values: np.ndarray) -> np.ndarray | None:
         """The value that all lengths give, or None. The probes are the last axis."""
-        last = values[..., np.flatnonzero(self._usable)[-1]]
+        last = self.sample(values)
         return last if self.holds(values == last[..., None]) else None
 
+    def settles(self, truths: np.ndarray) -> bool:
+        """Whether something is true for all but short inputs. If so, those are ruled out."""
+        failing = np.flatnonzero(~truths.reshape(-1, len(self.probes)).all(0) & self._usable)
+        if failing.size and failing[-1] + 1 < len(self._near):
+            self.shortest = int(self.probes[failing[-1] + 1])
+            return True
+        return not failing.size
+
+    def settled(self, values: np.ndarray) -> np.ndarray | None:
+        """As `constant`, but it rules out the short inputs that give another value."""
+        last = self.sample(values)
+        return last if self.settles(values == last[..., None]) else None
+
+    def most(self, values: np.ndarray) -> int | None:
+        """The greatest value at any length that works; None if there is no bound."""
+        is_far = self.probes >= self._far[0]
+        most = values[self._usable & ~is_far].max()
+        return int(most) if values[self._usable & is_far].max() <= most else None
+
     def fixed(self, values: np.ndarray, what: str) -> int:
-        if (value := self.constant(values)) is None:
+        if (value := self.settled(values)) is None:
             raise NotStreamable(f"{what} depends on the total length")
         return int(value)
 
     def dimension(self, values: np.ndarray) -> int | Length:
-        size = self.constant(values)
+        size = self.settled(values)
         return self.length(values) if size is None else int(size)
 
     def require(self, truths: np.ndarray, reason: str) -> None:
@@ -103,8 +130,8 @@ class Timeline:
         self.fits = self.fits & far[: self.size]
         if not self.fits.any() or not self.holds(truths | (self.probes < self._far[0])):
             raise NotStreamable(reason)
-        if (failing := self.probes[~truths & self._usable]).size:
-            self.shortest = int(failing[-1]) + 1
+        if (failing := np.flatnonzero(~truths & self._usable)).size:
+            self.shortest = int(self.probes[failing[-1] + 1])
 
     def require_frames(self, length: Length, count: int) -> None:
         self.shortest = max(self.shortest, self._most_input(length, count - 1) + 1)
@@ -115,6 +142,34 @@ class Timeline:
         if self.longest is None or longest < self.longest:
             self.longest, self.why_longest = longest, why
 
+    @property
+    def far(self) -> slice:
+        """The probes of the long run."""
+        return slice(-len(self._far), None)
+
+    def limit_ends(self, proven: np.ndarray, agrees: np.ndarray, node: str) -> None:
+        """Rules out ending where `node` may round a length wrongly. The stream may still run on past there.
+
+        It `agrees` with exact arithmetic at these probes. For each far one, that is `proven` up to some
+        length, among those with the same frames left over.
+        """
+        latest = np.full(self.size, 2**31 - 1)
+        np.minimum.at(latest, self._leftovers[self.far], np.minimum(proven, 2**31 - 1).astype(np.int64))
+        latest = np.maximum(latest, self._near[-1])
+        wrong = ~agrees & self._usable
+        np.minimum.at(latest, self._leftovers[wrong], self.probes[wrong] - 1)
+        if latest.min() < self.latest_ends.min():
+            self.rounding_node = node
+        self.latest_ends = np.minimum(self.latest_ends, latest)
+
+    def require_end(self, total: int) -> None:
+        if total > self.latest_ends[total % self.size]:
+            raise InvalidInput(
+                f"the stream cannot end after {total} frames: {self.rounding_node} rounds a length in "
+                f"floats, which may be off by a frame there. Any length up to {self.latest_ends.min()} "
+                "works; for longer ones, export the model with its lengths in integers"
+            )
+
     def most_frames(self, length: Length) -> int | None:
         return None if self.longest is None else length.frames(self.longest)
 
@@ -123,4 +178,4 @@ class Timeline:
 
     @property
     def _usable(self) -> np.ndarray:
-        return self.fits[self.probes % self.size] & (self.probes >= self.shortest)
+        return self.fits[self._leftovers] & (self.probes >= self.shortest)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import onnx2jax
 from tests.pulse.streaming import pads, stepped, streamable
-from tests.support import assert_close, attributes, ints, normal, reference
+from tests.support import INT64_MAX, assert_close, attributes, ints, normal, reference
 
 REJECTED = (ort.capi.onnxruntime_pybind11_state.Fail, ort.capi.onnxruntime_pybind11_state.InvalidArgument)
 
@@ -123,6 +123,54 @@ class Builder:
         y = self.node("Conv", x, normal(2, 2, width) / 2, pads=[before, width - 1 - before])
         return self.node("Add", self.random.choice([self.running, self.recurrent, self.sinusoid])(y), x)
 
+    def part(self, x, start, end=INT64_MAX, stride=1):
+        return self.node("Slice", x, ints(start), ints(end), "v2", ints(stride))
+
+    def length(self, x):
+        return self.node("Shape", x, start=2)
+
+    def ends_apart(self, x):
+        first, last = self.number(0, 3), self.number(0, 3)
+        middle = self.part(x, first, -last or INT64_MAX)
+        head = [self.node("Cos", self.part(x, 0, first))] if first else []
+        tail = [self.node("Sin", self.part(x, -last))] if last else []
+        return self.node(
+            "Concat", *head, self.random.choice([self.conv, self.running])(middle), *tail, axis=2
+        )
+
+    def from_the_first_frame(self, x):
+        return self.node("Sub", x, self.part(x, at := self.number(0, 3), at + 1))
+
+    def assignment(self, x):
+        count, stride = self.number(1, 3), self.stride()
+        cuts = [(count, INT64_MAX, stride), (0, -count, stride), (0, count, 1), (-count, INT64_MAX, 1)]
+        cut = self.random.choice(cuts)
+        start, end, stride = map(ints, cut)
+        places = self.node("Unsqueeze", self.node("Slice", self.positions(x), start, end, "v0", stride), "v1")
+        new = self.node("Sin", self.part(self.random.choice([self.branch, self.activation])(x), *cut))
+        old, new = (self.node("Transpose", y, perm=[2, 0, 1]) for y in (x, new))
+        y = self.node("ScatterND", old, places, new, reduction=self.random.choice(["none", "mul"]))
+        return self.node("Transpose", y, perm=[1, 2, 0])
+
+    def filled_up(self, x):
+        """To a multiple of a stride, which is worked out in floats."""
+        length, stride = self.length(x), self.stride()
+        share = self.node("Div", self.node("Cast", length, to=1), np.float32(stride))
+        windows = self.node("Max", self.node("Cast", self.node("Ceil", share), to=7), ints(self.number(1, 3)))
+        rest = self.node("Sub", self.node("Mul", windows, ints(stride)), length)
+        zeros = self.node("ConstantOfShape", self.node("Concat", ints(1, 2), rest, axis=0))
+        return self.node("Concat", x, zeros, axis=2)
+
+    def space_to_batch(self, x):
+        block, width = self.number(2, 3), self.number(1, 3)
+        before, length = self.number(0, block * (width - 1)), self.length(x)
+        rest = self.node("Mod", self.node("Neg", length), ints(block))
+        after = self.node("Add", rest, ints(block * (width - 1) - before))
+        padded = self.node("Pad", x, self.node("Concat", ints(0, 0, before, 0, 0), after, axis=0))
+        phases = self.node("Transpose", self.node("Reshape", padded, ints(2, -1, block)), perm=[2, 0, 1])
+        y = self.node("Transpose", self.node("Conv", phases, normal(2, 2, width) / 2), perm=[1, 2, 0])
+        return self.node("Slice", self.node("Reshape", y, ints(1, 2, -1)), "v0", length, "v2")
+
     def activation(self, x):
         return self.node("Sigmoid", x)
 
@@ -138,6 +186,8 @@ class Builder:
             self.resize,
         ]
         kinds += [self.running, self.recurrent, self.sinusoid, self.attention, self.branch, self.activation]
+        kinds += [self.ends_apart, self.from_the_first_frame, self.assignment]
+        kinds += [self.filled_up, self.space_to_batch]
         names = ["x"]
         for _ in range(count):
             names.append(self.random.choice(kinds)(names[-1]))

@@ -157,7 +157,7 @@ def test_printing_shows_rates_delays_and_state(stream):
     [
         ("y = Softmax<axis=2>(x)", {}, "across the time axis"),
         ("y = InstanceNormalization(x, g, g)", {"g": normal(2)}, "across the time axis"),
-        ("m = ReduceMean(x, v2) y = Sub(x, m)", {}, r"result of node .* \(ReduceMean\)"),
+        ("m = ReduceMean(x, v2) y = Sub(x, m)", {}, r"\(ReduceMean\), which is known only when"),
         ("y, s, z = DynamicQuantizeLinear(x)", {}, "across the time axis"),
         ("y = RandomNormalLike(x)", {}, "no rule"),
         ("y = CumSum<reverse=1>(x, s2)", {}, "backward"),

@@ -116,6 +116,12 @@ def stft(
     return _spectrum(frames, frame_length, 2, onesided)
 
 
+def frame_extent(call: Call) -> int | None:
+    """The samples in a frame of an STFT; None if that is the whole signal."""
+    window = call.given("window")
+    return call.get("frame_length") or (None if window is None else window.shape[0])
+
+
 def _cosine_sum(
     xp: Namespace, size: int, terms: Sequence[float], *, output_datatype: int = 1, periodic: int = 1
 ) -> Array:

@@ -15,6 +15,7 @@ from onnx2jax.kernels import products
 from onnx2jax.ops.math import activations, linalg
 from onnx2jax.ops.math.arithmetic import root
 from onnx2jax.ops.nn import conv
+from onnx2jax.ops.quantised.conv import conv_integer, dequantised_conv, qlinear_conv
 
 _ACTIVATIONS: dict[str, Callable[..., Array]] = activations.BY_NAME | {
     "": lambda x: x,
@@ -135,6 +136,10 @@ def fused_conv(
     if z is not None:
         y = y + untagged(permuted(z, [axes.index(axis) for axis in range(y.ndim)]))
     return permuted(_activation(activation, *activation_params)(y), axes)
+
+
+CONVOLUTIONS = (conv.conv, conv_integer, qlinear_conv, dequantised_conv, fused_conv)
+"""Those whose weights have ONNX's usual layout."""
 
 
 def _pair_axes(call: Call) -> Axes:

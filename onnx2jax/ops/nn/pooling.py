@@ -153,9 +153,6 @@ def max_unpool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    window = Window.of(kernel_shape, strides, None, pads)
-    window.require_axes(x.shape[2:])
-    geometry = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
-    sizes = [(n - 1) * stride + size - sum(pad) for n, stride, size, pad in geometry]
+    sizes = Window.of(kernel_shape, strides, None, pads).spanned_sizes(x.shape[2:])
     shape = output_shape or [*x.shape[:2], *sizes]
     return jnp.zeros(math.prod(shape), x.dtype).at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)

@@ -13,9 +13,9 @@ from onnx2jax.ops.control.common import single_boolean
 from onnx2jax.ops.control.nest import in_nest
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.tensor import indexing
-from onnx2jax.pulse.dispatch import Body, op, rule
+from onnx2jax.pulse.dispatch import Body, op, rule, with_running
 from onnx2jax.pulse.rules.sequences import stack
-from onnx2jax.pulse.rules.trips import TRUE, along_time, decided, loop_along_time, require_timeless
+from onnx2jax.pulse.rules.trips import TRUE, along_time, decided, loop_along_time
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Sizes, StreamValue, depends_on_time, time_axes
 
@@ -26,8 +26,12 @@ _SCAN_LISTS = ("axes", "directions")
 @rule(branch.if_)
 def if_(step: Step, call: Call) -> list[StreamValue]:
     (condition,), branches = call.args, [call.get("then_branch"), call.get("else_branch")]
+    if isinstance(condition, Sizes):
+        if (settled := step.timeline.settled(condition.values)) is None:
+            raise NotStreamable("its condition depends on the total length")
+        condition = np.asarray(settled)
     if depends_on_time(condition):
-        raise NotStreamable("its condition depends on the total length, or on the whole sequence")
+        raise NotStreamable("there is no rule for a condition that is computed from the sequence")
     condition = single_boolean(condition)
     if is_static(condition):
         return branches[not condition]()
@@ -49,6 +53,7 @@ def _repeated_body(call: Call) -> Body:
 
 
 @rule(scan.scan)
+@with_running(scan.scan)
 def scan_(step: Step, call: Call) -> list[StreamValue]:
     body, count = _repeated_body(call), call.get("num_scan_inputs")
     state, inputs = list(call.args[:-count]), call.args[-count:]
@@ -59,9 +64,9 @@ def scan_(step: Step, call: Call) -> list[StreamValue]:
     if any(axis in time_axes(x) for x, axis in zip(inputs, axes, strict=True)):
         if any(backward) or any(out_backward):
             raise NotStreamable("it runs backward along time, so its first result needs the last frame")
-        require_timeless([*state, *body.captured.values()])
         plain, scanned = body.plain(), list(zip(inputs, axes, strict=True))
-        return along_time(step, call, lambda old, frames: plain(*old, *frames), state, scanned, out_axes)
+        captured = list(body.captured.values())
+        return along_time(step, call, lambda old, now: plain(*old, *now), state, captured, scanned, out_axes)
     trips, rows = inputs[0].shape[axes[0]], []
     limits.enforce(trips, limits.UNROLLED_TRIPS, "trips of a Scan unrolled in a stream")
     with in_nest(call.ctx) as history:
@@ -92,13 +97,14 @@ def _stacked(
 
 
 @rule(loop.loop)
+@with_running(loop.loop)
 def loop_(step: Step, call: Call) -> list[StreamValue]:
     (trips, condition), state = (*call.args, None, None)[:2], list(call.args[2:])
     body, going = _repeated_body(call), TRUE if condition is None else condition
     if isinstance(trips, Sizes):
         return loop_along_time(step, call, body, step.timeline.length(trips.values.ravel()), going, state)
     if trips is not None and not is_static(trips):
-        raise NotStreamable("its trip count is computed from data")
+        raise NotStreamable("there is no rule for a trip count that is computed from data")
     rows: Rows = []
     with in_nest(call.ctx) as history:
         while (trips is None or len(rows) < trips.item()) and decided(going):

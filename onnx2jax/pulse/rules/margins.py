@@ -1,24 +1,25 @@
-"""Pad, Slice and Concat: frames added at the ends of a sequence, or taken off them."""
+"""Pad and Slice: frames added at the ends of a sequence, or taken off them."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, normalise, normalise_all, spread
+from onnx2jax.core import Array, Call, normalise, normalise_all
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import is_static, traced
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse import timed
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule
+from onnx2jax.pulse.refusals import Misfit
+from onnx2jax.pulse.rules.ends import first_frames, last_frames
+from onnx2jax.pulse.rules.phases import Phased
 from onnx2jax.pulse.rules.shapes import counter
-from onnx2jax.pulse.rules.summaries import first_frames, last_frames
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Field, Margins, Running, Signal, Sizes, Span, Spans, StreamValue, Timed
+from onnx2jax.pulse.timed import Field, Margins, Signal, Sizes, Span, Spans, StreamValue, Timed
 from onnx2jax.pulse.timeline import Length
 
 Cut = tuple[int, np.ndarray, np.ndarray, int]  # an axis, the start and the end at each probe, and the stride
@@ -41,7 +42,15 @@ def pad(step: Step, call: Call) -> StreamValue:
     for index, axis in enumerate(axes):
         if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):
             before = step.timeline.fixed(widths[0, index], "the padding before the first frame")
-            x = _pad_time(step, step.unmerged(x), before, widths[1, index], call.get("mode"), fill)
+            x, after, mode = step.unmerged(x), widths[1, index], call.get("mode")
+            try:
+                x = _pad_time(step, x, before, after, mode, fill)
+            except Misfit as misfit:
+                most = step.timeline.most(after)
+                if most is None or mode != "constant" or not step.timeline.holds(after >= 0):
+                    raise
+                padded = _pad_time(step, x, before, np.array(most), mode, fill)
+                return Phased.of(padded, x.length.values + before + after, call.ctx.label, misfit.factor)
     return x
 
 
@@ -65,38 +74,7 @@ def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, 
     return step.signal(x.array, x.axis, length, x.delay - before, silent=before, margins=margins)
 
 
-@rule(shape.concat)
-def concat(step: Step, call: Call) -> StreamValue:
-    if any(isinstance(x, Running) for x in call.args):
-        return _repeated_edges(step, call)
-    places = [index for index, x in enumerate(call.args) if isinstance(x, Timed)]
-    if not places or any(isinstance(x, Sizes) for x in call.args):
-        return None
-    if len(places) > 1:
-        raise NotStreamable("it puts one whole sequence after another")
-    x = step.unmerged(call.args[places[0]])
-    sides = call.args[: places[0]], call.args[places[0] + 1 :]
-    parts = [[traced(untagged(y)) for y in side if 0 not in y.shape] for side in sides]
-    prefix, suffix = (sum(y.shape[x.axis] for y in side) for side in parts)
-    step.timeline.require_frames(x.length, 0)
-    frames, at = untagged(x.array), step.offsets(x.span)
-    for side, place, count in ((parts[0], at + prefix, prefix), (parts[1], at - step.end(x.length), suffix)):
-        if side:
-            added = jnp.take(jnp.concatenate(side, x.axis), place, x.axis, mode="clip")
-            frames = jnp.where(spread((place >= 0) & (place < count), x.axis, x.ndim), added, frames)
-    length = step.timeline.length(x.length.values + prefix + suffix)
-    return step.signal(frames, x.axis, length, x.delay - prefix)
-
-
-def _repeated_edges(step: Step, call: Call) -> Signal:
-    """Edge padding, spelled out."""
-    place, x = next((index, x) for index, x in enumerate(call.args) if not isinstance(x, Running))
-    sides = call.args[:place], call.args[place + 1 :]
-    edges = [getattr(part, "edge", None) for side in sides for part in side]
-    own = edges == [(x, 0)] * len(sides[0]) + [(x, -1)] * len(sides[1])
-    if not own or not isinstance(x, Signal) or normalise(call.get("axis"), x.ndim) != x.axis:
-        raise NotStreamable("it joins a sequence to a frame that is not known until later")
-    before, after = (sum(part.shape[x.axis] for part in side) for side in sides)
+def pad_edges(step: Step, x: Signal, before: int, after: int) -> Signal:
     return _pad_time(step, x, before, np.array(after), "edge", np.array(0))
 
 
@@ -125,6 +103,8 @@ def slice_(step: Step, call: Call) -> StreamValue:
         first, last = step.timeline.constant(start), step.timeline.constant(end)
         if axis not in timed.time_axes(x) and first is not None and last is not None:
             x = on_other_axes(step, call, x, first[None], last[None], np.array([axis]), np.array([stride]))
+        elif stride < 0 and isinstance(x, Timed) and first is not None and last is not None:
+            x = _reversed_end(step, call, x, range(int(first), int(last), stride))
         elif stride < 1:
             raise NotStreamable("it runs backward along time")
         else:
@@ -132,6 +112,15 @@ def slice_(step: Step, call: Call) -> StreamValue:
     for cut in varying:
         x = (_slice_time if cut[0] in timed.time_axes(x) else _slice_table)(step, call, x, cut)
     return x
+
+
+def _reversed_end(step: Step, call: Call, x: Timed, wanted: range) -> StreamValue:
+    """Frames near the start or the end, last one first, as reflection is spelled out."""
+    if 0 <= wanted.start < _ENDLESS and (wanted.stop >= 0 or wanted.stop <= -_ENDLESS):
+        return first_frames(step, call, x, range(wanted.start, max(wanted.stop, -1), wanted.step))
+    if -_ENDLESS < wanted.stop < wanted.start < 0:
+        return last_frames(step, call, x, wanted)
+    raise NotStreamable("it runs backward along time")
 
 
 def _slice_table(step: Step, call: Call, x: timed.StreamTensor, cut: Cut) -> StreamValue:
@@ -158,15 +147,15 @@ def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
         end = frames
         if last < 2**31 - 1:
             timeline.limit(x.lengths[axis], int(last), f"{call.ctx.label} ends at {last}")
-    first = 0 if timeline.holds(start <= 0) else timeline.constant(start)
+    first = 0 if timeline.holds(start <= 0) else timeline.settled(start)
     if first is not None and last is not None and 0 <= last < _ENDLESS:
-        return first_frames(step, call, step.unmerged(x), range(int(first), int(last), stride))
+        return first_frames(step, call, x, range(int(first), int(last), stride))
     end = np.minimum(end, frames)
     if first is None:
-        back, short = timeline.constant(frames - start), timeline.constant(frames - end)
+        back, short = timeline.settled(frames - start), timeline.settled(frames - end)
         if back is None or short is None:
             raise NotStreamable("the first frame that it takes depends on the total length")
-        return last_frames(step, call, step.unmerged(x), range(-int(back), -int(short), stride))
+        return last_frames(step, call, x, range(-int(back), -int(short), stride))
     if not first and stride == 1 and timeline.holds(end == frames):
         return x
     if x.outer > 1:

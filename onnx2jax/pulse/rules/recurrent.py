@@ -28,7 +28,9 @@ def recurrent(step: Step, call: Call, x: Signal) -> list[Signal | Running] | Non
     active, lengths = step.real(x.span)[:, None], call.given("sequence_lens")
     if isinstance(lengths, Sizes):
         if not step.timeline.holds(lengths.values == x.length.values):
-            raise NotStreamable("its sequence_lens depend on the total length, and differ from it")
+            raise NotStreamable(
+                "there is no rule for sequence_lens that follow from the length and differ from it"
+            )
     elif lengths is not None:
         step.counted.add(x.length)
         active &= step.offsets(x.span)[:, None] < traced(untagged(lengths))

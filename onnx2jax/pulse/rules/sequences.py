@@ -1,15 +1,16 @@
 """Sequences of tensors that have a time axis: how exporters spell `chunk`, `unbind` and `stack`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onnx2jax.core import Call, normalise
 from onnx2jax.core.values import is_static
 from onnx2jax.ops.tensor import indexing, sequences, shape, stacked_rows
-from onnx2jax.pulse.dispatch import op, rule
+from onnx2jax.pulse.dispatch import op, rule, with_running
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Sizes, Stacked, StreamValue, Timed
+from onnx2jax.pulse.timed import Running, Sizes, Stacked, StreamValue, Timed
 
 
 def stack(step: Step, call: Call, items: Sequence[StreamValue], axis: int) -> StreamValue:
@@ -18,6 +19,7 @@ def stack(step: Step, call: Call, items: Sequence[StreamValue], axis: int) -> St
 
 
 @rule(sequences.sequence_construct)
+@with_running(sequences.sequence_construct)
 def construct(step: Step, call: Call) -> StreamValue:
     return tuple(call.args)
 
@@ -28,6 +30,11 @@ def by_position(step: Step, call: Call) -> StreamValue:
     """The operator runs on a sequence of the items' numbers, which says where each goes."""
     sequence, *rest = call.args
     added, rest = (rest[:1], rest[1:]) if call.op.function is sequences.sequence_insert else ([], rest)
+    rows = sequence.frames if isinstance(sequence, Stacked) else sequence
+    if isinstance(rows, Timed) and not added and call.op.function is not sequences.sequence_erase:
+        if not rest:
+            return op(step, call, indexing.gather, op(step, call, shape.shape_of, rows), np.array(0))
+        return op(step, call, indexing.gather, rows, op(step, call, shape.reshape, *rest, shape=[]))
     if not isinstance(sequence, tuple) or not all(x is None or is_static(x) for x in rest):
         return None
     items = [*sequence, *added]
@@ -49,9 +56,17 @@ def split(step: Step, call: Call) -> StreamValue:
 
 
 @rule(stacked_rows.appended)
+@with_running(stacked_rows.appended)
 def append(step: Step, call: Call) -> StreamValue:
     rows, sequence = call.args
-    return None if isinstance(rows, Timed) or not isinstance(sequence, tuple) else (*sequence, *rows)
+    if isinstance(sequence, Running):  # a list of values that all follow from the first frames
+        sequence = tuple(replace(sequence, array=x, edge=None) for x in sequence.array)
+    if not isinstance(sequence, tuple):
+        return None
+    if not isinstance(rows, Timed):
+        return (*sequence, *rows)
+    before = [op(step, call, shape.unsqueeze, x, axes=[0]) for x in sequence]
+    return Stacked(op(step, call, shape.concat, *before, rows, axis=0) if before else rows)
 
 
 @rule(sequences.concat_from_sequence, stacked_rows.join_rows)

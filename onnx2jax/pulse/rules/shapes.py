@@ -16,13 +16,15 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.ops.math import arithmetic, generators
+from onnx2jax.ops.nn.normalisation import batch_normalization, is_training
 from onnx2jax.ops.tensor import shape
-from onnx2jax.pulse import timed
-from onnx2jax.pulse.dispatch import on_other_axes, op, rule
+from onnx2jax.pulse import due, floats, timed
+from onnx2jax.pulse.dispatch import on_other_axes, op, rule, with_running
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.refusals import BAKED, Misfit
+from onnx2jax.pulse.rules import fillers
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, StreamValue, Timed, time_axes
+from onnx2jax.pulse.timed import Field, Running, Signal, Sizes, Span, Spans, StreamValue, Timed, time_axes
 from onnx2jax.pulse.timeline import Length
 
 
@@ -31,20 +33,41 @@ def shape_or_size(step: Step, call: Call) -> StreamValue:
     (x,) = call.args
     for length in time_axes(x).values():
         step.timeline.require_frames(length, 1)
-    sizes = step.whole_shape(x)
+    return measured(step, call, step.whole_shape(x))
+
+
+def measured(step: Step, call: Call, sizes: np.ndarray) -> StreamValue:
+    """The result of Shape or Size, from a shape as `[axes, probes]`."""
     part = slice(call.get("start"), call.get("end"))
     return step.as_sizes(sizes.prod(0) if call.op.function is shape.size_of else sizes[part])
 
 
 @rule(generators.constant_of_shape)
 def constant_of_shape(step: Step, call: Call) -> StreamValue:
-    sizes = [step.timeline.dimension(size) for size in step.sizes_of(call.args[0])]
+    wanted = step.sizes_of(call.args[0])
+    if filler := fillers.made(
+        step, wanted, lambda sizes: op(step, call, call.op.function, sizes, **call.attributes)
+    ):
+        return filler
+    sizes = [step.timeline.dimension(size) for size in wanted]
     return per_frame(step, replace(call, args=[None]), Axes([], [range(len(sizes))]), sizes)[0]
 
 
 @rule(shape.expand)
+@with_running(shape.expand)
 def expand(step: Step, call: Call) -> StreamValue:
     x, target = call.args
+    if isinstance(target, Running):
+        return None
+    if not isinstance(x, Timed):
+        filler = fillers.made(
+            step, step.sizes_of(target), lambda sizes: op(step, call, shape.expand, x, sizes)
+        )
+        if filler:
+            return filler
+    if isinstance(x, Running):
+        due.require_early([x])
+        return due.repeated(step, op(step, call, shape.expand, x.array, target), x)
     wanted = [step.timeline.dimension(size) for size in step.sizes_of(target)]
     rank = max(len(wanted), x.ndim)
     sizes = [*[1] * (rank - len(wanted)), *wanted]
@@ -56,13 +79,16 @@ def expand(step: Step, call: Call) -> StreamValue:
 
 
 @rule(shape.tile)
+@with_running(shape.tile)
 def tile(step: Step, call: Call) -> StreamValue:
+    if isinstance(call.args[1], Running):
+        return None
     x, repeats = call.args[0], step.sizes_of(call.args[1])
     counts = [step.timeline.constant(count) for count in repeats]
     if any(counts[axis] != 1 for axis in time_axes(x)):
         raise NotStreamable("it repeats the whole sequence")
     if any(count is None and size != 1 for count, size in zip(counts, x.shape, strict=True)):
-        raise NotStreamable("it repeats a pattern along time; only a single frame can be repeated")
+        raise NotStreamable("there is no rule to repeat more than a single frame along time")
     y = on_other_axes(step, call, x, np.array([1 if count is None else count for count in counts]))
     if all(count is not None for count in counts):
         return y
@@ -83,7 +109,7 @@ def counter(step: Step, length: Length, first: float = 0, stride: float = 1, dty
 
 @rule(generators.range_)
 def range_(step: Step, call: Call) -> Field:
-    start, limit, delta = (step.sizes_of(x)[0] for x in call.args)
+    start, _, delta = (step.sizes_of(x)[0] for x in call.args)
     first, stride = step.timeline.constant(start), step.timeline.constant(delta)
     if first is None or stride is None:
         raise NotStreamable("its start or its step depends on the total length")
@@ -91,8 +117,10 @@ def range_(step: Step, call: Call) -> Field:
         raise NotStreamable("its values drift as its step is added up; count in integers and scale them")
     if not stride:
         raise InvalidInput("delta is zero")
-    count = np.ceil((limit.astype(float) - float(first)) / float(stride))
-    return counter(step, step.timeline.length(count), first.item(), stride.item(), start.dtype.type)
+    count = floats.rounded(
+        step, call, lambda end: np.ceil((end - float(first)) / float(stride)), call.args[1]
+    )
+    return counter(step, step.timeline.length(count.ravel()), first.item(), stride.item(), start.dtype.type)
 
 
 @rule(arithmetic.less, arithmetic.greater, arithmetic.less_equal, arithmetic.greater_equal)
@@ -133,6 +161,20 @@ def distances(step: Step, call: Call, rows: Length, columns: Length) -> Field:
     return op(step, call, arithmetic.subtract, counter(step, columns), row)
 
 
+@rule(batch_normalization)
+def time_as_channels(step: Step, call: Call) -> StreamValue:
+    """Keras's layer norm: each frame is a channel, with statistics of its own."""
+    x, *terms = call.args
+    has_own_terms = all(term.ndim == 1 and time_axes(term) for term in terms)
+    if (
+        list(time_axes(x)) != [1]
+        or not has_own_terms
+        or is_training(call.ctx.outputs, call.get("training_mode"))
+    ):
+        return None
+    return per_frame(step, call, Axes([range(x.ndim), *[[1]] * len(terms)], [range(x.ndim)]))[0]
+
+
 @rule(shape.squeeze)
 def squeeze(step: Step, call: Call) -> StreamValue:
     x = call.args[0]
@@ -154,18 +196,14 @@ def reshape(step: Step, call: Call) -> StreamValue:
     x = call.args[0]
     if not isinstance(x, Timed):
         return None
-    old, new = step.whole_shape(x), np.array(step.sizes_of(call.given("shape")), np.int64)
-    inferred = None
-    for axis, size in enumerate(map(step.timeline.constant, new)):
-        new[axis] = old[axis] if size == 0 and not call.get("allowzero") else new[axis]
-        inferred = axis if size == -1 else inferred
+    old = step.whole_shape(x)
+    new, inferred = target_shape(step, call, old)
     if inferred is not None:
-        new[inferred] = old.prod(0) // np.maximum(-new.prod(0), 1)
         _require_whole_frames(step, x, new, inferred)
     sizes = [step.timeline.dimension(size) for size in new]
     places = [axis for axis, size in enumerate(sizes) if isinstance(size, Length)]
     if len(places) != len(x.lengths):
-        merges = "it merges or splits time axes in a way that needs the total length"
+        merges = "there is no rule to merge two time axes, or to split one into two"
         raise NotStreamable(merges if places else BAKED)
     step.timeline.require(new.prod(0) == old.prod(0), "its shape does not fit the length of its input")
     labels = dict(zip(x.lengths, places, strict=True))
@@ -178,6 +216,17 @@ def reshape(step: Step, call: Call) -> StreamValue:
     if keeps_runs and timed.is_positional(x):
         return _regrouped_field(step, x, in_step, axis, step.timeline.length(new[axis]))
     return _regrouped(step, step.as_signal(x), in_step, axis)
+
+
+def target_shape(step: Step, call: Call, old: np.ndarray) -> tuple[np.ndarray, int | None]:
+    """The shape that a Reshape gives, as `[axes, probes]`, and the axis whose size it infers."""
+    new, inferred = np.array(step.sizes_of(call.given("shape")), np.int64), None
+    for axis, size in enumerate(map(step.timeline.constant, new)):
+        new[axis] = old[axis] if size == 0 and not call.get("allowzero") else new[axis]
+        inferred = axis if size == -1 else inferred
+    if inferred is not None:
+        new[inferred] = old.prod(0) // np.maximum(-new.prod(0), 1)
+    return new, inferred
 
 
 def _require_whole_frames(step: Step, x: Timed, new: np.ndarray, inferred: int) -> None:

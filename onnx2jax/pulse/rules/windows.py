@@ -1,7 +1,6 @@
 """Windows that slide along time, and their transposes, which overlap and add."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,8 @@ from onnx2jax.core.tagged import Permutable, Tensor, as_stored, permuted, untagg
 from onnx2jax.core.windows import Window, split_padding
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import signal
-from onnx2jax.ops.microsoft.fused import fused_conv
+from onnx2jax.ops.microsoft.fused import CONVOLUTIONS
 from onnx2jax.ops.nn import conv, pooling
-from onnx2jax.ops.quantised.conv import conv_integer, dequantised_conv, qlinear_conv
 from onnx2jax.ops.tensor import shape
 from onnx2jax.ops.vision import sampling
 from onnx2jax.pulse.dispatch import mixing
@@ -24,12 +22,15 @@ from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
 
 Padding = tuple[int, np.ndarray | int]  # the frames added before the sequence and, at each probe, after it
-_CONVOLUTIONS = (conv.conv, conv_integer, qlinear_conv, dequantised_conv, fused_conv)
 _POOLS = (pooling.max_pool, pooling.average_pool, pooling.lp_pool)
+SLIDING = (*CONVOLUTIONS, *_POOLS)
 
 
-def _window(call: Call, kernel: Sequence[int]) -> Window:
-    return Window.of(kernel, call.get("strides"), call.get("dilations"), call.get("pads"))
+def window_of(call: Call, x: Signal) -> tuple[Window, int]:
+    """The window of a convolution or a pool, and which of its axes time is."""
+    kernel = call.get("kernel_shape") if call.op.function in _POOLS else call.given("w").shape[2:]
+    index = _spatial(x, 1 if call.get("channels_last") else 2)
+    return Window.declared_by(call, kernel), index
 
 
 def _spatial(x: Signal, first: int = 2) -> int:
@@ -37,12 +38,6 @@ def _spatial(x: Signal, first: int = 2) -> int:
     if not first <= x.axis < first + x.ndim - 2:
         raise NotStreamable("time is its channel axis, whose length is baked into it")
     return x.axis - first
-
-
-def _with_pads(window: Window, index: int, pads: tuple[int, int]) -> list[int]:
-    """ONNX's `pads`, with those of one axis replaced."""
-    pairs = [pads if axis == index else pair for axis, pair in enumerate(window.pads)]
-    return [int(pair[side]) for side in (0, 1) for pair in pairs]
 
 
 def _run(call: Call, frames: Tensor, **changed: object) -> Permutable:
@@ -60,15 +55,13 @@ def _padding(step: Step, call: Call, x: Signal, window: Window, index: int) -> P
     return step.timeline.fixed(before, what), after
 
 
-@mixing(*_CONVOLUTIONS, *_POOLS, margins=True)
+@mixing(*SLIDING, margins=True)
 def slide(step: Step, call: Call, x: Signal) -> Signal:
     if call.ctx.wants(1):
-        raise NotStreamable("its indices count the items of the whole sequence")
+        raise NotStreamable("its indices depend on the total length")
     if call.get("z") is not None:
         raise NotStreamable("it adds a tensor that has the length baked in")
-    first = 1 if call.get("channels_last") else 2
-    kernel = call.get("kernel_shape") if call.op.function in _POOLS else call.given("w").shape[2:]
-    index, window = _spatial(x, first), _window(call, kernel)
+    window, index = window_of(call, x)
     extent, stride = window.extents[index], window.strides[index]
     before, after = _padding(step, call, x, window, index)
     room = x.length.values + before + after - extent
@@ -81,8 +74,8 @@ def slide(step: Step, call: Call, x: Signal) -> Signal:
     if call.op.function in _POOLS and stride > 1 and not call.get("ceil_mode"):
         step.timeline.require_frames(length, 1)  # on less than one window, a pool may still give a frame
     frames, delay = step.slide(x, length, extent, stride, before, _outside(call, x))
-    others = window.auto_padded(x.shape[first : first + len(kernel)], call.get("auto_pad"))
-    y = _run(call, frames, auto_pad="NOTSET", pads=_with_pads(others, index, (0, 0)))
+    others = window.auto_padded(x.shape[x.axis - index :][: len(window.kernel)], call.get("auto_pad"))
+    y = _run(call, frames, auto_pad="NOTSET", pads=others.with_pads(index, (0, 0)).onnx_pads)
     if call.op.function is pooling.average_pool and (before or np.any(after) or call.get("ceil_mode")):
         starts = step.offsets(Span.step(length, delay)) * stride - before
         y = _averaged_over_real_frames(step, call, x, y, window, starts, (before, after))
@@ -111,8 +104,7 @@ def _averaged_over_real_frames(
 
 @mixing(signal.stft, margins=True)
 def stft(step: Step, call: Call, x: Signal) -> Signal | None:
-    window, hop = call.given("window"), call.get("frame_step")
-    extent = call.get("frame_length") or (None if window is None else window.shape[0])
+    extent, hop = signal.frame_extent(call), call.get("frame_step")
     if x.axis != 1 or extent is None:
         return None
     length = step.timeline.strided(x.length, hop, (x.length.values - extent) // hop + 1)
@@ -138,14 +130,15 @@ def _overlap(
 def conv_transpose(step: Step, call: Call, x: Signal) -> Signal:
     if call.get("output_shape"):
         raise NotStreamable("its output_shape has the length baked in")
-    index, window = _spatial(x), _window(call, call.given("w").shape[2:])
+    window, index = window_of(call, x)
     window = conv.transposed_window(
         window, x.shape[2:], call.get("auto_pad"), call.get("output_padding"), None
     )
     extent, stride, crops = window.extents[index], window.strides[index], window.pads[index]
     length = step.timeline.length((x.length.values - 1) * stride + extent - sum(crops))
     frames, delay, crops = _overlap(step, x, length, extent, stride, crops[0])
-    y = _run(call, frames, auto_pad="NOTSET", output_padding=None, pads=_with_pads(window, index, crops))
+    pads = window.with_pads(index, crops).onnx_pads
+    y = _run(call, frames, auto_pad="NOTSET", output_padding=None, pads=pads)
     return step.signal(y, x.axis, length, delay)
 
 
@@ -155,16 +148,16 @@ def fold(step: Step, call: Call, x: Signal) -> Signal | None:
     timed = [(index, size) for index, size in enumerate(sizes) if isinstance(size, Length)]
     if len(timed) != 1:
         raise NotStreamable("its image_shape has the length baked in")
-    ((index, length),), window = timed, _window(call, call.get("block_shape"))
+    ((index, length),), window = timed, Window.declared_by(call, call.get("block_shape"))
     extent, stride = window.extents[index], window.strides[index]
     one_block = [extent if axis == index else size for axis, size in enumerate(sizes)]
     if x.axis != 2 or math.prod(np.delete(window.output_sizes(one_block), index)) != 1:
-        raise NotStreamable("its blocks move along other axes than time")
+        raise NotStreamable("there is no rule for blocks that move along other axes than time")
     blocks = (length.values + sum(window.pads[index]) - extent) // stride + 1
     step.timeline.require(blocks == x.length.values, "its image_shape does not fit the length of its input")
     frames, delay, (before, after) = _overlap(step, x, length, extent, stride, window.pads[index][0])
     full = [before + length.rate + after if axis == index else size for axis, size in enumerate(sizes)]
-    (y,) = call(frames, np.array(full), pads=_with_pads(window, index, (0, 0)))
+    (y,) = call(frames, np.array(full), pads=window.with_pads(index, (0, 0)).onnx_pads)
     crop = replace(window, pads=((-before, -after),)).padded(y, [2 + index])
     return step.signal(crop, 2 + index, length, delay)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,9 +25,8 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_symbolic, traced
 from onnx2jax.ops.math import signal
 from onnx2jax.ops.microsoft import qlinear, standard
-from onnx2jax.ops.microsoft.fused import fused_conv
+from onnx2jax.ops.microsoft.fused import CONVOLUTIONS
 from onnx2jax.ops.nn import conv, pooling
-from onnx2jax.ops.quantised.conv import conv_integer, dequantised_conv, qlinear_conv
 from onnx2jax.ops.vision.sampling import col2im
 from onnx2jax.runtime.tags.padding import base, shapes
 from onnx2jax.runtime.tags.padding.base import (
@@ -42,13 +41,9 @@ from onnx2jax.runtime.tags.padding.base import (
     run_padded,
 )
 
-_CONVOLUTIONS = (conv.conv, conv_integer, qlinear_conv, dequantised_conv, fused_conv, standard.nhwc_conv)
+_CONVOLUTIONS = (*CONVOLUTIONS, standard.nhwc_conv)
 _AVERAGES = (pooling.average_pool, qlinear.qlinear_average_pool)
 _MAXIMA = (pooling.max_pool, qlinear.nhwc_max_pool)
-
-
-def _declared(call: Call, kernel: Sequence[int]) -> Window:
-    return Window.of(kernel, call.get("strides"), call.get("dilations"), call.get("pads"))
 
 
 def _kernel(call: Call) -> tuple[int, ...]:
@@ -56,10 +51,6 @@ def _kernel(call: Call) -> tuple[int, ...]:
     w = call.given("w")
     is_channels_last = call.op.function is standard.nhwc_conv and not call.op.inputs[1].is_packed
     return w.shape[1:-1] if is_channels_last else w.shape[2:]
-
-
-def _onnx_pads(pairs: Sequence[tuple[int, int]]) -> list[int]:
-    return [pair[side] for side in (0, 1) for pair in pairs]
 
 
 @rule(*_CONVOLUTIONS, *_AVERAGES, *_MAXIMA, pooling.lp_pool)
@@ -73,7 +64,7 @@ def _slide(call: Call) -> list[Value]:
         raise NoRule
     if function in _CONVOLUTIONS:
         require_fixed(x.shape[-1 if is_channels_last else 1], *sizes_in(call.given("w")))
-        window, changed = _declared(call, _kernel(call)).auto_padded(sizes, call.get("auto_pad")), {}
+        window, changed = Window.declared_by(call, _kernel(call)).auto_padded(sizes, call.get("auto_pad")), {}
     else:
         geometry = pooling.PoolGeometry(
             **{own.name: call.get(own.name) for own in fields(pooling.PoolGeometry)}
@@ -92,11 +83,11 @@ def _slide(call: Call) -> list[Value]:
         items = pooling.items_averaged(geometry, sizes, rooms, call.get("count_include_pad"))
         call = knowing(call, {"count": items})
     if function not in _CONVOLUTIONS:
-        y, *indices = run_padded(call, array, auto_pad="NOTSET", pads=_onnx_pads(pads), **changed)
+        y, *indices = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
         return [sized(y, shape), *(sized(_true_indices(call, own, array, window), shape) for own in indices)]
     if (z := call.given("z")) is not None:
         changed = {"z": harmless(call, base.stretched(call, z, [shape[0], z.shape[1], *counts]))}
-    (y,) = run_padded(call, array, auto_pad="NOTSET", pads=_onnx_pads(pads), **changed)
+    (y,) = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
     channels = -1 if is_channels_last else 1
     shape[channels] = y.shape[channels]
     return [sized(y, shape)]
@@ -104,7 +95,7 @@ def _slide(call: Call) -> list[Value]:
 
 def _with_fixed_pads(
     call: Call, window: Window, spatial: Sequence[int], counts: Sequence[Dim]
-) -> tuple[Any, list[tuple[int, int]]]:
+) -> tuple[Any, list[int]]:
     """An array and its pads, which give as many windows as `counts` have room for."""
     x = call.args[0]
     outside = lowest(x.dtype) if call.op.function in _MAXIMA else code_of_zero(call, "x_zero")
@@ -118,7 +109,7 @@ def _with_fixed_pads(
         elif varies(after) or (array.shape[axis] + before + after - needed) // stride != 0:
             array, after = moved_by(array, axis, 0, max(needed - before, 1), outside), 0
         pads.append((before, after))
-    return array, pads
+    return array, replace(window, pads=tuple(pads)).onnx_pads
 
 
 def _true_indices(call: Call, indices: Array, array: Tensor, window: Window) -> Array:
@@ -133,13 +124,8 @@ def _true_indices(call: Call, indices: Array, array: Tensor, window: Window) -> 
 
 @rule(pooling.max_unpool)
 def _unpool(call: Call) -> list[Value]:
-    x, window = call.args[0], _declared(call, call.get("kernel_shape"))
-    window.require_axes(x.shape[2:])
-    by_axis = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
-    shape = [
-        *x.shape[:2],
-        *((size - 1) * stride + extent - sum(pad) for size, stride, extent, pad in by_axis),
-    ]
+    x, window = call.args[0], Window.declared_by(call, call.get("kernel_shape"))
+    shape = [*x.shape[:2], *window.spanned_sizes(x.shape[2:])]
     shape = shape if call.given("output_shape") is None else given_sizes(call, "output_shape")
     indices = base.matched(call, call.given("indices"), x.shape)
     rooms, total = list(map(padded_size, shape)), true_size(product(shape))
@@ -167,9 +153,9 @@ def _conv_transpose(call: Call) -> list[Value]:
 
 @rule(signal.stft)
 def _stft(call: Call) -> list[Value]:
-    x, window = call.args[0], call.given("window")
+    x = call.args[0]
     require_fixed(*x.shape[2:], *sizes_in(call.given("frame_step")), *sizes_in(call.given("frame_length")))
-    extent = call.get("frame_length") or (None if window is None else window.shape[0])
+    extent = signal.frame_extent(call)
     if extent is None or x.ndim < 2:
         raise NoRule
     (y,) = run_padded(call, harmless(call, x))
@@ -181,7 +167,7 @@ def _stft(call: Call) -> list[Value]:
 def _fold(call: Call) -> list[Value]:
     x, image = call.args[0], listed_sizes(call, "image_shape")
     require_fixed(x.shape[1], *listed_sizes(call, "block_shape"))
-    window = _declared(call, call.get("block_shape"))
+    window = Window.declared_by(call, call.get("block_shape"))
     counts, rooms = window.output_sizes(image), list(map(padded_size, image))
     for condition in (equal(x.shape[2], product(counts)), *(count > 0 for count in counts)):
         call.ctx.require(condition, "its image_shape does not fit the number of blocks")

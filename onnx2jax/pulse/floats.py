@@ -1,0 +1,147 @@
+"""Lengths that pass through floats, as in `ceil(160 * T / 441)`.
+
+Floats round such a formula wrongly at some long inputs, in no steady pattern. So it is worked out in exact
+arithmetic too, with a bound on how far the floats stray, and a stream may not end where that could show.
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core import Call
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.ops.math.cast import cast, cast_like
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Sizes
+
+Formula = Callable[..., np.ndarray]
+
+_GRID = 1024  # multiples of its inverse are told from numbers that no float holds
+_LARGEST_DENOMINATOR = 4096
+_SCALES = 2.0 ** np.arange(-8, 12, 0.5)  # of the far probes, up to the longest stream
+
+
+class _Floats(Sizes):
+    """`facts` is `[..., 3, probes]`.
+
+    It has the exact value, a bound on the float's error, and the length up to which there is no error.
+    """
+
+    def __init__(self, values: np.ndarray, facts: np.ndarray) -> None:
+        super().__init__(values)
+        self.facts = facts
+
+
+def elementwise(step: Step, call: Call, y: np.ndarray) -> Sizes | np.ndarray:
+    """The result `y` of an operator on sizes, with what is known of its rounding."""
+    is_cast = call.op.function in (cast, cast_like)
+    places = [0] if is_cast else [i for i, x in enumerate(call.args) if x is not None and is_float(x.dtype)]
+    operands = [call.args[index] for index in places]
+    if not is_float(y.dtype) and not any(is_float(x.dtype) for x in operands):
+        return step.as_sizes(y)
+    given = [x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args]
+
+    def formula(*floats: np.ndarray) -> np.ndarray:
+        changed = dict(zip(places, floats, strict=True))
+        args = [changed.get(index, x) for index, x in enumerate(given)]
+        return floats[0] if is_cast and is_float(y.dtype) else call(*args)[0]
+
+    if not is_float(y.dtype):
+        return step.as_sizes(rounded(step, call, formula, *operands))
+    if call.op.steps and not is_cast:
+        whole = rounded(step, call, formula, *operands)
+        return _sizes(step, whole.astype(y.dtype), _stacked(whole, 0, np.inf))
+    exact, errors, limits = _facts_of_all(step, operands)
+    value, error = formula(*exact), np.zeros(())
+    for index, own in enumerate(errors):
+        ends = (formula(*exact[:index], exact[index] + side, *exact[index + 1 :]) for side in (-own, own))
+        error = error + np.maximum(*(np.abs(end - value) for end in ends))
+    value, limit = _held_exactly(step, value, y.dtype)
+    limit = np.minimum.reduce(np.broadcast_arrays(limit, *limits))
+    return _sizes(step, y, _stacked(value, error + np.abs(value) * _half_ulp(y.dtype), limit))
+
+
+def moved(step: Step, call: Call, outputs: Sequence[np.ndarray]) -> list[Sizes | np.ndarray]:
+    """The same for the outputs of an operator that only moves items."""
+    if not is_float(outputs[0].dtype):
+        return [step.as_sizes(y) for y in outputs]
+    facts = call.moved(lambda x: _facts(step, x).reshape(-1, 3, len(step.timeline.probes))) or []
+    return [_sizes(step, y, own) for y, own in zip(outputs, facts, strict=True)]
+
+
+def rounded(step: Step, call: Call, formula: Formula, *operands: Sizes | np.ndarray) -> np.ndarray:
+    """A formula whose result jumps, in exact arithmetic. It limits where the stream may end."""
+    exact, errors, limits = _facts_of_all(step, operands)
+    y, far, probes = formula(*exact), step.timeline.far, step.timeline.probes
+    if not any(isinstance(x, Sizes) and is_float(x.dtype) for x in operands):
+        return y
+    # An error grows in line with the length. How far can it grow before the result jumps?
+    scales = np.zeros(y[..., far].shape)
+    steady = np.ones(scales.shape, bool)
+    for scale in _SCALES:
+        strays = [scale * (error[..., far] + error[..., :1]) + error[..., :1] for error in errors]
+        for sign in (-1, 1):  # the two sides of a comparison stray apart
+            ends = (x[..., far] + sign * (-1) ** i * strays[i] for i, x in enumerate(exact))
+            steady &= formula(*ends) == y[..., far]
+        scales[steady] = scale
+    faultless = np.minimum.reduce(np.broadcast_arrays(*(limit[..., far] for limit in limits)))
+    proven = np.maximum(scales * probes[far], faultless)
+    given = (x.values if isinstance(x, Sizes) else x[..., None] for x in operands)
+    agrees = formula(*(x.astype(np.float64) for x in given)) == y
+    proven, agrees = (x.reshape(-1, x.shape[-1]).min(0) for x in (proven, agrees))
+    step.timeline.limit_ends(proven, agrees, call.ctx.label)
+    return y
+
+
+def _sizes(step: Step, values: np.ndarray, facts: np.ndarray) -> Sizes | np.ndarray:
+    y = step.as_sizes(values)
+    return _Floats(values, facts) if isinstance(y, Sizes) else y
+
+
+def _stacked(*facts: np.ndarray | float) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*facts), -2).astype(np.float64)
+
+
+def _facts_of_all(step: Step, operands: Sequence[Sizes | np.ndarray]) -> list[list[np.ndarray]]:
+    facts = [_facts(step, x) for x in operands]
+    return [[own[..., kind, :] for own in facts] for kind in range(3)]
+
+
+def _facts(step: Step, x: Sizes | np.ndarray) -> np.ndarray:
+    if isinstance(x, _Floats):
+        return x.facts
+    values = step.sizes_of(x).reshape(*x.shape, len(step.timeline.probes))
+    if not is_float(x.dtype):
+        return _stacked(values, 0, np.inf)
+    if isinstance(x, Sizes):  # a reduction, of at most a few sizes
+        return _stacked(values, np.abs(values) * 64 * _half_ulp(x.dtype), 0)
+    meant = np.reshape([_meant(float(item), x.dtype) for item in x.flat], (*x.shape, 1))
+    error = np.abs(values - meant)
+    # A product with a constant this close rounds to the exact one, wherever a float holds that.
+    return _stacked(meant, error, np.where(error <= np.abs(meant) * _half_ulp(x.dtype) / 2, np.inf, 0))
+
+
+def _meant(constant: float, dtype: np.dtype) -> float:
+    """The fraction that a constant stands for, such as 160 / 441."""
+    if not np.isfinite(constant):
+        return constant
+    fraction = float(Fraction(constant).limit_denominator(_LARGEST_DENOMINATOR))
+    return fraction if abs(fraction - constant) <= abs(constant) * _half_ulp(dtype) else constant
+
+
+def _half_ulp(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+def _held_exactly(step: Step, value: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """`value` without float64's own error, and the length up to which `dtype` holds such values; or 0."""
+    with np.errstate(all="ignore"):
+        ticks = np.round(value * _GRID)
+        on_grid = np.abs(ticks / _GRID - value) <= 1e-9 + np.abs(value) * 2.0**-50
+        bits = np.bitwise_or.reduce(np.where(on_grid, ticks, 0).astype(np.int64), -1, keepdims=True)
+        largest = np.maximum(bits & -bits, 1) / _GRID / _half_ulp(dtype)
+        start = np.abs(value[..., :1])
+        limit = step.timeline.probes * (largest - start) / (np.abs(value) + start)
+    return np.where(on_grid, ticks / _GRID, value), np.where(on_grid, limit, 0)

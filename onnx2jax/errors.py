@@ -24,7 +24,7 @@ class NotStatic(Error):
 
 
 class NotStreamable(Error):
-    """The graph needs the whole sequence."""
+    """A node needs the whole sequence, or there is no rule to stream it."""
 
 
 class Bug(RuntimeError):

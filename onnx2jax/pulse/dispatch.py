@@ -125,9 +125,10 @@ def _beside_running(step: Step, call: Call) -> object:
         return outputs
     running = [x for x in call.args if isinstance(x, Running)]
     plain = replace(call, args=[x.array if isinstance(x, Running) else x for x in call.args])
-    if not any(isinstance(x, Timed) for x in call.args):
+    if any(isinstance(x, Sizes) for x in call.args) and not _time_places(call):
         raise NotStreamable(f"there is no rule to combine the result of {running[0].source} with the length")
-    due.require_early(running)
+    if _time_places(call):
+        due.require_early(running)
     if not _keeps_time(plain, _axes(plain)):
         raise NotStreamable(f"there is no rule for this use of the result of {running[0].source}")
     args = [due.waiting(step, x, running) if isinstance(x, Timed) else x for x in plain.args]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2jax.core import Call
+from onnx2jax.core import Array, Call
 from onnx2jax.core.labels import axes_of
 from onnx2jax.core.tagged import Tensor
 from onnx2jax.errors import NotStreamable
@@ -14,7 +14,7 @@ from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Due, Field, Running, Signal, Span, StreamValue, Timed, resized
 from onnx2jax.pulse.timeline import Length
 
-ALWAYS = np.array(-(2**31))  # a step before any other
+ALWAYS = -(2**31)  # a step before any other
 
 
 def awaits_end(x: Running) -> bool:
@@ -54,17 +54,17 @@ def _steps(call: Call, place: int | None, steps: np.ndarray, index: int, y: Tens
 
 
 def delay_for(
-    step: Step, x: object, length: Length, start: np.ndarray | int = 0, offsets: np.ndarray | int = 0
+    step: Step, x: object, length: Length, start: np.ndarray | int = 0, offsets: Array | int = 0
 ) -> int:
     """The least delay of a sequence that needs the items of `x` for its frames at `start + offsets`.
 
     `start` may differ from probe to probe, and `offsets` from item to item.
     """
-    if not isinstance(x, Running) or 0 in x.shape:
-        return int(ALWAYS)
+    if not isinstance(x, Running):
+        return ALWAYS
     if x.due is None:
         raise NotStreamable(f"there is no rule to put the result of {x.source} into a sequence")
-    needed = np.full(step.timeline.probes.shape, np.max(x.due.steps * length.rate - offsets))
+    needed = np.full(step.timeline.probes.shape, np.max(x.due.steps * length.rate - offsets, initial=ALWAYS))
     for span in x.due.ends:
         last_step = (span.length.values - 1 + span.delay) // span.length.rate
         needed = np.maximum(needed, last_step * length.rate - np.min(offsets))

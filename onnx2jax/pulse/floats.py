@@ -34,14 +34,15 @@ class _Floats(Sizes):
         self.facts = facts
 
 
-def elementwise(step: Step, call: Call, y: np.ndarray) -> Sizes | np.ndarray:
-    """The result `y` of an operator on sizes, with what is known of its rounding."""
+def elementwise(step: Step, call: Call) -> Sizes | np.ndarray:
+    """An operator on sizes, with what is known of its rounding."""
+    given = [x if x is None else _values(x) for x in call.args]
+    (y,) = call(*given)
     is_cast = call.op.function in (cast, cast_like)
     places = [0] if is_cast else [i for i, x in enumerate(call.args) if x is not None and is_float(x.dtype)]
     operands = [call.args[index] for index in places]
     if not is_float(y.dtype) and not any(is_float(x.dtype) for x in operands):
         return step.as_sizes(y)
-    given = [x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args]
 
     def formula(*floats: np.ndarray) -> np.ndarray:
         changed = dict(zip(places, floats, strict=True))
@@ -53,7 +54,7 @@ def elementwise(step: Step, call: Call, y: np.ndarray) -> Sizes | np.ndarray:
     if call.op.steps and not is_cast:
         whole = rounded(step, call, formula, *operands)
         return _sizes(step, whole.astype(y.dtype), _stacked(whole, 0, np.inf))
-    exact, errors, limits = _facts_of_all(step, operands)
+    exact, errors, limits = _facts_of_all(operands)
     value, error = formula(*exact), np.zeros(())
     for index, own in enumerate(errors):
         ends = (formula(*exact[:index], exact[index] + side, *exact[index + 1 :]) for side in (-own, own))
@@ -67,13 +68,14 @@ def moved(step: Step, call: Call, outputs: Sequence[np.ndarray]) -> list[Sizes |
     """The same for the outputs of an operator that only moves items."""
     if not is_float(outputs[0].dtype):
         return [step.as_sizes(y) for y in outputs]
-    facts = call.moved(lambda x: _facts(step, x).reshape(-1, 3, len(step.timeline.probes))) or []
+    each = 3, len(step.timeline.probes)
+    facts = call.moved(lambda x: np.broadcast_to(_facts(x), (*x.shape, *each)).reshape(-1, *each)) or []
     return [_sizes(step, y, own) for y, own in zip(outputs, facts, strict=True)]
 
 
 def rounded(step: Step, call: Call, formula: Formula, *operands: Sizes | np.ndarray) -> np.ndarray:
     """A formula whose result jumps, in exact arithmetic. It limits where the stream may end."""
-    exact, errors, limits = _facts_of_all(step, operands)
+    exact, errors, limits = _facts_of_all(operands)
     y, far, probes = formula(*exact), step.timeline.far, step.timeline.probes
     if not any(isinstance(x, Sizes) and is_float(x.dtype) for x in operands):
         return y
@@ -88,11 +90,14 @@ def rounded(step: Step, call: Call, formula: Formula, *operands: Sizes | np.ndar
         scales[steady] = scale
     faultless = np.minimum.reduce(np.broadcast_arrays(*(limit[..., far] for limit in limits)))
     proven = np.maximum(scales * probes[far], faultless)
-    given = (x.values if isinstance(x, Sizes) else x[..., None] for x in operands)
-    agrees = formula(*(x.astype(np.float64) for x in given)) == y
+    agrees = formula(*(_values(x).astype(np.float64) for x in operands)) == y
     proven, agrees = (x.reshape(-1, x.shape[-1]).min(0) for x in (proven, agrees))
     step.timeline.limit_ends(proven, agrees, call.ctx.label)
     return y
+
+
+def _values(x: Sizes | np.ndarray) -> np.ndarray:
+    return x.values if isinstance(x, Sizes) else x[..., None]
 
 
 def _sizes(step: Step, values: np.ndarray, facts: np.ndarray) -> Sizes | np.ndarray:
@@ -104,15 +109,15 @@ def _stacked(*facts: np.ndarray | float) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*facts), -2).astype(np.float64)
 
 
-def _facts_of_all(step: Step, operands: Sequence[Sizes | np.ndarray]) -> list[list[np.ndarray]]:
-    facts = [_facts(step, x) for x in operands]
+def _facts_of_all(operands: Sequence[Sizes | np.ndarray]) -> list[list[np.ndarray]]:
+    facts = [_facts(x) for x in operands]
     return [[own[..., kind, :] for own in facts] for kind in range(3)]
 
 
-def _facts(step: Step, x: Sizes | np.ndarray) -> np.ndarray:
+def _facts(x: Sizes | np.ndarray) -> np.ndarray:
     if isinstance(x, _Floats):
         return x.facts
-    values = step.sizes_of(x).reshape(*x.shape, len(step.timeline.probes))
+    values = _values(x)
     if not is_float(x.dtype):
         return _stacked(values, 0, np.inf)
     if isinstance(x, Sizes):  # a reduction, of at most a few sizes

@@ -55,8 +55,8 @@ def size_arithmetic(step: Step, call: Call) -> list[Sizes | np.ndarray]:
         raise NotStreamable(USES_LENGTH)
     call, along = replace(call, must_fold=True), call.op.axes
     if call.op.elementwise:
-        operands = (x.values if isinstance(x, Sizes) else x if x is None else x[..., None] for x in call.args)
-        return [floats.elementwise(step, call, call(*operands)[0])]
+        with np.errstate(all="ignore"):
+            return [floats.elementwise(step, call)]
     if call.op.monoid and isinstance(along, Along) and along.reduces:
         axes = sorted(along.chosen(call))
         return [step.as_sizes(call(call.args[0].values, axes=axes)[0] if axes else call.args[0].values)]

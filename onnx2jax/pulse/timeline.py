@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2jax.core import Array, Namespace
 from onnx2jax.errors import InvalidInput, NotStreamable
-from onnx2jax.pulse.refusals import Misfit
+from onnx2jax.pulse.refusals import BAKED, Misfit
 
 _SHORT = 2048  # a formula may bend up to here, and two chunks further
 _FAR = 2**20
@@ -112,8 +112,8 @@ class Timeline:
     def most(self, values: np.ndarray) -> int | None:
         """The greatest value at any length that works; None if there is no bound."""
         is_far = self.probes >= self._far[0]
-        most = values[self._usable & ~is_far].max()
-        return int(most) if values[self._usable & is_far].max() <= most else None
+        near, far = values[self._usable & ~is_far], values[self._usable & is_far]
+        return int(near.max()) if near.size and far.max() <= near.max() else None
 
     def fixed(self, values: np.ndarray, what: str) -> int:
         if (value := self.settled(values)) is None:
@@ -135,6 +135,8 @@ class Timeline:
 
     def require_frames(self, length: Length, count: int) -> None:
         self.shortest = max(self.shortest, self._most_input(length, count - 1) + 1)
+        if self.shortest > _FAR:
+            raise NotStreamable(BAKED)
 
     def limit(self, length: Length, most: int, why: str) -> None:
         """Ends the stream where a tensor would get more than `most` frames."""

@@ -57,9 +57,19 @@ def pulsified(model, size=4):
             "layer norm as a batch norm of frames",
             LENGTH
             + """t = Transpose<perm=[0,2,1]>(x) m = ReduceMean<keepdims=0>(t, others)
-            v = ReduceSumSquare<keepdims=0>(t, others) g = Expand(one, n) y = BatchNormalization(t, g, g, m, v)""",
+            v = ReduceSumSquare<keepdims=0>(t, others) g = Expand(one, n)
+            y = BatchNormalization(t, g, g, m, v)""",
             0,
             others=ints(0, 2),
+        ),
+        case(
+            "at least one window, counted in floats",
+            LENGTH
+            + """f = Cast<to=1>(n) s = Div(f, four) c = Clip(s, one) w = Ceil(c) m = Mul(w, four)
+            r = Sub(m, f) both = Concat<axis=0>(five, r) p = Cast<to=7>(both) y = Pad(x, p)""",
+            0,
+            four=np.float32(4),
+            five=np.zeros(5, np.float32),
         ),
         case("space to batch", TO_BATCH + "k = Conv(phases, k3) c = Tanh(k)" + FROM_BATCH, 3, **BLOCKS),
         case(

@@ -130,7 +130,7 @@ def _at_ends(step: Step, call: Call, x: Timed, indices: StreamTensor, updates: S
     start = (length.values, by_update) if from_end.all() else (0, np.maximum(by_update, 0))
     end_is_known = length.least_delay - int(min(offsets.min(), 0))
     x = step.delayed(x, max(end_is_known, due.delay_for(step, updates, length, *start)))
-    at = offsets.astype(np.int32) + from_end * step.end(length) - step.start(x.span)
+    at = jnp.where(from_end, step.end(length), 0) + offsets.astype(np.int32) - step.start(x.span)
     # Updates for other steps go to a spare frame.
     at = jnp.where((at >= 0) & (at < length.rate), at, length.rate)
     frames = untagged(x.array)

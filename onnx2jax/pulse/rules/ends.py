@@ -27,7 +27,7 @@ def first_frames(step: Step, call: Call, x: Timed, wanted: range) -> Running | S
         return positions
     x = step.unmerged(x)
     steps = spread((at.astype(np.int64) + x.delay) // x.length.rate, x.axis, x.ndim)
-    due = Due(steps, baked=call.ctx.label if len(at) > 1 else "")
+    due = Due(np.asarray(steps), baked=call.ctx.label if len(at) > 1 else "")
     edge = (x, 0) if list(wanted) == [0] else None
     return Running(_kept(step, x, x.span, at, at >= step.start(x.span)), call.ctx.label, edge, due)
 
@@ -46,7 +46,7 @@ def last_frames(step: Step, call: Call, x: Timed, wanted: range) -> Running | Si
     span = Span(x.length, x.delay + back - 1, x.length.rate + back - 1)
     edge = (x, -1) if list(wanted) == [-1] else None
     frames = _kept(step, x, span, at, (start < end)[None])
-    return Running(frames, call.ctx.label, edge, Due(ALWAYS, (x.span,)))
+    return Running(frames, call.ctx.label, edge, Due(np.array(ALWAYS), (x.span,)))
 
 
 def _positions(step: Step, x: Timed, at: np.ndarray) -> np.ndarray | None:

@@ -22,7 +22,6 @@ from onnx2jax.pulse.timed import (
     Signal,
     Sizes,
     StreamTensor,
-    StreamValue,
     Timed,
     depends_on_time,
     unwrapped,
@@ -84,7 +83,7 @@ def _frames_at(block: StreamTensor, places: Array, axis: int) -> Array:
 
 
 @reading(Filler)
-def filler(step: Step, call: Call, x: Filler) -> StreamValue:
+def filler(step: Step, call: Call, x: Filler) -> object:
     if call.op.function is shape.concat:
         return concat(step, call)
     if call.op.function in (shape.shape_of, shape.size_of):

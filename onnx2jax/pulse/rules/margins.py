@@ -116,7 +116,7 @@ def slice_(step: Step, call: Call) -> StreamValue:
 
 def _reversed_end(step: Step, call: Call, x: Timed, wanted: range) -> StreamValue:
     """Frames near the start or the end, last one first, as reflection is spelled out."""
-    if 0 <= wanted.start < _ENDLESS and (wanted.stop >= 0 or wanted.stop <= -_ENDLESS):
+    if 0 <= wanted.start < _ENDLESS and (0 <= wanted.stop < _ENDLESS or wanted.stop <= -_ENDLESS):
         return first_frames(step, call, x, range(wanted.start, max(wanted.stop, -1), wanted.step))
     if -_ENDLESS < wanted.stop < wanted.start < 0:
         return last_frames(step, call, x, wanted)

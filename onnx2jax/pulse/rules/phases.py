@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx2jax.core import Call, normalise_all
 from onnx2jax.core.labels import axes_of
+from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.pulse.dispatch import apply, op, reading
 from onnx2jax.pulse.refusals import Misfit
@@ -51,6 +52,13 @@ class Phased(Pending):
 
 @reading(Phased)
 def follow(step: Step, call: Call, x: Phased) -> StreamValue:
+    try:
+        return _follow(step, call, x)
+    except NotStreamable:  # with chunks that the padding fits, the ordinary rules may do
+        return None
+
+
+def _follow(step: Step, call: Call, x: Phased) -> StreamValue:
     function = call.op.function
     if function in (shape.shape_of, shape.size_of):
         return measured(step, call, x.whole_shape(step))
@@ -61,7 +69,7 @@ def follow(step: Step, call: Call, x: Phased) -> StreamValue:
     if any(depends_on_time(y) for y in call.args if y is not x) or len(call.ctx.outputs) > 1:
         return None
     call = replace(call, args=[x.frames if y is x else y for y in call.args])
-    return _dilated(step, call, x) if function in SLIDING else _frame_by_frame(step, call, x)
+    return _frame_by_frame(step, call, x) or (_dilated(step, call, x) if function in SLIDING else None)
 
 
 def _frame_by_frame(step: Step, call: Call, x: Phased) -> Phased | None:
@@ -71,7 +79,7 @@ def _frame_by_frame(step: Step, call: Call, x: Phased) -> Phased | None:
     time, home = axes.of_input(place, x.frames.axis), axes.of_input(place, x.home)
     if not axes.keeps(time) or (x.block > 1 and not axes.keeps(home)):
         return None
-    fixed = ((index, y.shape) for index, y in enumerate(call.args) if y is not x.frames and y is not None)
+    fixed = ((index, getattr(y, "shape", ())) for index, y in enumerate(call.args) if y is not x.frames)
     by_phase = (
         size > 1 and axes.of_input(i, axis) == home for i, own in fixed for axis, size in enumerate(own)
     )

@@ -26,6 +26,7 @@ def construct(step: Step, call: Call) -> StreamValue:
 
 @rule(stacked_rows.row_at, stacked_rows.row_count)
 @rule(sequences.sequence_at, sequences.sequence_insert, sequences.sequence_erase, sequences.sequence_length)
+@with_running(sequences.sequence_insert)
 def by_position(step: Step, call: Call) -> StreamValue:
     """The operator runs on a sequence of the items' numbers, which says where each goes."""
     sequence, *rest = call.args
@@ -59,14 +60,14 @@ def split(step: Step, call: Call) -> StreamValue:
 @with_running(stacked_rows.appended)
 def append(step: Step, call: Call) -> StreamValue:
     rows, sequence = call.args
-    if isinstance(sequence, Running):  # a list of values that all follow from the first frames
+    if isinstance(sequence, Running) and isinstance(sequence.array, tuple):
         sequence = tuple(replace(sequence, array=x, edge=None) for x in sequence.array)
     if not isinstance(sequence, tuple):
         return None
     if not isinstance(rows, Timed):
         return (*sequence, *rows)
     before = [op(step, call, shape.unsqueeze, x, axes=[0]) for x in sequence]
-    return Stacked(op(step, call, shape.concat, *before, rows, axis=0) if before else rows)
+    return Stacked(op(step, call, shape.concat, *before, rows, axis=0) if before else step.as_signal(rows))
 
 
 @rule(sequences.concat_from_sequence, stacked_rows.join_rows)

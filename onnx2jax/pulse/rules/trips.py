@@ -1,6 +1,7 @@
 """A Scan or Loop that makes one trip for each frame."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +58,7 @@ def along_time(
     captured: Sequence[StreamValue],
     scanned: Scanned,
     out_axes: Sequence[int],
-) -> list[StreamValue]:
+) -> list[Any]:
     """Runs `body(state, frames)` on each frame. On a frame outside the sequence, the state holds still."""
     given = [*initial, *captured, *(x for x, _ in scanned if not isinstance(x, Timed))]
     _require_ready(given)
@@ -75,9 +76,9 @@ def along_time(
     late = {index: firsts[index] for index, x in enumerate(initial) if isinstance(x, Running)}
     slots = [step.slot(f"state {i}", jnp.zeros_like(x) if i in late else x) for i, x in enumerate(firsts)]
 
-    def trip(old: Arrays, current: tuple[Array, Array | None, Arrays]) -> tuple[Arrays, Arrays]:
-        real, is_fresh, frame = current
-        old = [jnp.where(is_fresh, late[index], x) if index in late else x for index, x in enumerate(old)]
+    def trip(old: Arrays, current: tuple[Array, Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        real, fresh, frame = current
+        old = [jnp.where(fresh[0], late[index], x) if index in late else x for index, x in enumerate(old)]
         results = carriable(body(old, frame))
         if layout_of(new := results[: len(old)]) != layout_of(old):
             raise NotStreamable(
@@ -86,8 +87,8 @@ def along_time(
         kept: Arrays = [jnp.where(real, a, b) for a, b in zip(new, old, strict=True)]
         return kept, [jnp.where(real, y, jnp.zeros_like(y)) for y in results[len(old) :]]
 
-    is_fresh = step.offsets(span) <= 0 if late else None
-    finals, rows = flow.scan(trip, [slot.value for slot in slots], (step.real(span), is_fresh, frames))
+    fresh: Arrays = [step.offsets(span) <= 0] if late else []
+    finals, rows = flow.scan(trip, [slot.value for slot in slots], (step.real(span), fresh, frames))
     for slot, final in zip(slots, finals, strict=True):
         slot.value = final
     places = [(y, normalise(axis, y.ndim)) for y, axis in zip(rows, out_axes, strict=True)]
@@ -105,7 +106,7 @@ def loop_along_time(
     values[graph.inputs[1]] = TRUE
     buffers = {index: x for index, x in enumerate(state) if isinstance(x, Timed)}
     alike = {name: x for index, x in buffers.items() for name in versions(graph, graph.inputs[2 + index])}
-    trips, nodes, scanned = Trips(step, call, graph, values, length), [], dict[str, StreamValue]()
+    trips, nodes, scanned = Trips(step, call, graph, values, length), [], dict[str, Timed]()
     for node in graph.nodes:
         if all(name in values for name in node.reads):
             values |= run_node(step, node, values)

@@ -15,7 +15,7 @@ from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse.dispatch import op
 from onnx2jax.pulse.rules.counters import Trips, no_rule, steady
 from onnx2jax.pulse.rules.shapes import counter
-from onnx2jax.pulse.timed import Sizes, StreamValue, Timed, resized
+from onnx2jax.pulse.timed import Sizes, StreamTensor, StreamValue, Timed, resized
 
 
 def versions(graph: Graph, old: str) -> list[str]:
@@ -72,9 +72,9 @@ class Written:
         """Those that the first trip may read."""
         if not self.back:
             return jnp.zeros(resized(self.x.shape, self.axis, 0), self.x.dtype)
-        return self._slice(self.x, self.ahead - self.back, np.array([self.ahead]))
+        return self._slice(self.x, self.ahead - self.back, np.array([self.ahead]), self.axis)
 
-    def unwritten_frames(self) -> StreamValue:
+    def unwritten_frames(self) -> StreamTensor:
         """For each trip, the frame that it writes, along the first axis."""
         return self._slice(
             self._time_first(), self.ahead, Sizes(self.trips.length.values[None] + self.ahead), 0
@@ -100,9 +100,8 @@ class Written:
     def _time_first(self) -> Timed:
         return op(self.trips.step, self.trips.call, shape.transpose, self.x, perm=self._order)
 
-    def _slice(self, x: Timed, start: int, end: np.ndarray | Sizes, axis: int | None = None) -> StreamValue:
-        axes = [self.axis if axis is None else axis]
-        return op(self.trips.step, self.trips.call, slicing.slice_, x, np.array([start]), end, axes=axes)
+    def _slice(self, x: Timed, start: int, end: np.ndarray | Sizes, axis: int) -> StreamTensor:
+        return op(self.trips.step, self.trips.call, slicing.slice_, x, np.array([start]), end, axes=[axis])
 
 
 def _grid(trips: Trips, node: Node, names: list[str], axis: int, rank: int) -> tuple[np.ndarray, np.ndarray]:

@@ -132,7 +132,7 @@ def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():
     model = streamable(body + "y = Slice(x, v0, m, v2)", three=np.float32(3))
     stream, x = pulsified(model, 3), normal(1, 2, 3)
     state = stream.init()
-    state["clock"] = state["clock"].at[0].set(2**24)
+    state["clock"] = state["clock"].at[0].set(3 * 2**24)
 
     assert np.isfinite(stream.step(state, x)[1]).all()
     assert np.isnan(stream.step(state, x, valid=2)[1]).all()

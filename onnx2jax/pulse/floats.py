@@ -39,6 +39,8 @@ def elementwise(step: Step, call: Call) -> Sizes | np.ndarray:
     given = [x if x is None else _values(x) for x in call.args]
     (y,) = call(*given)
     is_cast = call.op.function in (cast, cast_like)
+    if is_cast and y.dtype == call.args[0].dtype:
+        return call.args[0]
     places = [0] if is_cast else [i for i, x in enumerate(call.args) if x is not None and is_float(x.dtype)]
     operands = [call.args[index] for index in places]
     if not is_float(y.dtype) and not any(is_float(x.dtype) for x in operands):

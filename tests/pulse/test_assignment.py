@@ -5,7 +5,7 @@ import pytest
 
 import onnx2jax
 from tests.pulse.streaming import POSITIONS, assert_streams, streamable
-from tests.support import ints, normal
+from tests.support import assert_close, ints, normal, reference
 
 FRAMES = POSITIONS + "t = Transpose<perm=[2,0,1]>(x) "
 EARLIER = "a = Slice(t, v0, m1, v0) "
@@ -139,6 +139,14 @@ LOOPS = [
 @pytest.mark.parametrize(("body", "delay", "size", "values"), ENDS + SCATTERS + LOOPS)
 def test_streams_like_the_whole_sequence(body, delay, size, values):
     assert_streams(streamable(body, **values), delay, size=size, lengths=(4, 5, 12))
+
+
+def test_closing_flushes_a_loop_that_waited_for_its_first_state():
+    body = "f = Gather(t, i) s = Add(old, f) new = Sin(s)"
+    model, x = streamable(FRAMES + "h = Gather(t, s3) " + loop("n", "h", body)), normal(1, 2, 6)
+    live = onnx2jax.pulsify(onnx2jax.compile(model), axis="T", size=1).open()
+    live.push(x)
+    assert_close([live.close()], reference(model, {"x": x}))
 
 
 @pytest.mark.parametrize(

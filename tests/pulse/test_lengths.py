@@ -146,6 +146,7 @@ def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():
     [
         (REST + "z = ConstantOfShape(tail) y = Concat<axis=2>(z, x)", {}, "before the sequence"),
         (REST + "y = ConstantOfShape(tail)", {}, "no rule"),
+        (REST + "m = Sub(over, v3) y = Slice(x, v0, m, v2)", {}, "does not grow steadily"),  # `:-0` is empty
         (
             LENGTH + "m = Max(n, far) d = Concat<axis=0>(v1, m) y = ConstantOfShape(d)",
             {"far": ints(50_000)},

@@ -141,8 +141,7 @@ def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
     axis, start, end, stride = cut
     timeline, frames = step.timeline, step.whole_shape(x)[axis]
     last = timeline.constant(end)
-    # What counts from the end does so at every length but the shortest, where nothing is left.
-    start, end = (at + frames if at[-1] < 0 else at for at in (start, end))
+    start, end = (at + (at < 0) * frames for at in (start, end))
     if last is not None and last >= _ENDLESS:
         end = frames
         if last < 2**31 - 1:

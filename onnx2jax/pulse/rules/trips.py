@@ -70,6 +70,7 @@ def along_time(
     delays = [due.delay_for(step, x, time.length) for x in given]
     span = Span.step(time.length, max([time.least_delay, *delays]))
     step.prime(span)
+    step.delays[span.length] = max(span.delay, step.delays.get(span.length, span.delay))  # to flush it
     frames = [jnp.moveaxis(untagged(step.read(x, {axis: span})), axis, 0) for x, axis in scanned]
     firsts = carriable(list(map(timed.unwrapped, initial)))
     # A state that starts from the first frames is set anew, up to the first trip.

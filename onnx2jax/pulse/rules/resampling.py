@@ -15,6 +15,7 @@ from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.ops.vision.resize import Sampling, resize, sampling_of, upsample
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule
 from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
+from onnx2jax.pulse.rules.shapes import scaled_size
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Span, StreamValue, Timed, is_positional
 from onnx2jax.pulse.timeline import Length
@@ -53,7 +54,7 @@ def resize_(step: Step, call: Call) -> StreamValue:
         scales = list(call.get("scales"))
         scale, scales[index] = scales[index], 1.0
         x = on_other_axes(step, call, x, scales=scales)
-        counts = (frames.astype(np.float32) * np.float32(scale)).astype(np.int64)
+        counts = frames if scale == 1 else scaled_size(step, call, frames, scale)
     return x if scale == 1 else _resize_time(step, call, step.unmerged(x), scale, counts)
 
 

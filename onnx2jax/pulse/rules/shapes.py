@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from onnx import TensorProto
 
 from onnx2jax.core import Array, Call, normalise
 from onnx2jax.core.dtypes import available, is_float
@@ -16,6 +17,7 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.ops.math import arithmetic, generators
+from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.nn.normalisation import batch_normalization, is_training
 from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import due, floats, timed
@@ -40,6 +42,13 @@ def measured(step: Step, call: Call, sizes: np.ndarray) -> StreamValue:
     """The result of Shape or Size, from a shape as `[axes, probes]`."""
     part = slice(call.get("start"), call.get("end"))
     return step.as_sizes(sizes.prod(0) if call.op.function is shape.size_of else sizes[part])
+
+
+def scaled_size(step: Step, call: Call, size: np.ndarray, scale: float) -> np.ndarray:
+    """`size * scale` at each probe, rounded down as in float32."""
+    real = op(step, call, cast, Sizes(size), to=TensorProto.FLOAT)
+    scaled = op(step, call, arithmetic.multiply, real, np.array(scale, np.float32))
+    return step.sizes_of(op(step, call, cast, scaled, to=TensorProto.INT64))[0]
 
 
 @rule(generators.constant_of_shape)

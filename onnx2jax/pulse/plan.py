@@ -202,6 +202,9 @@ class Plan:
             tests.append((total >= timeline.shortest) | (total == 0))
         if not timeline.fits.all():
             tests.append(jnp.asarray(timeline.fits)[total % self.size] | (total >= self.counter.endless))
+        if timeline.rounding_node:
+            latest = jnp.asarray(timeline.latest_ends, np.int32)[total % self.size]
+            tests.append((total <= latest) | (total >= self.counter.endless))
         if not tests:
             return outputs
         sound = reduce(jnp.logical_and, tests)
@@ -245,6 +248,7 @@ class Plan:
     def require_total(self, total: int) -> int:
         timeline = self.timeline
         self.require_at_most(total)
+        timeline.require_end(total)
         if 0 < total < timeline.shortest:
             raise InvalidInput(
                 f"the stream needs at least {timeline.shortest} frames, but ends after {total}"

@@ -39,7 +39,7 @@ class Driver:
         ) -> tuple[list[Array], list[Array]]:
             (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
             state = {"clock": clock, "buffers": buffers, "fixed": fixed}
-            state, outputs = plan.next_state(
+            state, outputs, _ = plan.unchecked_step(
                 weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid
             )
             return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs

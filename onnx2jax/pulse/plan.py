@@ -68,9 +68,10 @@ class Plan:
         round_up: bool = True,
         *,
         under_way: bool = False,
+        tried: int | None = None,
     ) -> None:
-        self.source, self.ports, self.first_size, self._round_up = source, ports, size, round_up
-        self._under_way = under_way
+        self.source, self.ports, self.first_size, self.round_up = source, ports, size, round_up
+        self._under_way, self._tried = under_way, tried
         for name, port in ports.items():
             if (share := size * port.ratio).denominator > 1:
                 raise Misfit(f"input {name!r} would have {share} frames in a step", share.denominator)
@@ -95,7 +96,7 @@ class Plan:
 
     def with_chunks(self, count: int, *, under_way: bool = False) -> "Plan":
         """The plan whose step takes this many of this one's chunks."""
-        return Plan(self.source, self.ports, self.first_size * count, self._round_up, under_way=under_way)
+        return Plan(self.source, self.ports, self.first_size * count, self.round_up, under_way=under_way)
 
     def _plan(self, weights: Arrays, inputs: Arrays) -> None:
         readable = {
@@ -147,7 +148,7 @@ class Plan:
 
     def _length(self, timeline: Timeline, name: str) -> Length:
         share = Fraction(self.ports[name].ratio, self.ports[self.fastest].ratio)
-        scaled = timeline.probes * share.numerator + (share.denominator - 1) * self._round_up
+        scaled = timeline.probes * share.numerator + (share.denominator - 1) * self.round_up
         return timeline.length(scaled // share.denominator)
 
     def _trace(
@@ -159,7 +160,7 @@ class Plan:
         graph = stages.graph if tuned else program.prepared
         required = stages.static.required if tuned else source.required
         interpreter = Interpreter(program.settings, required, jax.random.key(0))
-        timeline = Timeline(self.size)
+        timeline = Timeline(self.size, self._tried)
         step = Step(timeline, interpreter, clock, buffers, source.max_context, self._memo, planning)
         step.under_way = self._under_way
         values = {**program.stored.constants, **weights, **inputs}
@@ -185,10 +186,17 @@ class Plan:
         return {"clock": self.counter.start(), "buffers": buffers, "fixed": dict(fixed), "layout": layout}
 
     def next_state(self, weights: Weights, state: State, chunk: Arrays, valid: Array) -> StepResult:
+        state, outputs, clock = self.unchecked_step(weights, state, chunk, valid)
+        return state, self.if_sound(clock, outputs)
+
+    def unchecked_step(
+        self, weights: Weights, state: State, chunk: Arrays, valid: Array
+    ) -> tuple[State, list[Array], Clock]:
+        """For a caller on the host, which has put the input's length through `require`."""
         clock, count = self.counter.tick(state["clock"], valid)
         step, results = self._trace(weights, state["buffers"], state["fixed"] | chunk, clock)
         outputs = [untagged(step.masked(y).array) if isinstance(y, Signal) else y for y in results]
-        return state | {"clock": count, "buffers": _next_buffers(step)}, self.if_sound(clock, outputs)
+        return state | {"clock": count, "buffers": _next_buffers(step)}, outputs, clock
 
     def if_sound(self, clock: Clock, outputs: list[Array]) -> list[Array]:
         """`require`, for a step that cannot raise."""
@@ -212,8 +220,11 @@ class Plan:
 
     def _scan(self, weights: Weights, fixed: Arrays, chunks: Arrays, valid: Array) -> list[Array]:
         """All steps' frames joined, or the last running value."""
-        initial = self.init(weights, fixed)
-        _, outputs = jax.lax.scan(lambda state, x: self.step(weights, state, *x), initial, (chunks, valid))
+
+        def step(state: State, x: tuple[Arrays, Array]) -> StepResult:
+            return self.unchecked_step(weights, state, *x)[:2]
+
+        _, outputs = jax.lax.scan(step, self.init(weights, fixed), (chunks, valid))
         return [
             y[-1] if fact.axis is None else jnp.moveaxis(y, 0, fact.axis).reshape(fact.shape_with(-1))
             for y, fact in zip(outputs, self.outputs.values(), strict=True)
@@ -248,7 +259,6 @@ class Plan:
     def require_total(self, total: int) -> int:
         timeline = self.timeline
         self.require_at_most(total)
-        timeline.require_end(total)
         if 0 < total < timeline.shortest:
             raise InvalidInput(
                 f"the stream needs at least {timeline.shortest} frames, but ends after {total}"
@@ -257,6 +267,11 @@ class Plan:
             raise InvalidInput(
                 f"the model does not take {total} frames: what is left after whole chunks of {self.size} "
                 f"must be one of {np.flatnonzero(timeline.fits)[:12].tolist()}"
+            )
+        if not timeline.surely_ends(total) and (node := _misrounding_node(self, total)):
+            raise InvalidInput(
+                f"the stream cannot end after {total} frames: {node} rounds a length in floats, which is off "
+                "by a frame there. End at another length, or export the model with its lengths in integers"
             )
         return total
 
@@ -270,6 +285,15 @@ class Plan:
         if total < self.timeline.shortest:
             return [0] * len(self.lengths)
         return [0 if n is None else max(n.frames(total), 0) for n in self.lengths]
+
+
+def _misrounding_node(plan: Plan, total: int) -> str:
+    """Plans again with this length among the probes, which shows what floats make of it."""
+    try:
+        again = Plan(plan.source, plan.ports, plan.first_size, plan.round_up, tried=total)
+    except NotStreamable:
+        return plan.timeline.rounding_node
+    return again.timeline.misrounding_node
 
 
 def layout_mark(*facts: object) -> dict[str, None]:

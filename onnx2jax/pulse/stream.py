@@ -45,7 +45,7 @@ def pulsify(
             positions as data. Past it, `push` and `scan` raise and `step` gives NaN.
 
     Raises:
-        NotStreamable: Some node needs the whole sequence, or the strides do not divide `size`.
+        NotStreamable: Some node needs the whole sequence or has no rule, or `size` does not suit the strides.
     """
     if not isinstance(model, Model):
         raise InvalidInput(f"pulsify takes what onnx2jax.compile returns, not {type(model).__name__}")
@@ -207,7 +207,6 @@ class Stream:
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
         plan = self._plans.plain.blocks
-        plan.timeline.require_end(total)
         fixed = {name: given.pop(name) for name in plan.fixed}
         if is_top_level():
             return run_whole(self._plans.scanned, self._weights, fixed, given)

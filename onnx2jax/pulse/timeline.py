@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2jax.core import Array, Namespace
-from onnx2jax.errors import InvalidInput, NotStreamable
+from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.refusals import BAKED, Misfit
 
 _SHORT = 2048  # a formula may bend up to here, and two chunks further
@@ -44,19 +44,20 @@ class Length:
 class Timeline:
     """The probes, and what the graph has asked of the input's length so far."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, tried: int | None = None) -> None:
+        """`tried` is one more probe, at which `misrounding_node` says whether floats go wrong."""
         self.size = size
         self._near = np.arange(1, 2 * size + _SHORT)
         ladder = np.geomspace(self._near[-1] + 1, _FAR, 64).astype(np.int64)
         self._far = -(-_FAR // size) * size + np.arange(max(3 * size, 2 * _LONGEST_PERIOD) + 1)
-        self.probes = np.concatenate([self._near, ladder, self._far])
+        self.probes = np.concatenate([self._near, ladder, *([[tried]] if tried else []), self._far])
         self._leftovers = self.probes % size
         self.fits = np.ones(size, bool)  # by the frames left over after the last whole chunk
         self.shortest = 0
         self.longest: int | None = None
         self.why_longest = ""
         self.latest_ends = np.full(size, 2**31 - 1)  # like `fits`; see `limit_ends`
-        self.rounding_node = ""
+        self.rounding_node, self.misrounding_node, self._tried = "", "", tried
         self._lengths: dict[tuple[int, bytes], Length] = {}
 
     def length(self, values: np.ndarray) -> Length:
@@ -160,17 +161,14 @@ class Timeline:
         latest = np.maximum(latest, self._near[-1])
         wrong = ~agrees & self._usable
         np.minimum.at(latest, self._leftovers[wrong], self.probes[wrong] - 1)
+        if self._tried in self.probes[wrong]:
+            self.misrounding_node = node
         if latest.min() < self.latest_ends.min():
             self.rounding_node = node
         self.latest_ends = np.minimum(self.latest_ends, latest)
 
-    def require_end(self, total: int) -> None:
-        if total > self.latest_ends[total % self.size]:
-            raise InvalidInput(
-                f"the stream cannot end after {total} frames: {self.rounding_node} rounds a length in "
-                f"floats, which may be off by a frame there. Any length up to {self.latest_ends.min()} "
-                "works; for longer ones, export the model with its lengths in integers"
-            )
+    def surely_ends(self, total: int) -> bool:
+        return not self.rounding_node or total <= self.latest_ends[total % self.size]
 
     def most_frames(self, length: Length) -> int | None:
         return None if self.longest is None else length.frames(self.longest)

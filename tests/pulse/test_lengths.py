@@ -117,7 +117,8 @@ def cut_to(formula, **values):
 def test_a_stream_ends_only_where_floats_round_its_length_rightly(formula, in_floats, sure):
     numbers = {"up": ints(160), "hop": np.float32(441), "ratio": np.float32(160 / 441)}
     model = cut_to(formula, old=441, w=normal(160, 2, 1), **numbers)
-    plan = assert_streams(model, size=441, lengths=[441, 1003])._plan
+    stream = assert_streams(model, size=441, lengths=[441, 1003])
+    plan = stream._plan
     lengths = np.concatenate([np.arange(1, 2**20), np.arange(2**20, 2**26, 97)])
 
     taken = lengths <= plan.timeline.latest_ends[lengths % 441]
@@ -125,6 +126,11 @@ def test_a_stream_ends_only_where_floats_round_its_length_rightly(formula, in_fl
     assert taken[:sure].all()
     assert taken[:160_000].mean() > 0.9
     assert np.array_equal(plan.lengths[0].at(lengths[taken]), in_floats(lengths[taken]))
+    is_right = plan.lengths[0].at(lengths) == in_floats(lengths)
+    x = normal(1, 2, int(lengths[~taken & is_right][0]))
+    assert_close([stream.scan(x)], reference(model, {"x": x}))
+    with pytest.raises(onnx2jax.InvalidInput, match="off by a frame"):
+        stream.output_lengths(int(lengths[~is_right][0]))
 
 
 def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():
@@ -137,7 +143,8 @@ def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():
     assert np.isfinite(stream.step(state, x)[1]).all()
     assert np.isnan(stream.step(state, x, valid=2)[1]).all()
     with pytest.raises(onnx2jax.InvalidInput, match=r"\(Floor\) rounds a length in floats"):
-        stream.scan(np.broadcast_to(np.float32(0), (1, 2, 2**25)))
+        stream.scan(np.broadcast_to(np.float32(0), (1, 2, 3 * 2**24 + 3)))
+    assert stream.output_lengths(3 * 2**24) == {"y": 3 * 2**24}
     assert_close([stream.scan(x)], reference(model, {"x": x}))
 
 

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from onnx2jax.api.custom import register_op
     from onnx2jax.api.model import Model, compile
     from onnx2jax.api.outputs import Outputs, Padded
+    from onnx2jax.cells import Cell, stateful
     from onnx2jax.pulse import Stream, pulsify
 
 __all__ = [
+    "Cell",
     "Error",
     "InvalidInput",
     "InvalidModel",
@@ -36,10 +38,12 @@ __all__ = [
     "compile",
     "pulsify",
     "register_op",
+    "stateful",
 ]
 
 # Imported on first use, so that `onnx2jax --help` does not wait for JAX.
 _HOMES = {
+    "Cell": "cells",
     "Model": "api.model",
     "Outputs": "api.outputs",
     "Padded": "api.outputs",
@@ -47,6 +51,7 @@ _HOMES = {
     "compile": "api.model",
     "pulsify": "pulse",
     "register_op": "api.custom",
+    "stateful": "cells",
 }
 
 

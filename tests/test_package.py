@@ -50,6 +50,8 @@ def test_the_interface_is_what_the_manual_names():
         "pulsify",
         "Stream",
         "register_op",
+        "stateful",
+        "Cell",
     }
     assert all(getattr(onnx2jax, name).__doc__ for name in onnx2jax.__all__)
 

@@ -80,13 +80,29 @@ class PaddedTensor(Tagged):
     """`shape` has the true sizes, and `array` is as long as each can get. Callers get `onnx2jax.Padded`.
 
     A size may be given as a traced or concrete scalar, which then becomes a variable of its own.
+    `is_cleared` and `buffer` only save copies, so a rule may drop them.
+
+    Attributes:
+        is_cleared: The padding holds zeros.
+        buffer: `array` with more zeros at the end of one axis, into which a cache can grow in place.
     """
 
     array: Any
+    is_cleared: bool
+    buffer: jax.Array | None
 
-    def __init__(self, array: Tensor, shape: Sequence[Dim | Array]) -> None:
+    def __init__(
+        self,
+        array: Tensor,
+        shape: Sequence[Dim | Array],
+        *,
+        is_cleared: bool = False,
+        buffer: jax.Array | None = None,
+    ) -> None:
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "_given", tuple(shape))
+        object.__setattr__(self, "is_cleared", is_cleared)
+        object.__setattr__(self, "buffer", buffer)
 
     _given: tuple[Any, ...]
 
@@ -136,6 +152,8 @@ class PaddedTensor(Tagged):
 
     def filled(self, fill: ArrayLike) -> Any:
         """`array`, with `fill` past the true sizes. It keeps its tag."""
+        if self.is_cleared and isinstance(fill, int | float | np.ndarray) and fill == 0:
+            return self.array
 
         def fill_in(array: Array, places: Sequence[int]) -> Array:
             item = fill.item() if isinstance(fill, np.ndarray) else fill
@@ -218,14 +236,22 @@ def fitted(x: Tensor, sizes: Sequence[Dim], fill: ArrayLike = 0) -> Any:
     return changed_as_stored(x, pad)
 
 
-def sized(x: Any, sizes: Sequence[Dim]) -> Any:
+def sized(x: Any, sizes: Sequence[Dim], *, is_cleared: bool = False) -> Any:
     """A result with these true sizes. Its array may have too much room, or too little."""
     if x is None:
         return None
     x = fitted(x, sizes)
     if not varies(*sizes):
         return x
-    return PaddedTensor(x if isinstance(x, Wide | Permuted) else traced(untagged(x)), sizes)
+    array = x if isinstance(x, Wide | Permuted) else traced(untagged(x))
+    return PaddedTensor(array, sizes, is_cleared=is_cleared)
+
+
+def buffer_for(x: object, axis: int, size: Dim) -> jax.Array | None:
+    """The buffer of a cache, if it has just the room for growing to `size` along `axis`."""
+    if not isinstance(x, PaddedTensor) or x.buffer is None or not varies(x.shape[axis]):
+        return None
+    return x.buffer if x.buffer.shape[axis] == padded_size(size) else None
 
 
 def moved_by(x: Tensor, axis: int, start: Dim, room: int, fill: ArrayLike = 0) -> Tensor:

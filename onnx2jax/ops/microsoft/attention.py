@@ -14,7 +14,15 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.math.linalg import PackedFactor
-from onnx2jax.ops.nn.attention import Heads, appended, merge_heads, rotary_axes, rotate, split_heads
+from onnx2jax.ops.nn.attention import (
+    Heads,
+    appended,
+    has_spare_rows,
+    merge_heads,
+    rotary_axes,
+    rotate,
+    split_heads,
+)
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
 
@@ -40,7 +48,7 @@ def _appended(ctx: Context, past: Array | None, new: Array, length: Array | None
     if past is None:
         return new
     if length is None:
-        return appended(past, new, _past_length(ctx, past, length))
+        return appended(ctx, past, new, _past_length(ctx, past, length))
     # Past the end, the update would move back over other rows.
     fits = length.reshape(()) + new.shape[2] <= past.shape[2]
     return jax.lax.dynamic_update_slice_in_dim(past, jnp.where(fits, new, np.nan), length.reshape(()), 2)
@@ -78,7 +86,8 @@ def _masked_attention(
         hard = Band(offset, right=0).mask(queries, keys) | is_last[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
-        key, value = (jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in (key, value))  # may be NaN
+        if not has_spare_rows(ctx):  # the others may be NaN
+            key, value = (jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in (key, value))
         mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
         bias = None if bias is None else _padded_keys(bias, keys)
     if mask is not None:  # a finite penalty, so that a row of nothing but padding still has an answer

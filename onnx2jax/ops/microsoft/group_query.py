@@ -11,7 +11,7 @@ from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at
-from onnx2jax.ops.nn.attention import Heads, merge_heads, split_heads
+from onnx2jax.ops.nn.attention import Heads, has_spare_rows, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
@@ -29,8 +29,13 @@ def _rows(x: Array, indices: Array, valid: Array) -> Array:
     return jnp.where(valid[:, None, :, None], chosen, jnp.zeros((), x.dtype))
 
 
-def _extended(past: Array | None, new: Array, kept: Array, added: Array | int, capacity: int) -> Array:
+def _extended(
+    ctx: Context, past: Array | None, new: Array, kept: Array, added: Array | int, capacity: int
+) -> Array:
     """For each sequence, the first `kept` rows of the past, then `added` new rows, then zeros."""
+    if past is not None and has_spare_rows(ctx):  # in place, so a row that was masked out may stay
+        write = jax.vmap(lambda rows, more, at: jax.lax.dynamic_update_slice_in_dim(rows, more, at, 1))
+        return write(past, new, kept[:, 0])
     row, before = jnp.arange(capacity), 0 if past is None else past.shape[2]
     joined = new if past is None else jnp.concatenate([past, new], 2)
     return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + added)
@@ -129,7 +134,7 @@ def group_query_attention(
     start = _evicted(cached, slots, local_window_size) if sliding_window_cache else jnp.zeros_like(total)
     capacity = slots + k.shape[2] if sliding_window_cache else jax.core.max_dim(slots, total_sequence_length)
     k, v = (
-        _extended(past, new, cached - start, added, capacity)
+        _extended(ctx, past, new, cached - start, added, capacity)
         for past, new in ((past_key, k), (past_value, v))
     )
     position = start + jnp.arange(capacity)

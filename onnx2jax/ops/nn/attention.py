@@ -31,9 +31,14 @@ def merge_heads(x: Array) -> Array:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def appended(past: Array, new: Array, length: Array | int) -> Array:
+def has_spare_rows(ctx: Context) -> bool:
+    """Whether the past ends in rows of zeros that are enough for the new keys."""
+    return "spare" in ctx.true_sizes
+
+
+def appended(ctx: Context, past: Array, new: Array, length: Array | int) -> Array:
     """`new` after the first `length` rows of `past`, whose other rows are padding."""
-    joined = jnp.concatenate([past, new], 2)
+    joined = past if has_spare_rows(ctx) else jnp.concatenate([past, new], 2)
     return (
         jax.lax.dynamic_update_slice_in_dim(joined, new, length, 2)
         if isinstance(length, jax.Array)
@@ -119,7 +124,7 @@ def attention(
     offset = 0
     if past_key is not None and past_value is not None:
         offset = ctx.true_size("past", past_key.shape[2])
-        key, value = appended(past_key, key, offset), appended(past_value, value, offset)
+        key, value = appended(ctx, past_key, key, offset), appended(ctx, past_value, value, offset)
     bias, mask = _bias_and_mask(attn_mask, key.shape[2])
     start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - ctx.true_size("query", query.shape[2])
     left, right = left_window_size, 0 if is_causal else right_window_size

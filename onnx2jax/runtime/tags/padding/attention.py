@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Call, Value
+from onnx2jax.core import Array, Call, Value
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of, labelled
-from onnx2jax.core.padded import PaddedTensor, filled, fitted, sized, with_padding
+from onnx2jax.core.padded import PaddedTensor, buffer_for, filled, fitted, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, greatest, padded_size, same, true_size, varies
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import rank_of, traced
+from onnx2jax.core.values import is_tracer, rank_of, traced
 from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.math.arithmetic import add, multiply
@@ -74,6 +74,17 @@ def _all_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:
     return {"new": sizes["query"], "past": 0} | sizes
 
 
+def _buffers(call: Call, sizes: dict[Hashable, Dim]) -> dict[str, Array]:
+    """Those of the cached keys and values, if the operator can write the new ones into both."""
+    names = [name for name in ("past_key", "past_value") if call.op.places([name], len(call.args))]
+    if not names or varies(sizes["new"], sizes["query"]) or any(call.rank(name) != 4 for name in names):
+        return {}
+    pasts = {name: call.given(name) for name in names if call.given(name).shape[2] is sizes["past"]}
+    found = {name: buffer_for(x, 2, sizes["past"] + sizes["new"]) for name, x in pasts.items()}
+    buffers = {name: buffer for name, buffer in found.items() if buffer is not None}
+    return buffers if len(buffers) == 2 else {}
+
+
 def _attend(call: Call, axes: Axes) -> list[Value]:
     """The operator puts the new keys after the real ones of the past, and hides the rest."""
     sizes = _all_sizes(call, axes)
@@ -89,7 +100,9 @@ def _attend(call: Call, axes: Axes) -> list[Value]:
     told = {label: size for label, size in sizes.items() if varies(size)}
     if varies(sizes["past"], sizes["new"]):  # even if their sum is fixed
         told["key"] = sizes["key"]
-    outputs = run_padded(knowing(call, told), *args)
+    if buffers := _buffers(call, sizes):
+        told["spare"] = sizes["new"]
+    outputs = run_padded(knowing(call, told).replaced(*args), **buffers)
     return [
         y if y is None else sized(y, generic.by_label(axes.of_output(i), y, sizes))
         for i, y in enumerate(outputs)
@@ -184,16 +197,21 @@ def _group_query(call: Call) -> list[Value]:
         attention_bias=["batch", None, "query", "column"],
         query_seqlens=["batch"],
     )
-    axes, (longest,) = Axes(inputs, [query, _PRESENT]), listed_sizes(call, "total_sequence_length")
+    axes, total = Axes(inputs, [query, _PRESENT]), call.given("total_sequence_length")
     sizes = _all_sizes(call, axes)
-    sizes |= {"longest": longest, "key": greatest(sizes["past"], longest)}
-    if call.given("attention_bias") is not None:
-        call.ctx.require(
-            call.given("attention_bias").shape[-1] >= longest, "attention_bias has too few columns"
-        )
+    buffers = _buffers(call, sizes)
+    is_computed = bool(buffers) and is_tracer(total)  # a shared buffer needs no size from it
+    (longest,) = total.ravel() if is_computed else listed_sizes(call, "total_sequence_length")
+    sizes["key"] = sizes["past"] + sizes["new"] if buffers else greatest(sizes["past"], longest)
+    if (bias := call.given("attention_bias")) is not None:
+        columns = true_size(bias.shape[-1]) if is_computed else bias.shape[-1]
+        call.ctx.require(columns >= longest, "attention_bias has too few columns")
     args = layers.zero_filled(call, axes, sizes)
-    told = {label: size for label, size in sizes.items() if varies(size)}
-    outputs = run_padded(knowing(call, told), *args, total_sequence_length=padded_size(longest))
+    told = {label: size for label, size in sizes.items() if varies(size)} | {"longest": longest}
+    if buffers:
+        told["spare"] = sizes["new"]
+    room = padded_size(sizes["key"] if buffers else longest)
+    outputs = run_padded(knowing(call, told).replaced(*args), **buffers, total_sequence_length=room)
     return [sized(y, generic.by_label(axes.of_output(index), y, sizes)) for index, y in enumerate(outputs)]
 
 

@@ -112,7 +112,7 @@ def matched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:
         raise InvalidInput("the ranks of its inputs do not match")
     for size, goal in zip(x.shape, wanted, strict=True):
         call.ctx.require(size is goal or equal(size, goal), "the sizes of its inputs do not match")
-    return sized(with_padding(x), wanted)
+    return x if isinstance(x, PaddedTensor) and x.shape == tuple(wanted) else sized(with_padding(x), wanted)
 
 
 def stretched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:

@@ -13,6 +13,7 @@ from onnx2jax.core.padded import PaddedTensor, filled, padded_in, sized, with_pa
 from onnx2jax.core.sizes import Dim, padded_size, product, varies
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import NeedsValue, is_static, rank_of
+from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.runtime.tags.padding import base
 from onnx2jax.runtime.tags.padding.base import NoRule, harmless, knowing, require_fixed, run_padded
 
@@ -104,4 +105,6 @@ def _made_safe(call: Call, index: int, x: Any) -> Value:
     safe = op.safe_item(name, x.dtype)
     if safe is not None and (name in op.positions or not is_float(x.dtype)):
         return x.filled(safe)  # these may be checked
-    return x.array if name in op.moves else harmless(call, x, 1 if safe is None else safe)
+    if name in op.moves or (x.is_cleared and op.function is matmul):
+        return x.array
+    return harmless(call, x, 1 if safe is None else safe)

@@ -9,7 +9,6 @@ import sys
 
 import hub_models
 import jax
-import jax.numpy as jnp
 import numpy as np
 import samples
 import soundfile
@@ -28,13 +27,8 @@ def frames(audio: np.ndarray, rate: int) -> np.ndarray:
 
 
 def speech_probabilities(model, frames):
-    # The scan closes over the model, whose weights are then packed once, and over the rate, which
-    # then picks the graph's branch before anything is traced.
-    def step(state, frame):
-        probability, state = model(input=frame, state=state, sr=RATE)
-        return state, probability[0, 0]
-
-    return jax.lax.scan(step, jnp.zeros((2, 1, 128)), frames)[1]
+    cell = onnx2jax.stateful(model, fixed={"sr": RATE})
+    return jax.lax.scan(cell.step, cell.init(), frames)[1].ravel()
 
 
 def main(path: str | None = None) -> list[list[float]]:

@@ -62,7 +62,13 @@ def test_voice_activity_finds_both_phrases(example, tmp_path):
     np.testing.assert_allclose(times, 2, atol=0.3)  # the pauses
 
 
-def test_generated_tokens_are_onnx_runtimes(example, capsys):
+def test_generated_text_follows_each_prompt_until_it_stops_and_compiles_once(example):
     generate_text = example("generate_text", "distilbert/distilgpt2", "model.safetensors")
-    text = generate_text.main("Monday, Tuesday, Wednesday,", count=4)
-    assert "Thursday, Friday" in text and "the same tokens" in capsys.readouterr().out
+    prompts = ["Monday, Tuesday, Wednesday,", "The capital of the United Kingdom is the city of"]
+    generate = generate_text.generator(rows=2, width=12, count=8, stop=".")
+
+    days, city = generate(prompts, temperature=0)
+    assert days.startswith(" Thursday, Friday") and city.startswith(" London") and "." not in city
+    assert generate(prompts[::-1], temperature=0) == [city, days]
+    assert generate(prompts, temperature=2) != [days, city]
+    assert generate_text.decode._cache_size() == 1

@@ -1,7 +1,7 @@
 """Runs a cell's graph while its step is traced."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -12,6 +12,7 @@ from onnx2jax.core.checks import Checks
 from onnx2jax.core.values import Weights, is_static
 from onnx2jax.errors import NotStatic
 from onnx2jax.passes.prepare.bounds import padded_to_the_most, provable_bounds
+from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.runtime.host import run_stages
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.stages import Stages
@@ -26,6 +27,10 @@ class Runner:
     stages: Stages
     known: Mapping[str, Value]
     is_random: bool
+
+    def only(self, outputs: tuple[str, ...]) -> "Runner":
+        graph = self.stages.graph
+        return replace(self, stages=self.stages.part(outputs, lambda: prune(replace(graph, outputs=outputs))))
 
     def plain(self, weights: Weights, feeds: Mapping[str, Value]) -> dict[str, Value]:
         """As a model runs under `jit`."""

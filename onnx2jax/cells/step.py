@@ -99,14 +99,14 @@ class _GrowingStep:
         return state, outputs, Verdict(flags, messages + own.messages)
 
     def _count(self) -> int:
-        """How many items this step adds."""
+        """How many items this step adds: its tokens, or else what it makes of an empty cache."""
         if self.decoder.tokens:
             return self._tokens()[1]
         layout, (name, axis) = self.layout, next(iter(self.layout.growing.items()))
         feeds = {key: x for key, x in self.state.items() if key != LENGTH}
         feeds |= {key: _start(self.state[key], own, 0) for key, own in layout.growing.items()}
-        shape = self.runner.shapes(self.weights, {**self.inputs, **feeds})[layout.carried[name].output or ""]
-        return shape[axis]
+        output = layout.carried[name].output or ""
+        return self.runner.only((output,)).shapes(self.weights, {**self.inputs, **feeds})[output][axis]
 
     def _tokens(self) -> tuple[int, int]:
         """The batch, and the tokens of each row."""

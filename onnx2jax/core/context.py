@@ -55,6 +55,7 @@ class Context:
         pads: With no bound, a result whose size depends on values is padded to the most that it can hold.
         true_sizes: For an operator that runs on padded tensors, the sizes that its rule tells it, by name.
         real_mask: For the same, True at the real items of its first input.
+        uses_buffer: For the same, its keys are a cache's buffer, which it writes and reads in place.
     """
 
     settings: Settings
@@ -71,6 +72,7 @@ class Context:
     checks: Checks | None = None
     true_sizes: Mapping[str, Dim | Array] = field(default_factory=dict)
     real_mask: Array | None = None
+    uses_buffer: bool = False
 
     @property
     def is_bucketed(self) -> bool:

@@ -223,6 +223,17 @@ def changed_as_stored(x: Tensor, change: Callable[[Array, Sequence[int]], Array]
     return permuted(change(array, places), places)
 
 
+def written(buffer: Array, new: Array, start: Array | int, axis: int) -> Array:
+    """`buffer` with `new` from `start` on, which may differ along the axes before `axis`.
+
+    It is a scatter, which XLA does in place. It would repeat one plain update for each reader, on a copy.
+    """
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+    for _ in range(axis):
+        write = jax.vmap(write)
+    return write(buffer, new, jnp.broadcast_to(start, buffer.shape[:axis]))
+
+
 def fitted(x: Tensor, sizes: Sequence[Dim], fill: ArrayLike = 0) -> Any:
     """An array with just the room that `sizes` ask for, cut or lengthened at the end of each axis."""
     extra = [padded_size(size) - length for size, length in zip(sizes, x.shape, strict=True)]

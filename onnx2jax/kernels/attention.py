@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
 from onnx2jax.kernels.exponentials import masked_softmax, softmax
-from onnx2jax.kernels.products import dense
+from onnx2jax.kernels.products import against_keys, dense
 from onnx2jax.kernels.variants import Kernel
 
 
@@ -71,19 +72,19 @@ class Scores(NamedTuple):
     weights: Array
 
 
-def grouped_product(ctx: Context, a: Array, b: Array) -> Array:
+def grouped_product(ctx: Context, a: Array, b: Array, product: Callable[..., Array] = dense) -> Array:
     """`a @ b`, where neighbouring heads of `a` may share one of `b`, which is not copied."""
     if a.ndim != 4 or b.ndim != 4 or a.shape[1] in (1, b.shape[1]):
-        return dense(ctx, a, b)
+        return product(ctx, a, b)
     (batch, heads, rows, inner), groups = a.shape, b.shape[1]
-    y = dense(ctx, a.reshape(batch, groups, heads // groups * rows, inner), b)
+    y = product(ctx, a.reshape(batch, groups, heads // groups * rows, inner), b)
     return y.reshape(y.shape[0], heads, rows, b.shape[3])
 
 
 def scores_of(ctx: Context, query: Array, key: Array, scoring: Scoring) -> Scores:
     """Each stage on the way to the weights, for an operator that gives one out."""
     scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
-    scaled = grouped_product(ctx, query, key) * scale
+    scaled = grouped_product(ctx, query, key, against_keys) * scale
     capped = scoring.softcap * jnp.tanh(scaled / scoring.softcap) if scoring.softcap > 0 else scaled
     biased = capped if scoring.bias is None else capped + scoring.bias.astype(capped.dtype)
     masks = [] if scoring.mask is None else [scoring.mask]

@@ -77,6 +77,13 @@ def dense(
     return finished(contract(ctx, jnp.matmul, a, untagged(b)), bias, activation)
 
 
+def against_keys(ctx: Context, query: Array, key: Array) -> Array:
+    """`query @ key`, where `key` is a transposition. For a cache, XLA would carry that out at every token."""
+    if ctx.uses_buffer and query.shape[-2] < query.shape[-1]:
+        return dense(ctx, key.mT, query.mT).mT
+    return dense(ctx, query, key)
+
+
 def finished(y: Array, bias: Array | None, activation: Activation | None) -> Array:
     y = y if bias is None else y + jnp.broadcast_to(bias, y.shape)
     return y if activation is None else activation(y)

@@ -49,7 +49,8 @@ MULTI_HEAD = (
     _BY_POSITION
     + _PROJECTIONS
     + "mask = Cast<to=6>(attention_mask) "
-    + 'y, NK, NV = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, "", mask, "", PK, PV) '
+    + "y, NK, NV = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>"
+    + '(q, k, v, "", mask, "", PK, PV) '
 )
 GENAI = f"x = Gather(words, input_ids) {_PROJECTIONS} wide = Concat<axis=2>(q, k) {_LENGTHS} {_GROUP_QUERY}"
 

@@ -61,7 +61,7 @@ def test_a_scan_updates_the_cache_in_place_and_never_calls_back(layout):
     text = run.lower(cell, cell.init(), tokens(1).T[..., None]).compile().as_text()
     whole = re.findall(r"= f32\[(?:1,)?2,(?:7[67],16|16,7[67])\]\S* ([\w-]+)\(", text)
     assert "callback" not in text
-    assert not {"concatenate", "pad", "slice", "gather", "select", "copy"} & set(whole)
+    assert not {"concatenate", "pad", "slice", "gather", "select", "transpose", "copy"} & set(whole)
 
 
 @pytest.mark.parametrize("counts", [[CONTEXT], [3, 3, 3]])
@@ -208,7 +208,7 @@ def test_a_window_is_refused_unless_it_never_slides_or_has_a_fixed_size():
     body = "c = Concat<axis=0>(past, x) past_out = Slice(c, start, end) y = ReduceSum(c)"
     model = onnx2jax.compile(growing(body, start=ints(-4), end=ints(99)))
     cell, x = onnx2jax.stateful(model, max_context=8), normal(1, 3)
-    with pytest.raises(Unsupported, match="must grow by 1 along axis 0.* no longer than that"):
+    with pytest.raises(Unsupported, match=r"must grow by 1 along axis 0.* no longer than that"):
         cell.step(cell.init(), x)
     for cell in (onnx2jax.stateful(model, max_context=4), onnx2jax.stateful(model, dims={"P": 4})):
         assert_close(cell.step(cell.init(), x)[1], x.sum(keepdims=True))
@@ -219,13 +219,14 @@ def test_what_the_graph_rejects_at_some_length_raises_there():
     cell = onnx2jax.stateful(onnx2jax.compile(growing(body, pairs=ints(-1, 6))), max_context=8)
     state, y = cell.step(cell.init(), normal(2, 3))
     assert_close(y.trim(), normal(2, 3).reshape(1, 6))
-    with pytest.raises(InvalidInput, match="Reshape.*does not fit"):
+    with pytest.raises(InvalidInput, match=r"Reshape.*does not fit"):
         cell.step(state, normal(1, 3))
 
 
 def test_a_size_that_depends_on_values_is_padded_beside_the_cache():
-    body = """past_out = Concat<axis=0>(past, x) sums = ReduceSum<keepdims=0>(x, ones) keep = Greater(sums, zero)
-        kept = Compress<axis=0>(x, keep) a = ReduceSum(kept) b = ReduceSum(past_out) y = Add(a, b)"""
+    body = """past_out = Concat<axis=0>(past, x) sums = ReduceSum<keepdims=0>(x, ones)
+        keep = Greater(sums, zero) kept = Compress<axis=0>(x, keep)
+        a = ReduceSum(kept) b = ReduceSum(past_out) y = Add(a, b)"""
     proto, x = growing(body, ones=ints(1), zero=np.float32(0)), normal(4, 3)
     cell = onnx2jax.stateful(onnx2jax.compile(proto), max_context=8)
     assert_close(cell.step(cell.init(), x)[1], reference(proto, {"x": x, "past": x[:0]})[0])

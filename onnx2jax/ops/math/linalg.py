@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from onnx2jax.core import Array, Call, Context, Namespace, forwards, op
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import Axes, leading, product_axes
-from onnx2jax.core.tagged import Permutable
+from onnx2jax.core.tagged import Permutable, untagged
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import AsIs, PackedBy, rank_of, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -25,7 +25,7 @@ PackedFactor = Annotated[Array, PackedBy(products.pack_matrix)]
 @op("MatMul", **MATMUL_TRAITS)
 def matmul(ctx: Context, a: Array, b: PackedFactor) -> Array:
     require_same_type(products.factor(jnp, ctx, a), b)
-    return products.dense(ctx, a, b)
+    return products.against_keys(ctx, a, untagged(b)) if ctx.uses_buffer else products.dense(ctx, a, b)
 
 
 def activated_gemm(

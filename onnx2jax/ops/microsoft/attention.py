@@ -17,7 +17,6 @@ from onnx2jax.ops.math.linalg import PackedFactor
 from onnx2jax.ops.nn.attention import (
     Heads,
     appended,
-    has_spare_rows,
     merge_heads,
     rotary_axes,
     rotate,
@@ -86,7 +85,7 @@ def _masked_attention(
         hard = Band(offset, right=0).mask(queries, keys) | is_last[:, None]
     if used is not None:
         hard = (jnp.arange(keys) < used) & (True if hard is None else hard)
-        if not has_spare_rows(ctx):  # the others may be NaN
+        if not ctx.uses_buffer:  # that has zeros where others may have NaN
             key, value = (jnp.where(jnp.arange(keys)[:, None] < used, x, 0) for x in (key, value))
         mask = mask if mask is None or mask.ndim == 1 else _padded_keys(mask, keys)
         bias = None if bias is None else _padded_keys(bias, keys)

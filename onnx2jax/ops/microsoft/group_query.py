@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import MICROSOFT, Array, Context, op
+from onnx2jax.core.padded import written
 from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.microsoft.attention import PACKS_SEQUENCES, rotated_at
-from onnx2jax.ops.nn.attention import Heads, has_spare_rows, merge_heads, split_heads
+from onnx2jax.ops.nn.attention import Heads, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
@@ -33,9 +34,8 @@ def _extended(
     ctx: Context, past: Array | None, new: Array, kept: Array, added: Array | int, capacity: int
 ) -> Array:
     """For each sequence, the first `kept` rows of the past, then `added` new rows, then zeros."""
-    if past is not None and has_spare_rows(ctx):  # in place, so a row that was masked out may stay
-        write = jax.vmap(lambda rows, more, at: jax.lax.dynamic_update_slice_in_dim(rows, more, at, 1))
-        return write(past, new, kept[:, 0])
+    if past is not None and ctx.uses_buffer:  # in place, so a row that was masked out may stay
+        return written(past, new, kept, 2)
     row, before = jnp.arange(capacity), 0 if past is None else past.shape[2]
     joined = new if past is None else jnp.concatenate([past, new], 2)
     return _rows(joined, jnp.where(row < kept, row, row - kept + before), row < kept + added)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx2jax.core import Array, Call, Context, Subgraph, op
 from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import RUNS_A_GRAPH, Axes, labelled
+from onnx2jax.core.padded import written
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import AsIs, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -31,14 +32,11 @@ def merge_heads(x: Array) -> Array:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def has_spare_rows(ctx: Context) -> bool:
-    """Whether the past ends in rows of zeros that are enough for the new keys."""
-    return "spare" in ctx.true_sizes
-
-
 def appended(ctx: Context, past: Array, new: Array, length: Array | int) -> Array:
     """`new` after the first `length` rows of `past`, whose other rows are padding."""
-    joined = past if has_spare_rows(ctx) else jnp.concatenate([past, new], 2)
+    if ctx.uses_buffer:
+        return written(past, new, length, 2)
+    joined = jnp.concatenate([past, new], 2)
     return (
         jax.lax.dynamic_update_slice_in_dim(joined, new, length, 2)
         if isinstance(length, jax.Array)

@@ -37,7 +37,7 @@ def _recovered(call: Call) -> list[Value]:
     keys = base.broadcast_size([call.given("k").shape[-1], call.given("v").shape[-2]])
     if varies(keys):
         call = call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys]))
-    return generic.follow(call)
+    return generic.follow(base.using_buffer(call, base.are_cached_keys(call.given("k"))))
 
 
 def _by_steps(call: Call) -> Tensor:
@@ -81,7 +81,7 @@ def _buffers(call: Call, sizes: dict[Hashable, Dim]) -> dict[str, Array]:
         return {}
     pasts = {name: call.given(name) for name in names if call.given(name).shape[2] is sizes["past"]}
     found = {name: buffer_for(x, 2, sizes["past"] + sizes["new"]) for name, x in pasts.items()}
-    buffers = {name: buffer for name, buffer in found.items() if buffer is not None}
+    buffers: dict[str, Array] = {name: buffer for name, buffer in found.items() if buffer is not None}
     return buffers if len(buffers) == 2 else {}
 
 
@@ -100,13 +100,17 @@ def _attend(call: Call, axes: Axes) -> list[Value]:
     told = {label: size for label, size in sizes.items() if varies(size)}
     if varies(sizes["past"], sizes["new"]):  # even if their sum is fixed
         told["key"] = sizes["key"]
-    if buffers := _buffers(call, sizes):
-        told["spare"] = sizes["new"]
-    outputs = run_padded(knowing(call, told).replaced(*args), **buffers)
-    return [
-        y if y is None else sized(y, generic.by_label(axes.of_output(i), y, sizes))
-        for i, y in enumerate(outputs)
-    ]
+    buffers = _buffers(call, sizes)
+    inner = base.using_buffer(knowing(call, told), bool(buffers))
+    return _results(inner, run_padded(inner, *args, **buffers), axes, sizes)
+
+
+def _results(call: Call, outputs: list[Tensor | None], axes: Axes, sizes: generic.Sizes) -> list[Value]:
+    def result(y: Tensor, labels: Labels) -> Tensor:
+        is_buffer = call.ctx.uses_buffer and list(labels) == _PRESENT
+        return sized(y, generic.by_label(labels, y, sizes), is_cleared=is_buffer)
+
+    return [y if y is None else result(y, axes.of_output(index)) for index, y in enumerate(outputs)]
 
 
 @rule(attention)
@@ -208,11 +212,9 @@ def _group_query(call: Call) -> list[Value]:
         call.ctx.require(columns >= longest, "attention_bias has too few columns")
     args = layers.zero_filled(call, axes, sizes)
     told = {label: size for label, size in sizes.items() if varies(size)} | {"longest": longest}
-    if buffers:
-        told["spare"] = sizes["new"]
     room = padded_size(sizes["key"] if buffers else longest)
-    outputs = run_padded(knowing(call, told).replaced(*args), **buffers, total_sequence_length=room)
-    return [sized(y, generic.by_label(axes.of_output(index), y, sizes)) for index, y in enumerate(outputs)]
+    inner = base.using_buffer(knowing(call, told), bool(buffers))
+    return _results(inner, run_padded(inner, *args, **buffers, total_sequence_length=room), axes, sizes)
 
 
 @rule(rotary_embedding, fused.rotary_embedding)

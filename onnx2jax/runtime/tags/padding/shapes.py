@@ -13,7 +13,16 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.core import Array, Call, Value, normalise, spread
 from onnx2jax.core.dtypes import available, int64, is_float, require_same_type
-from onnx2jax.core.padded import buffer_for, changed_as_stored, filled, fitted, sized, taken, with_padding
+from onnx2jax.core.padded import (
+    buffer_for,
+    changed_as_stored,
+    filled,
+    fitted,
+    sized,
+    taken,
+    with_padding,
+    written,
+)
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import (
     Dim,
@@ -35,7 +44,7 @@ from onnx2jax.core.values import is_empty, is_symbolic, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.tensor import shape
-from onnx2jax.runtime.tags.padding import base, generic, measures
+from onnx2jax.runtime.tags.padding import base, measures
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
     given_sizes,
@@ -56,15 +65,6 @@ def _squeeze(call: Call) -> list[Value]:
     x = base.matched(call, x, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return [sized(run_padded(call, with_padding(x), axes=sorted(axes))[0], kept) if axes else x]
-
-
-@rule(shape.transpose)
-def _transpose(call: Call) -> list[Value]:
-    """Attention transposes its cached keys, and need not clear them again."""
-    if not getattr(call.args[0], "is_cleared", False):
-        raise NoRule
-    (y,) = generic.follow(call)
-    return [sized(y.array, y.shape, is_cleared=True)]
 
 
 @rule(shape.flatten)
@@ -292,9 +292,10 @@ def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
 def _grown_in_place(cache: Tensor, new: Tensor, axis: int) -> Tensor | None:
     sizes = [*new.shape[:axis], cache.shape[axis] + new.shape[axis], *new.shape[axis + 1 :]]
     buffer = None if varies(*new.shape) else buffer_for(cache, axis, sizes[axis])
-    if buffer is None or buffer.dtype != new.dtype or list(buffer.shape) != list(map(padded_size, sizes)):
+    if buffer is None or buffer.dtype != new.dtype or buffer.shape != tuple(map(padded_size, sizes)):
         return None
-    return sized(_overwritten(buffer, new, true_size(cache.shape[axis]), axis), sizes, is_cleared=True)
+    grown = written(buffer, traced(untagged(new)), true_size(cache.shape[axis]), axis)
+    return sized(grown, sizes, is_cleared=True)
 
 
 def _sizes_of_a_full_part(parts: Sequence[Tensor], axis: int) -> list[Dim]:

@@ -80,16 +80,18 @@ class PaddedTensor(Tagged):
     """`shape` has the true sizes, and `array` is as long as each can get. Callers get `onnx2jax.Padded`.
 
     A size may be given as a traced or concrete scalar, which then becomes a variable of its own.
-    `is_cleared` and `buffer` only save copies, so a rule may drop them.
+    The attributes below only save copies, so a rule may drop them.
 
     Attributes:
         is_cleared: The padding holds zeros.
         buffer: `array` with more zeros at the end of one axis, into which a cache can grow in place.
+        origin: How it follows from a cache, for the rules that can read that instead.
     """
 
     array: Any
     is_cleared: bool
     buffer: jax.Array | None
+    origin: object
 
     def __init__(
         self,
@@ -98,11 +100,13 @@ class PaddedTensor(Tagged):
         *,
         is_cleared: bool = False,
         buffer: jax.Array | None = None,
+        origin: object = None,
     ) -> None:
         object.__setattr__(self, "array", array)
         object.__setattr__(self, "_given", tuple(shape))
         object.__setattr__(self, "is_cleared", is_cleared)
         object.__setattr__(self, "buffer", buffer)
+        object.__setattr__(self, "origin", origin)
 
     _given: tuple[Any, ...]
 

@@ -99,7 +99,8 @@ def dot_product_attention(
 ) -> Array:
     """`Softmax(q @ k * scale + bias) @ v`. A padded tensor has some keys that are not real."""
     require_same_type(q, k, q if bias is None else bias)
-    jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))  # refuses heads that `attend` would group
+    if not ctx.uses_buffer:  # refuses heads that `attend` would group
+        jnp.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
     last_axis = max(q.ndim, k.ndim, rank_of(bias)) - 1
     if min(q.ndim, k.ndim) < 2 or axis not in (-1, last_axis):  # the pattern was no attention after all
         scores = products.dense(ctx, q, k) * scale + (0 if bias is None else bias)

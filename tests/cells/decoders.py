@@ -37,6 +37,17 @@ UNMASKED = (
     + _SPELLED
 )
 SPELLED = _BY_POSITION + _PROJECTIONS + _HEADS + _CAUSAL + _MASKED + _SPELLED
+_GROUPED = """
+    wide = Concat<axis=2>(q, k) wide4 = Reshape(wide, split) wideh = Transpose<perm=[0,2,1,3]>(wide4)
+    old = Concat<axis=-2>(PK) NK = Concat<axis=-2>(old, kh) NV = Concat<axis=-2>(PV, vh)
+    k5 = Unsqueeze(NK, spot) k6 = Expand(k5, twice) v5 = Unsqueeze(NV, spot) v6 = Expand(v5, twice)
+    batch = Shape<end=1>(NK) matrix = Shape<start=2>(NK) repeated = Concat<axis=0>(batch, four, matrix)
+    kr = Reshape(k6, repeated) vr = Reshape(v6, repeated) kt = Transpose<perm=[0,1,3,2]>(kr)
+    ks = Mul(kt, root) qs = Mul(wideh, root) products = MatMul(qs, ks) bias = Where(visible, nought, low)
+    scores = Add(products, bias) weights = Softmax(scores) mixed = MatMul(weights, vr)
+    turned = Transpose<perm=[0,2,1,3]>(mixed) y = Reshape(turned, joined) """
+GROUPED = _BY_POSITION + _PROJECTIONS + _HEADS + _CAUSAL + _MASKED + _GROUPED
+"""As PyTorch exports attention with grouped heads: it repeats them, and scales the keys."""
 STANDARD = (
     _BY_POSITION
     + _PROJECTIONS
@@ -68,8 +79,12 @@ def decoder(body, *, past="past", outputs="", **values):
         "places": normal(CONTEXT, 32),
         "cos": np.cos(angles, dtype=np.float32),
         "sin": np.sin(angles, dtype=np.float32),
-        "split": ints(0, 0, 2, 16),
-        "joined": ints(0, 0, 32),
+        "split": ints(0, 0, -1, 16),
+        "joined": ints(0, 0, -1),
+        "spot": ints(2),
+        "twice": ints(1, 1, 2, 1, 1),
+        "four": ints(4),
+        "root": np.float32(0.5),
         "ones": ints(1),
         "middle": ints(1, 2),
         "low": np.float32(-1e9),

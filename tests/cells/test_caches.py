@@ -15,6 +15,7 @@ from tests.support import assert_close, graph, ints, normal, reference
 
 LAYOUTS = {
     "spelled": decoder(decoders.SPELLED, **MASK, **POSITIONS),
+    "grouped": decoder(decoders.GROUPED, **MASK, **POSITIONS),
     "no mask": decoder(decoders.UNMASKED),
     "Attention": decoder(decoders.STANDARD, **MASK, **POSITIONS),
     "MultiHeadAttention": decoder(decoders.MULTI_HEAD, **MASK, **POSITIONS),
@@ -59,9 +60,23 @@ def test_a_scan_updates_the_cache_in_place_and_never_calls_back(layout):
     cell = cell_of(LAYOUTS[layout], max_context=77)
     run = jax.jit(lambda cell, state, ids: jax.lax.scan(cell.step, state, ids), donate_argnums=1)
     text = run.lower(cell, cell.init(), tokens(1).T[..., None]).compile().as_text()
-    whole = re.findall(r"= f32\[(?:1,)?2,(?:7[67],16|16,7[67])\]\S* ([\w-]+)\(", text)
+    whole = re.findall(r"= f32\[[\d,]*(?:7[67],16|16,7[67])\]\S* ([\w-]+)\(", text)
     assert "callback" not in text
-    assert not {"concatenate", "pad", "slice", "gather", "select", "transpose", "copy"} & set(whole)
+    assert not {"concatenate", "pad", "slice", "gather", "select", "multiply", "transpose", "copy"} & set(
+        whole
+    )
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"spot": ints(1), "twice": ints(1, 2, 1, 1, 1)},  # the heads are tiled, and not repeated
+        {"root": normal(4, 1, 1)},
+    ],
+)
+def test_keys_that_only_look_like_a_repeated_cache_are_computed(changed):
+    proto, ids = decoder(decoders.GROUPED, **MASK, **POSITIONS, **changed), tokens(2, 4)
+    assert_close(stepped(cell_of(proto, 2), ids, [2, 2]), decoded(proto, ids, np.ones_like(ids), [2, 2]))
 
 
 @pytest.mark.parametrize("counts", [[CONTEXT], [3, 3, 3]])
@@ -106,7 +121,7 @@ def test_under_vmap_each_row_has_its_own_length(cell):
     assert_close(ys[:, :, 0], np.stack([whole[:, 0], whole[:, 3]]))
 
 
-@pytest.mark.parametrize("layout", ["spelled", "GroupQueryAttention"])
+@pytest.mark.parametrize("layout", ["grouped", "GroupQueryAttention"])
 def test_gradients_through_the_cache_are_those_of_the_whole_sequence(layout):
     model, ids = onnx2jax.compile(LAYOUTS[layout]), tokens(1, 4)
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(4)[None]}

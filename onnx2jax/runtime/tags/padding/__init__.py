@@ -21,6 +21,7 @@ from onnx2jax.core.values import NeedsValue
 from onnx2jax.runtime.tags import unpadded
 from onnx2jax.runtime.tags.padding import (  # noqa: F401
     attention,
+    caches,
     draws,
     generic,
     indexing,
@@ -45,7 +46,7 @@ def apply(call: Call) -> list[Value]:
     culprits: list[Size] = []
     for rule in filter(None, rules):
         try:
-            return rule(call)
+            return caches.with_origins(call, rule(call))
         except NoRule as refusal:
             culprits = list(refusal.args)
         except (Undecided, jax.errors.InconclusiveDimensionOperation):

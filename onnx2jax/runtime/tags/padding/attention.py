@@ -23,7 +23,7 @@ from onnx2jax.ops.microsoft import standard
 from onnx2jax.ops.microsoft.group_query import group_query_attention
 from onnx2jax.ops.nn import stateful
 from onnx2jax.ops.nn.attention import attention, rotary_embedding
-from onnx2jax.runtime.tags.padding import base, generic, layers
+from onnx2jax.runtime.tags.padding import base, caches, generic, layers
 from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, require_fixed, rule, run_padded
 
 _SCORES = ["batch", None, "query", "key"]
@@ -37,7 +37,7 @@ def _recovered(call: Call) -> list[Value]:
     keys = base.broadcast_size([call.given("k").shape[-1], call.given("v").shape[-2]])
     if varies(keys):
         call = call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys]))
-    return generic.follow(base.using_buffer(call, base.are_cached_keys(call.given("k"))))
+    return generic.follow(caches.read_in_place(call))
 
 
 def _by_steps(call: Call) -> Tensor:
@@ -101,7 +101,7 @@ def _attend(call: Call, axes: Axes) -> list[Value]:
     if varies(sizes["past"], sizes["new"]):  # even if their sum is fixed
         told["key"] = sizes["key"]
     buffers = _buffers(call, sizes)
-    inner = base.using_buffer(knowing(call, told), bool(buffers))
+    inner = caches.using_buffer(knowing(call, told), bool(buffers))
     return _results(inner, run_padded(inner, *args, **buffers), axes, sizes)
 
 
@@ -213,7 +213,7 @@ def _group_query(call: Call) -> list[Value]:
     args = layers.zero_filled(call, axes, sizes)
     told = {label: size for label, size in sizes.items() if varies(size)} | {"longest": longest}
     room = padded_size(sizes["key"] if buffers else longest)
-    inner = base.using_buffer(knowing(call, told), bool(buffers))
+    inner = caches.using_buffer(knowing(call, told), bool(buffers))
     return _results(inner, run_padded(inner, *args, **buffers, total_sequence_length=room), axes, sizes)
 
 

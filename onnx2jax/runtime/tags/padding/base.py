@@ -59,15 +59,6 @@ def knowing(call: Call, true_sizes: Mapping[Any, Dim | Array]) -> Call:
     return replace(call, ctx=replace(call.ctx, true_sizes=true_sizes))
 
 
-def using_buffer(call: Call, uses_buffer: bool) -> Call:
-    return replace(call, ctx=replace(call.ctx, uses_buffer=uses_buffer))
-
-
-def are_cached_keys(x: Tensor) -> bool:
-    """Whether a factor is a cache, transposed so that its last axis grows."""
-    return isinstance(x, PaddedTensor) and x.is_cleared and x.ndim > 2 and varies(x.shape[-1])
-
-
 def with_real_mask(call: Call, x: PaddedTensor) -> Call:
     return replace(call, ctx=replace(call.ctx, real_mask=x.mask()))
 

@@ -14,8 +14,7 @@ from onnx2jax.core.sizes import Dim, padded_size, product, varies
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import NeedsValue, is_static, rank_of
 from onnx2jax.ops.math.linalg import matmul
-from onnx2jax.ops.tensor.shape import transpose
-from onnx2jax.runtime.tags.padding import base
+from onnx2jax.runtime.tags.padding import base, caches
 from onnx2jax.runtime.tags.padding.base import NoRule, harmless, knowing, require_fixed, run_padded
 
 Sizes = Mapping[Hashable, Dim]
@@ -47,12 +46,9 @@ def follow(call: Call, neutral: Array | int | None = None) -> list[Any]:
     if crossed and call.op.divides:
         reduced = (n for axis, n in enumerate(call.args[0].shape) if not axes.keeps(axes.of_input(0, axis)))
         call = knowing(call, {"count": product(reduced)})
-    if call.op.function is matmul and call.rank("a") > 1 and base.are_cached_keys(call.args[1]):
-        call = base.using_buffer(call, True)
-    outputs = results(run_padded(call, *args), axes, sizes)
-    if call.op.function is transpose and getattr(call.args[0], "is_cleared", False):  # cached keys
-        return [PaddedTensor(y.array, y.shape, is_cleared=True) for y in padded_in(outputs[0])]
-    return outputs
+    if call.op.function is matmul and call.rank("a") > 1 and caches.are_cached_keys(call.args[1]):
+        call = caches.using_buffer(call, True)
+    return results(run_padded(call, *args), axes, sizes)
 
 
 def shared_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:

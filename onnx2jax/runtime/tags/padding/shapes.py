@@ -274,6 +274,8 @@ def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     axis = normalise(axis, parts[0].ndim)
     if any(x.ndim != parts[0].ndim for x in parts):
         raise InvalidInput("the ranks of its inputs do not match")
+    if len(parts) == 1 and getattr(parts[0], "is_cleared", False):  # as transformers fills its cache
+        return parts[0]
     if len(parts) == 2 and (grown := _grown_in_place(parts[0], parts[1], axis)) is not None:
         return grown
     sizes = _sizes_of_a_full_part(parts, axis)

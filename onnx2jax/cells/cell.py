@@ -69,7 +69,7 @@ def stateful(
     if decoder.tokens:
         carried = with_history(carried, inputs, decoder, sizes)
     outputs = tuple(name for name in model.outputs if name not in pairs.values())
-    context = context_for(carried, max_context and int(max_context))
+    context = context_for(carried, sizes, max_context and int(max_context))
     return Cell(
         _Plan(Layout(carried, taken, outputs, decoder, sizes, context), runner), {**weights, **others}
     )

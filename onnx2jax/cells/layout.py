@@ -36,9 +36,10 @@ class Carried:
     axis: int | None = None
     is_held: bool = False
 
-    def sizes(self, dims: Mapping[str, int], length: int, default: int = 1) -> tuple[int, ...]:
+    def sizes(self, dims: Mapping[str, int], length: int) -> tuple[int, ...]:
+        """At the start. A held cache is empty, unless `dims` has its length."""
         return tuple(
-            length if axis == self.axis else size_of(size, dims, default)
+            length if axis == self.axis else size_of(size, dims, 0 if self.is_held and axis else 1)
             for axis, size in enumerate(self.shape)
         )
 
@@ -151,17 +152,17 @@ def with_history(
     return carried
 
 
-def context_for(carried: Mapping[str, Carried], max_context: int | None) -> int:
-    """A file with a buffer of fixed size needs no `max_context`."""
-    lengths = {name: x.shape[x.axis] for name, x in carried.items() if x.axis is not None}
+def context_for(carried: Mapping[str, Carried], dims: Mapping[str, int], max_context: int | None) -> int:
+    """A buffer of fixed size needs no `max_context`."""
+    lengths = {name: size_of(x.shape[x.axis], dims, 0) for name, x in carried.items() if x.axis is not None}
     if not lengths:
         return 0
-    most = min((length for length in lengths.values() if isinstance(length, int)), default=None)
+    most = min(filter(None, lengths.values()), default=None)
     if (context := max_context or most) is None:
         raise InvalidInput(
             f"the state {listed(lengths, 3)} grows with each step, so give max_context, the most items that "
             "it may hold. If it keeps a fixed size after all, give that in dims="
         )
     if most is not None and context > most:
-        raise InvalidInput(f"max_context is {context}, but the file's cache has room for only {most}")
+        raise InvalidInput(f"max_context is {context}, but the cache has room for only {most}")
     return context

@@ -39,8 +39,6 @@ def initial_state(layout: Layout, values: object) -> State:
         dtype = jax.dtypes.canonicalize_dtype(carried.dtype)
         if name in given:
             x = jnp.asarray(traced(given[name]), dtype)
-        elif name in missing:  # empty, unless `dims` has its sizes
-            x = jnp.zeros(carried.sizes(dims, 0, default=0), dtype)
         else:
             x = jnp.full(carried.sizes(dims, length), name == layout.decoder.mask, dtype)
         state[name] = fitted(x, [layout.context if at == carried.axis else n for at, n in enumerate(x.shape)])

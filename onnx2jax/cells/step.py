@@ -139,7 +139,7 @@ class _GrowingStep:
         held = [name for name, x in layout.carried.items() if x.is_held]
         if not varies(past) or any(not self.state[name].size for name in held):
             return self._step(0, is_first=True)
-        starts_empty = all(0 in layout.carried[name].sizes(layout.dims, 0, default=0) for name in held)
+        starts_empty = all(0 in layout.carried[name].sizes(layout.dims, 0) for name in held)
         if self.count == 1 and starts_empty:
             return self._step(past)
 

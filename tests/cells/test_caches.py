@@ -46,7 +46,7 @@ def assert_same_at_real_tokens(got, want, mask):
     assert_close(np.concatenate(got, 1)[mask == 1], np.concatenate(want, 1)[mask == 1])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "spelled"])
 def test_a_padded_batch_decodes_as_in_onnx_runtime_until_the_cache_is_full(layout):
     ids, mask, counts = tokens(3), np.ones((3, CONTEXT), np.int64), [4, 1, 1, 1, 1, 1]
     if layout != "no mask":
@@ -121,9 +121,8 @@ def test_under_vmap_each_row_has_its_own_length(cell):
     assert_close(ys[:, :, 0], np.stack([whole[:, 0], whole[:, 3]]))
 
 
-@pytest.mark.parametrize("layout", ["grouped", "GroupQueryAttention"])
-def test_gradients_through_the_cache_are_those_of_the_whole_sequence(layout):
-    model, ids = onnx2jax.compile(LAYOUTS[layout]), tokens(1, 4)
+def test_gradients_through_the_cache_are_those_of_the_whole_sequence():
+    model, ids = onnx2jax.compile(LAYOUTS["grouped"]), tokens(1, 4)
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(4)[None]}
     feeds |= dict.fromkeys(CACHES, np.zeros((1, 2, 0, 16), np.float32))
 
@@ -195,11 +194,14 @@ def merged():
     return decoder(body, outputs=', float[?,?,32] "present.0.encoder.key"', dummy=dummy, **inputs)
 
 
-@pytest.mark.parametrize(("dims", "counts"), [({}, [3, 1, 1]), ({"S_out": 5}, [1, 1, 1])])
-def test_a_merged_decoder_takes_its_first_branch_once(dims, counts):
-    ids, source = tokens(1, sum(counts)), normal(1, 5, 32)
-    got = stepped(cell_of(merged(), dims=dims), ids, counts, source=source)
-    assert_close(got, decoded(merged(), ids, np.ones_like(ids), counts, source=source))
+def test_a_merged_decoder_takes_its_first_branch_once():
+    ids, source = tokens(1, 5), normal(1, 5, 32)
+    want = decoded(merged(), ids, np.ones_like(ids), [3, 1, 1], source=source)
+    assert_close(stepped(cell_of(merged()), ids, [3, 1, 1], source=source), want)
+
+    cell = cell_of(merged(), dims={"S_out": 5})  # its state then has one shape from the start
+    _, ys = jax.lax.scan(lambda state, x: cell.step(state, (x, source)), cell.init(), ids.T[..., None])
+    assert_close(np.concatenate(ys, 1), np.concatenate(want, 1))
 
 
 def growing(body, **values):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 
@@ -22,7 +23,7 @@ _ADVICE = "A cell's step is one jitted program. If an input decides this, bind i
 
 @dataclass(frozen=True)
 class Runner:
-    """`known` has the bound inputs that decide a shape or a branch."""
+    """`known` has the bound inputs that decide a shape or a branch. The others come among the weights."""
 
     stages: Stages
     known: Mapping[str, Value]
@@ -35,8 +36,9 @@ class Runner:
     def plain(self, weights: Weights, feeds: Mapping[str, Value]) -> dict[str, Value]:
         """As a model runs under `jit`."""
         rng = convert_key(None) if self.is_random else None
+        bound = {name: cast(Array, weights[name]) for name in self.stages.graph.inputs if name in weights}
         try:
-            outputs = run_stages(self.stages, {**feeds, **self.known}, weights, rng)
+            outputs = run_stages(self.stages, {**feeds, **bound, **self.known}, weights, rng)
         except NotStatic as error:
             raise NotStatic(f"{str(error).partition(' Call the model outside')[0]} {_ADVICE}") from None
         return dict(zip(self.stages.graph.outputs, outputs, strict=True))

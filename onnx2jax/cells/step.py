@@ -163,9 +163,8 @@ class _GrowingStep:
         if decoder.mask:
             state[decoder.mask], feeds[decoder.mask] = self._mask(past)
         if decoder.switch:
-            feeds[decoder.switch] = np.full(
-                [1] * len(layout.inputs[decoder.switch].shape or ()), not is_first
-            )
+            rank = len(layout.inputs[decoder.switch].shape or ())
+            feeds[decoder.switch] = np.full([1] * rank, not is_first)
         outputs, checks = self.runner.padded(self.weights, feeds)
         for name, carried in layout.carried.items():
             if name in caches:
@@ -186,9 +185,9 @@ class _GrowingStep:
         """The history with this step in it, and the same as the graph takes it."""
         old, width = self.state[self.decoder.mask], self.layout.carried[self.decoder.mask].shape[1]
         new = jax.lax.dynamic_update_slice_in_dim(old, self._own_mask().astype(old.dtype), true_size(past), 1)
-        return new, fitted(new, [len(new), width]) if isinstance(width, int) else _cache(
-            new, 1, past + self.count
-        )
+        if isinstance(width, int):  # as long as a buffer of fixed size
+            return new, fitted(new, [len(new), width])
+        return new, _cache(new, 1, past + self.count)
 
     def _positions(self, past: Dim) -> dict[str, Value]:
         decoder, before = self.decoder, true_size(past)

@@ -134,6 +134,8 @@ def test_an_input_that_decides_a_shape_must_be_bound():
     assert_close(jax.jit(onnx2jax.Cell.step)(cell, cell.init(), x)[1], np.tile(x, 2))
     with pytest.raises(NotStatic, match=r"Tile.*bind it with stateful\(..., fixed=\)"):
         onnx2jax.stateful(model).step(cell.init(), (x, ints(2)))
+    with pytest.raises(NotStatic, match="Tile"):
+        jax.jit(lambda n: onnx2jax.stateful(model, fixed={"n": n}).step(cell.init(), x))(ints(2))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Rules for attention and the other mixers of a sequence, with a padded batch, sequence or cache."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +42,7 @@ def _recovered(call: Call) -> list[Value]:
 def _by_steps(call: Call) -> Tensor:
     """The rewrite cannot see ranks, so an operand may be a vector, as where attention pools some rows."""
 
-    def step(function: Callable[..., object], *args: Any, **attributes: int) -> Tensor:
+    def step(function: Callable[..., object], *args: Value, **attributes: int) -> Tensor:
         return generic.follow(Call(BY_FUNCTION[function], args, attributes, call.ctx))[0]
 
     q, k, v, bias = map(call.given, ("q", "k", "v", "bias"))

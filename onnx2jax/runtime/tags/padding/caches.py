@@ -1,4 +1,4 @@
-"""Lets attention read a cache where it lies, although the graph first repeats, transposes or scales it.
+"""Grows a cache in place, and lets attention read it there, even if the graph repeats or scales it first.
 
 Those copies are still traced. Nothing reads them in the end, so XLA drops them.
 """
@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass, replace
 
 from onnx2jax.core import Array, Call, Value
-from onnx2jax.core.padded import PaddedTensor, sizes_in
-from onnx2jax.core.sizes import Dim, varies
+from onnx2jax.core.padded import PaddedTensor, buffer_for, sized, sizes_in, written
+from onnx2jax.core.sizes import Dim, padded_size, true_size, varies
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import traced
 from onnx2jax.ops.math.arithmetic import multiply
@@ -36,6 +36,15 @@ def _view_of(x: object) -> _View | None:
         return x.origin
     is_cache = x.is_cleared and [varies(size) for size in x.shape] == [False, False, True, False]
     return _View(x) if is_cache and math.prod(x.shape[:2]) else None
+
+
+def grown_in_place(cache: Tensor, new: Tensor, axis: int) -> Tensor | None:
+    sizes = [*new.shape[:axis], cache.shape[axis] + new.shape[axis], *new.shape[axis + 1 :]]
+    buffer = None if varies(*new.shape) else buffer_for(cache, axis, sizes[axis])
+    if buffer is None or buffer.dtype != new.dtype or buffer.shape != tuple(map(padded_size, sizes)):
+        return None
+    grown = written(buffer, traced(untagged(new)), true_size(cache.shape[axis]), axis)
+    return sized(grown, sizes, is_cleared=True)
 
 
 def with_origins(call: Call, outputs: list[Value]) -> list[Value]:

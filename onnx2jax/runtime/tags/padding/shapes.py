@@ -13,16 +13,7 @@ import numpy as np
 from onnx2jax import limits
 from onnx2jax.core import Array, Call, Value, normalise, spread
 from onnx2jax.core.dtypes import available, int64, is_float, require_same_type
-from onnx2jax.core.padded import (
-    buffer_for,
-    changed_as_stored,
-    filled,
-    fitted,
-    sized,
-    taken,
-    with_padding,
-    written,
-)
+from onnx2jax.core.padded import changed_as_stored, filled, fitted, sized, taken, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import (
     Dim,
@@ -44,7 +35,7 @@ from onnx2jax.core.values import is_empty, is_symbolic, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.tensor import shape
-from onnx2jax.runtime.tags.padding import base, measures
+from onnx2jax.runtime.tags.padding import base, caches, measures
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
     given_sizes,
@@ -276,7 +267,7 @@ def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
         raise InvalidInput("the ranks of its inputs do not match")
     if len(parts) == 1 and getattr(parts[0], "is_cleared", False):  # as transformers fills its cache
         return parts[0]
-    if len(parts) == 2 and (grown := _grown_in_place(parts[0], parts[1], axis)) is not None:
+    if len(parts) == 2 and (grown := caches.grown_in_place(parts[0], parts[1], axis)) is not None:
         return grown
     sizes = _sizes_of_a_full_part(parts, axis)
     parts = [_as_part(call, x, sizes, axis) for x in parts]
@@ -289,15 +280,6 @@ def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
             offset = true_size(sum(lengths[:index]))
             y = _overwritten(y, array, offset, axis)
     return sized(y, sizes)
-
-
-def _grown_in_place(cache: Tensor, new: Tensor, axis: int) -> Tensor | None:
-    sizes = [*new.shape[:axis], cache.shape[axis] + new.shape[axis], *new.shape[axis + 1 :]]
-    buffer = None if varies(*new.shape) else buffer_for(cache, axis, sizes[axis])
-    if buffer is None or buffer.dtype != new.dtype or buffer.shape != tuple(map(padded_size, sizes)):
-        return None
-    grown = written(buffer, traced(untagged(new)), true_size(cache.shape[axis]), axis)
-    return sized(grown, sizes, is_cleared=True)
 
 
 def _sizes_of_a_full_part(parts: Sequence[Tensor], axis: int) -> list[Dim]:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx2jax.core import Array, Call, Context, Subgraph, op
 from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import RUNS_A_GRAPH, Axes, labelled
+from onnx2jax.core.padded import written
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import AsIs, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -31,8 +32,10 @@ def merge_heads(x: Array) -> Array:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def appended(past: Array, new: Array, length: Array | int) -> Array:
+def appended(ctx: Context, past: Array, new: Array, length: Array | int) -> Array:
     """`new` after the first `length` rows of `past`, whose other rows are padding."""
+    if ctx.uses_buffer:
+        return written(past, new, length, 2)
     joined = jnp.concatenate([past, new], 2)
     return (
         jax.lax.dynamic_update_slice_in_dim(joined, new, length, 2)
@@ -119,7 +122,7 @@ def attention(
     offset = 0
     if past_key is not None and past_value is not None:
         offset = ctx.true_size("past", past_key.shape[2])
-        key, value = appended(past_key, key, offset), appended(past_value, value, offset)
+        key, value = appended(ctx, past_key, key, offset), appended(ctx, past_value, value, offset)
     bias, mask = _bias_and_mask(attn_mask, key.shape[2])
     start = offset if nonpad_kv_seqlen is None else nonpad_kv_seqlen - ctx.true_size("query", query.shape[2])
     left, right = left_window_size, 0 if is_causal else right_window_size

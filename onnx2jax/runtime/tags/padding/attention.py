@@ -1,19 +1,18 @@
 """Rules for attention and the other mixers of a sequence, with a padded batch, sequence or cache."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Call, Value
+from onnx2jax.core import Array, Call, Value
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.labels import Axes, Labels, axes_of, labelled
-from onnx2jax.core.padded import PaddedTensor, filled, fitted, sized, with_padding
+from onnx2jax.core.padded import PaddedTensor, buffer_for, filled, fitted, sized, with_padding
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, greatest, padded_size, same, true_size, varies
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import rank_of, traced
+from onnx2jax.core.values import is_tracer, rank_of, traced
 from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.math.arithmetic import add, multiply
@@ -23,7 +22,7 @@ from onnx2jax.ops.microsoft import standard
 from onnx2jax.ops.microsoft.group_query import group_query_attention
 from onnx2jax.ops.nn import stateful
 from onnx2jax.ops.nn.attention import attention, rotary_embedding
-from onnx2jax.runtime.tags.padding import base, generic, layers
+from onnx2jax.runtime.tags.padding import base, caches, generic, layers
 from onnx2jax.runtime.tags.padding.base import NoRule, knowing, listed_sizes, require_fixed, rule, run_padded
 
 _SCORES = ["batch", None, "query", "key"]
@@ -37,13 +36,13 @@ def _recovered(call: Call) -> list[Value]:
     keys = base.broadcast_size([call.given("k").shape[-1], call.given("v").shape[-2]])
     if varies(keys):
         call = call.replaced(real_keys=sized(jnp.ones(padded_size(keys), bool), [keys]))
-    return generic.follow(call)
+    return generic.follow(caches.read_in_place(call))
 
 
 def _by_steps(call: Call) -> Tensor:
     """The rewrite cannot see ranks, so an operand may be a vector, as where attention pools some rows."""
 
-    def step(function: Callable[..., object], *args: Any, **attributes: int) -> Tensor:
+    def step(function: Callable[..., object], *args: Value, **attributes: int) -> Tensor:
         return generic.follow(Call(BY_FUNCTION[function], args, attributes, call.ctx))[0]
 
     q, k, v, bias = map(call.given, ("q", "k", "v", "bias"))
@@ -74,6 +73,17 @@ def _all_sizes(call: Call, axes: Axes) -> dict[Hashable, Dim]:
     return {"new": sizes["query"], "past": 0} | sizes
 
 
+def _buffers(call: Call, sizes: dict[Hashable, Dim]) -> dict[str, Array]:
+    """Those of the cached keys and values, if the operator can write the new ones into both."""
+    names = [name for name in ("past_key", "past_value") if call.op.places([name], len(call.args))]
+    if not names or varies(sizes["new"], sizes["query"]) or any(call.rank(name) != 4 for name in names):
+        return {}
+    pasts = {name: call.given(name) for name in names if call.given(name).shape[2] is sizes["past"]}
+    found = {name: buffer_for(x, 2, sizes["past"] + sizes["new"]) for name, x in pasts.items()}
+    buffers: dict[str, Array] = {name: buffer for name, buffer in found.items() if buffer is not None}
+    return buffers if len(buffers) == 2 else {}
+
+
 def _attend(call: Call, axes: Axes) -> list[Value]:
     """The operator puts the new keys after the real ones of the past, and hides the rest."""
     sizes = _all_sizes(call, axes)
@@ -89,11 +99,17 @@ def _attend(call: Call, axes: Axes) -> list[Value]:
     told = {label: size for label, size in sizes.items() if varies(size)}
     if varies(sizes["past"], sizes["new"]):  # even if their sum is fixed
         told["key"] = sizes["key"]
-    outputs = run_padded(knowing(call, told), *args)
-    return [
-        y if y is None else sized(y, generic.by_label(axes.of_output(i), y, sizes))
-        for i, y in enumerate(outputs)
-    ]
+    buffers = _buffers(call, sizes)
+    inner = caches.using_buffer(knowing(call, told), bool(buffers))
+    return _results(inner, run_padded(inner, *args, **buffers), axes, sizes)
+
+
+def _results(call: Call, outputs: list[Tensor | None], axes: Axes, sizes: generic.Sizes) -> list[Value]:
+    def result(y: Tensor, labels: Labels) -> Tensor:
+        is_buffer = call.ctx.uses_buffer and list(labels) == _PRESENT
+        return sized(y, generic.by_label(labels, y, sizes), is_cleared=is_buffer)
+
+    return [y if y is None else result(y, axes.of_output(index)) for index, y in enumerate(outputs)]
 
 
 @rule(attention)
@@ -184,17 +200,20 @@ def _group_query(call: Call) -> list[Value]:
         attention_bias=["batch", None, "query", "column"],
         query_seqlens=["batch"],
     )
-    axes, (longest,) = Axes(inputs, [query, _PRESENT]), listed_sizes(call, "total_sequence_length")
+    axes, total = Axes(inputs, [query, _PRESENT]), call.given("total_sequence_length")
     sizes = _all_sizes(call, axes)
-    sizes |= {"longest": longest, "key": greatest(sizes["past"], longest)}
-    if call.given("attention_bias") is not None:
-        call.ctx.require(
-            call.given("attention_bias").shape[-1] >= longest, "attention_bias has too few columns"
-        )
+    buffers = _buffers(call, sizes)
+    is_computed = bool(buffers) and is_tracer(total)  # a shared buffer needs no size from it
+    (longest,) = total.ravel() if is_computed else listed_sizes(call, "total_sequence_length")
+    sizes["key"] = sizes["past"] + sizes["new"] if buffers else greatest(sizes["past"], longest)
+    if (bias := call.given("attention_bias")) is not None:
+        columns = true_size(bias.shape[-1]) if is_computed else bias.shape[-1]
+        call.ctx.require(columns >= longest, "attention_bias has too few columns")
     args = layers.zero_filled(call, axes, sizes)
-    told = {label: size for label, size in sizes.items() if varies(size)}
-    outputs = run_padded(knowing(call, told), *args, total_sequence_length=padded_size(longest))
-    return [sized(y, generic.by_label(axes.of_output(index), y, sizes)) for index, y in enumerate(outputs)]
+    told = {label: size for label, size in sizes.items() if varies(size)} | {"longest": longest}
+    room = padded_size(sizes["key"] if buffers else longest)
+    inner = caches.using_buffer(knowing(call, told), bool(buffers))
+    return _results(inner, run_padded(inner, *args, **buffers, total_sequence_length=room), axes, sizes)
 
 
 @rule(rotary_embedding, fused.rotary_embedding)

@@ -35,7 +35,7 @@ from onnx2jax.core.values import is_empty, is_symbolic, traced
 from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.tensor import shape
-from onnx2jax.runtime.tags.padding import base, measures
+from onnx2jax.runtime.tags.padding import base, caches, measures
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
     given_sizes,
@@ -265,6 +265,10 @@ def joined_along(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     axis = normalise(axis, parts[0].ndim)
     if any(x.ndim != parts[0].ndim for x in parts):
         raise InvalidInput("the ranks of its inputs do not match")
+    if len(parts) == 1 and getattr(parts[0], "is_cleared", False):  # as transformers fills its cache
+        return parts[0]
+    if len(parts) == 2 and (grown := caches.grown_in_place(parts[0], parts[1], axis)) is not None:
+        return grown
     sizes = _sizes_of_a_full_part(parts, axis)
     parts = [_as_part(call, x, sizes, axis) for x in parts]
     lengths = [x.shape[axis] for x in parts]

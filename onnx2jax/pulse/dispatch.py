@@ -19,6 +19,7 @@ from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import timed
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
+from onnx2jax.pulse.moves import following_moves
 from onnx2jax.pulse.refusals import Misfit, reworded
 from onnx2jax.pulse.step import Step, computed_on_host
 from onnx2jax.pulse.timed import Readable, Running, Signal, Sizes, StreamValue, Timed, depends_on_time
@@ -71,7 +72,7 @@ def apply(step: Step, call: Call) -> list[Any]:
         return [RULES[shape.concat](step, call)]
     if given:  # one that a subgraph captures is left to the nodes that read it
         raise NotStreamable(f"it needs the result of {given[0].source}, which needs the whole sequence")
-    results = _along_time(step, call)
+    results = following_moves(step, call, _along_time)
     return results if isinstance(results, list) else [results]
 
 

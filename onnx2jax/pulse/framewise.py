@@ -1,8 +1,9 @@
 """Runs an operator that treats each frame alone, given where it puts each axis of its inputs."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from onnx2jax.pulse.timed import Field, Signal, Span, Spans, Timed, time_axes, u
 from onnx2jax.pulse.timeline import Length
 from onnx2jax.runtime.tags import propagate
 
+T = TypeVar("T")
 Dimensions = Sequence[int | Length]
 LabelledSpans = Mapping[Hashable, Span]
 
@@ -93,7 +95,7 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = Non
         settled = [step.as_signal(x) if isinstance(x, Signal) else x for x in args]
         return per_frame(step, replace(call, args=settled), axes, shape)
     if len(shared) > 1 or not signals:
-        return _deferred(replace(call, args=args), axes, shared, shape)
+        return _deferred(replace(call, args=[unrepeated(step, x) for x in args]), axes, shared, shape)
     ((label, time),) = shared.items()
     spans = {label: Span.step(time.length, time.least_delay, time.outer)}
     frames = [step.read(x, own) for x, own in zip(args, routes(args, axes, spans), strict=True)]
@@ -103,12 +105,39 @@ def per_frame(step: Step, call: Call, axes: Axes, shape: Dimensions | None = Non
         else _run(call, frames, spans, shape)
     )
     facts = {"outer": time.outer, "margins": margins, "silent": margins.before if margins else 0}
-    return [
+    results = [
         None
         if y is None or not call.ctx.wants(i)
         else step.signal(y, axes.of_output(i).index(label), time.length, time.least_delay, **facts)
         for i, y in enumerate(outputs)
     ]
+    if (y := results[0]) and not margins and time.outer == 1 and _repeats(step, call, args, y):
+        smaller = replace(call, args=[unrepeated(step, x) for x in args])
+        step.repeats[y] = _field(smaller, axes, shared, shape, 0, y)
+    return results
+
+
+def unrepeated(step: Step, x: T) -> T | Field:
+    """For a reader of many steps' frames: grouped heads are then stored before they are repeated."""
+    return step.repeats.get(x, x) if isinstance(x, Signal) else x
+
+
+def _repeats(step: Step, call: Call, args: Sequence[object], y: Signal) -> bool:
+    """Whether `y` has more items than the signals that it comes from, by steps that are cheap to redo."""
+    timed = {index for index, x in enumerate(args) if isinstance(x, Timed)}
+    scalars = (math.prod(getattr(x, "shape", ())) == 1 for x in args if not isinstance(x, Timed))
+    scales = call.op.elementwise and call.op.arithmetic and len(timed) == 1 and all(scalars)
+    if not (scales or timed <= set(call.op.places(call.op.moves, len(args)))):
+        return False
+    stored, pending = set[Signal](), [unrepeated(step, x) for x in args]
+    while pending:
+        if isinstance(x := pending.pop(), Signal):
+            stored.add(x)
+        elif isinstance(x, Field):
+            if not x.delays:
+                return False
+            pending += x.operands
+    return sum(math.prod(x.shape) for x in stored) < math.prod(y.shape)
 
 
 def _on_real_frames(call: Call, frames: Sequence[Any], axis: int, real: Array) -> list[Any]:
@@ -142,23 +171,34 @@ def _deferred(
             for i, y in enumerate(_run(call, frames, spans, shape))
         ]
 
-    def field(index: int, y: jax.ShapeDtypeStruct) -> Field:
-        labels = {axes.of_output(index).index(label): label for label in shared}
-        own = {axis: shared[labels[axis]] for axis in sorted(labels)}
+    return [
+        None if y is None else _field(call, axes, shared, shape, index, y)
+        for index, y in enumerate(jax.eval_shape(dry_run))
+    ]
 
-        def by_label(spans: Spans) -> LabelledSpans:
-            return {label: spans[axis] for axis, label in labels.items()}
 
-        return Field(
-            call.op,
-            y.shape,
-            y.dtype,
-            {axis: time.length for axis, time in own.items()},
-            lambda frames, spans: _run(call, frames, by_label(spans), shape)[index],
-            call.args,
-            lambda spans: routes(call.args, axes, by_label(spans)),
-            {axis: time.delay for axis, time in own.items() if time.delay is not None},
-            frozenset(axis for axis, time in own.items() if time.counted),
-        )
+def _field(
+    call: Call,
+    axes: Axes,
+    shared: Mapping[Hashable, SharedAxis],
+    shape: Dimensions | None,
+    index: int,
+    like: jax.ShapeDtypeStruct | Signal,
+) -> Field:
+    labels = {axes.of_output(index).index(label): label for label in shared}
+    own = {axis: shared[labels[axis]] for axis in sorted(labels)}
 
-    return [None if y is None else field(index, y) for index, y in enumerate(jax.eval_shape(dry_run))]
+    def by_label(spans: Spans) -> LabelledSpans:
+        return {label: spans[axis] for axis, label in labels.items()}
+
+    return Field(
+        call.op,
+        like.shape,
+        like.dtype,
+        {axis: time.length for axis, time in own.items()},
+        lambda frames, spans: _run(call, frames, by_label(spans), shape)[index],
+        call.args,
+        lambda spans: routes(call.args, axes, by_label(spans)),
+        {axis: time.delay for axis, time in own.items() if time.delay is not None},
+        frozenset(axis for axis, time in own.items() if time.counted),
+    )

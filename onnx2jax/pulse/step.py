@@ -64,6 +64,7 @@ class Step:
         self.slots: dict[str, Slot] = {}
         self.delays: dict[Length, int] = {}  # the largest at each length, which flushing must cover
         self.counted: set[Length] = set()
+        self.repeats: dict[Signal, Field] = {}  # how each follows from smaller signals
         self.priming_steps, self.widest = 0, 1
         self._uses = Counter[str]()
         self._histories: dict[tuple[Signal, int, str | None], Array] = {}
@@ -135,6 +136,8 @@ class Step:
 
     def positions(self, span: Span) -> Array:
         """The positions of a span's frames, as data; the nearest real one for a frame outside."""
+        if any(span.origin.values()):
+            raise NotStreamable("the positions that it shifts to its keys depend on the total length")
         if span.at is not None:
             return span.at
         if not span.relative:

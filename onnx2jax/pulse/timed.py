@@ -18,6 +18,7 @@ class Span:
     """The `count` frames from `t * rate - delay`, in step t; or, with `at`, the frames at those positions.
 
     `relative` says that what is computed on it stays the same when all positions move on by a step.
+    With an `origin`, `at` counts from a place that depends on the total length; it has that at some probes.
     """
 
     length: Length
@@ -26,14 +27,15 @@ class Span:
     outer: int = 1
     at: Array | None = None
     relative: bool = False
+    origin: Mapping[int, int] = field(default_factory=dict)
 
     @classmethod
     def step(cls, length: Length, delay: int, outer: int = 1) -> "Span":
         return cls(length, delay, length.rate, outer)
 
     @classmethod
-    def over(cls, length: Length, positions: Array) -> "Span":
-        return cls(length, 0, len(positions), at=positions)
+    def over(cls, length: Length, positions: Array, origin: Mapping[int, int] | None = None) -> "Span":
+        return cls(length, 0, len(positions), at=positions, origin=origin or {})
 
 
 Spans = Mapping[int, Span]
@@ -88,6 +90,7 @@ class Field:
     """A tensor that is computed only once a reader says which frames it wants.
 
     It either depends on position alone, and so has no delay, or has two time axes, as attention scores do.
+    Only as an operand of such scores may it have one time axis and a delay; see `framewise.unrepeated`.
 
     Attributes:
         op: The operator that makes it.
@@ -97,6 +100,7 @@ class Field:
         delays: By time axis, the delay of the signals that go into it.
         counted: The time axes along which it varies; along the others it is a broadcast.
         normalised: For a softmax over time, that axis.
+        undefined: From the spans, which items differ from the model's, so that a mask must hide them.
     """
 
     op: Operator
@@ -109,6 +113,7 @@ class Field:
     delays: Mapping[int, int] = field(default_factory=dict)
     counted: frozenset[int] = frozenset()
     normalised: int | None = None
+    undefined: Callable[[Spans], np.ndarray] | None = None
     outer: ClassVar[int] = 1
 
     @property

@@ -20,8 +20,9 @@ from onnx2jax.ops.math import activations, arithmetic, linalg
 from onnx2jax.ops.microsoft.fused import fused_matmul
 from onnx2jax.ops.nn.attention import attention, attention_axes
 from onnx2jax.pulse.dispatch import op, rule
-from onnx2jax.pulse.framewise import SharedAxis, routes, shared_axes
-from onnx2jax.pulse.rules.masks import HIDDEN, Mask, Sees
+from onnx2jax.pulse.framewise import SharedAxis, routes, shared_axes, unrepeated
+from onnx2jax.pulse.rules.bounds import HIDDEN
+from onnx2jax.pulse.rules.masks import Factor, Mask, Sees
 from onnx2jax.pulse.rules.shapes import distances
 from onnx2jax.pulse.step import Step, select
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, time_axes
@@ -40,12 +41,12 @@ def softmax(step: Step, call: Call) -> Field | None:
         return call(select(step.real(spans[queries]), queries, scores, 0))[0]
 
     delays = {axis: x.delays.get(axis, length.least_delay) for axis, length in x.lengths.items()}
-    made = replace(x, op=call.op, compute=compute, operands=[x], route=lambda spans: [spans])
+    made = replace(x, op=call.op, undefined=None, compute=compute, operands=[x], route=lambda spans: [spans])
     return replace(made, delays=delays, counted=frozenset(delays), normalised=keys)
 
 
 def _band(
-    step: Step, call: Call, weights: Field, axes: Sequence[int], shared: Sequence[SharedAxis], sees: Sees
+    step: Step, call: Call, factors: Sequence[Factor], shared: Sequence[SharedAxis], sees: Sees
 ) -> tuple[Span, Span]:
     """The queries that a step answers, and the keys that they need. Each pair has the queries first."""
     queries, keys = (time.length for time in shared)
@@ -53,10 +54,10 @@ def _band(
     why = f"max_context bounds the history of {call.ctx.label}"
     if step.max_context is not None and step.timeline.longest is not None:
         step.timeline.limit(keys, step.max_context, why)
-    reach, relative, bounded = step.recall("band", Mask(step, weights, axes, delays, sees).reach)
+    reach, relative, bounded = step.recall("band", Mask(step, factors, delays, sees).reach)
     if bounded and step.max_context is not None:
         step.timeline.limit(keys, step.max_context, why)
-    step.widest = max(step.widest, int(np.prod(weights.shape)) * reach.count // keys.rate)
+    step.widest = max(step.widest, int(np.prod(factors[0][0].shape)) * reach.count // keys.rate)
     return Span(queries, reach.delay, queries.rate, relative=relative), reach.span(keys, relative=relative)
 
 
@@ -71,10 +72,10 @@ def weighted_sum(step: Step, call: Call) -> Signal | None:
     kept, summed = ([label for label in shared if (label in result) == keep] for keep in (True, False))
     if len(kept) != 1 or len(summed) != 1 or not pairs:
         return None
-    (index, weights), labels = pairs[0], [*kept, *summed]
-    places = [list(axes.inputs[index]).index(label) for label in labels]
+    labels, args = [*kept, *summed], [unrepeated(step, x) for x in args]
+    factors = [(x, [list(axes.inputs[index]).index(label) for label in labels]) for index, x in pairs]
     times = [shared[label] for label in labels]
-    queries, keys = _band(step, call, weights, places, times, lambda low, high: (low != 0) | (high != 0))
+    queries, keys = _band(step, call, factors, times, lambda low, high: (low != 0) | (high != 0))
     frames = []
     for x, spans in zip(args, routes(args, axes, {kept[0]: queries, summed[0]: keys}), strict=True):
         y, key_axes = step.read(x, spans), [axis for axis, span in spans.items() if span is keys]
@@ -97,13 +98,20 @@ def fused_attention(step: Step, call: Call) -> Signal:
         raise NotStreamable("its mask has time on another axis than those of the queries and the keys")
     floor, hidden = (HIDDEN, -np.inf) if is_float(mask.dtype) else (0, False)
     pair, times = (mask.ndim - 2, mask.ndim - 1), (shared["query"], shared["key"])
-    queries, keys = _band(step, call, mask, pair, times, lambda _, high: ~(high <= floor))
+    queries, keys = _band(step, call, [(mask, pair)], times, lambda _, high: ~(high <= floor))
     visible = select(step.real(keys), pair[1], step.read(mask, {pair[0]: queries, pair[1]: keys}), hidden)
-    real = {x: step.masked(x) for x in dict.fromkeys((k, v))}  # a weight of zero does not hide a NaN
-    frames = step.window(q, queries), step.window(real[k], keys), step.window(real[v], keys)
+    real = {x: _real_window(step, x, keys) for x in dict.fromkeys((k, v))}
+    frames = step.window(q, queries), real[k], real[v]
     unbanded = call.replaced(is_causal=0, left_window_size=-1, right_window_size=-1)
     y = unbanded(*frames, jnp.asarray(untagged(visible)))[0]
     return step.signal(y, q.axis, queries.length, queries.delay)
+
+
+def _real_window(step: Step, x: Signal, keys: Span) -> Tensor:
+    """With zeros outside the sequence, since a weight of zero does not hide a NaN."""
+    if (smaller := unrepeated(step, x)) is x:
+        return step.window(step.masked(x), keys)
+    return select(step.real(keys), x.axis, step.read(smaller, {x.axis: keys}), 0)
 
 
 def _whole_mask(step: Step, call: Call, q: Signal, k: Signal) -> Field:

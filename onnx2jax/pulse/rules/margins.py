@@ -1,25 +1,23 @@
 """Pad, Slice and Concat: frames added at the ends of a sequence, or taken off them."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import Array, Call, normalise, normalise_all, spread
-from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import is_static, traced
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse import timed
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule
+from onnx2jax.pulse.rules import positional
+from onnx2jax.pulse.rules.relative import rows_around
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.rules.summaries import first_frames, last_frames
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Field, Margins, Running, Signal, Sizes, Span, Spans, StreamValue, Timed
-from onnx2jax.pulse.timeline import Length
+from onnx2jax.pulse.timed import Margins, Running, Signal, Sizes, StreamValue, Timed
 
 Cut = tuple[int, np.ndarray, np.ndarray, int]  # an axis, the start and the end at each probe, and the stride
 _ENDLESS = 2**24  # an end this far out stands for "to the end", and is no baked-in length
@@ -41,7 +39,9 @@ def pad(step: Step, call: Call) -> StreamValue:
     for index, axis in enumerate(axes):
         if axis in x.lengths and not step.timeline.holds(widths[:, index] == 0):
             before = step.timeline.fixed(widths[0, index], "the padding before the first frame")
-            x = _pad_time(step, step.unmerged(x), before, widths[1, index], call.get("mode"), fill)
+            after = widths[1, index]
+            y = positional.padded(step, call, x, axis, before, after) if timed.is_positional(x) else None
+            x = y or _pad_time(step, step.unmerged(x), before, after, call.get("mode"), fill)
     return x
 
 
@@ -69,6 +69,8 @@ def _pad_time(step: Step, x: Signal, before: int, after: np.ndarray, mode: str, 
 def concat(step: Step, call: Call) -> StreamValue:
     if any(isinstance(x, Running) for x in call.args):
         return _repeated_edges(step, call)
+    if (prefixed := positional.joined(step, call)) is not None:
+        return prefixed
     places = [index for index, x in enumerate(call.args) if isinstance(x, Timed)]
     if not places or any(isinstance(x, Sizes) for x in call.args):
         return None
@@ -137,6 +139,8 @@ def slice_(step: Step, call: Call) -> StreamValue:
 def _slice_table(step: Step, call: Call, x: timed.StreamTensor, cut: Cut) -> StreamValue:
     """The rows of a table, up to the length."""
     axis, start, end, stride = cut
+    if step.timeline.constant(start) is None:
+        return rows_around(step, call, x, *cut)
     size, first = x.shape[axis], step.timeline.fixed(start, "the first row that it takes")
     first = max(first + size, 0) if first < 0 else first
     if step.timeline.constant(np.minimum(end, size)) == size:
@@ -160,6 +164,8 @@ def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
             timeline.limit(x.lengths[axis], int(last), f"{call.ctx.label} ends at {last}")
     first = 0 if timeline.holds(start <= 0) else timeline.constant(start)
     if first is not None and last is not None and 0 <= last < _ENDLESS:
+        if timed.is_positional(x) and first < last <= first + stride:
+            return positional.frames_at(step, x, axis, np.array([int(first)]))
         return first_frames(step, call, step.unmerged(x), range(int(first), int(last), stride))
     end = np.minimum(end, frames)
     if first is None:
@@ -173,21 +179,10 @@ def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
         step.unmerged(x)
     length = step.timeline.strided(x.lengths[axis], stride, -((first - end) // stride))
     if timed.is_positional(x):
-        return _moved(step, x, axis, length, int(first), stride)
+        return positional.rearranged(step, x, axis, length, lambda at: int(first) + stride * at)
     x = step.unmerged(x)
     if stride == 1:
         return step.signal(x.array, axis, length, x.delay + int(first), silent=0 if first else x.silent)
     taken, delay = step.slide(x, length, 1, stride, -int(first))
     (y,) = call(untagged(taken), np.array([0]), np.array([taken.shape[axis]]), axes=[axis], steps=[stride])
     return step.signal(y, axis, length, delay)
-
-
-def _moved(step: Step, x: Field, axis: int, length: Length, first: int, stride: int) -> Field:
-    def route(spans: Spans) -> Sequence[Spans]:
-        return [{**spans, axis: Span.over(x.lengths[axis], first + stride * step.positions(spans[axis]))}]
-
-    sizes, lengths = timed.resized(x.shape, axis, length.rate), {**x.lengths, axis: length}
-    made = Field(
-        BY_FUNCTION[slicing.slice_], sizes, x.dtype, lengths, lambda frames, _: frames[0], [x], route
-    )
-    return replace(made, counted=x.counted | {axis})

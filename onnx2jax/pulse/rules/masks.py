@@ -1,145 +1,47 @@
-"""Reads off which keys each query can see, by evaluating the attention weights on the host.
+"""Reads off which keys each query can see, from bounds on the attention weights.
 
-Whatever follows from positions is worked out exactly, and data is taken to be of moderate size.
-So it does not matter how an exporter spelled the mask.
+Memory does not grow with the window, and time only in proportion: see `Mask._ends`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.math import arithmetic, unary
-from onnx2jax.ops.math.cast import cast, cast_like
-from onnx2jax.ops.math.randomness import dropout, dropout_at_inference, dropout_with_float_mask
-from onnx2jax.pulse.rules.reach import Periodic, Reach, covering_reads
+from onnx2jax.pulse.rules.bounds import Probe
+from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
 from onnx2jax.pulse.step import Contents, Step
-from onnx2jax.pulse.timed import Field, Span, Spans, StreamTensor
-
-HIDDEN = -1000  # a score this low has no weight in float32 or float64
+from onnx2jax.pulse.timed import Field, Span, Spans
 
 _SPARSE_ROWS = np.array([0, 1, 509, 2053, 4099, 6007, 7919, 8191])
 _SPARSE_KEYS = 16384
+_FURTHER = 8  # for a window wider than the sparse rows reach, they are spread this many times as far
 _DENSE_ROWS = 2048
 _LONGEST_HISTORY = 2**17  # a stream that ends later than this needs max_context to bound its history
+_BLOCK_ITEMS = 2**17
+_ANCHOR_ROWS = 127  # a prime, so that the rows that are seen whole meet every phase of a pattern
+_MARGIN = 32
 _UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
 
-Interval = tuple[np.ndarray, np.ndarray]
 Sees = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
-
-def _product(a: Interval, b: Interval) -> Interval:
-    corners = np.broadcast_arrays(*(x * y for x in a for y in b))
-    return np.minimum.reduce(corners), np.maximum.reduce(corners)
-
-
-def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
-    surely, maybe = condition[0] > 0, condition[1] > 0
-    low = np.where(surely, a[0], np.where(maybe, np.minimum(a[0], b[0]), b[0]))
-    return low, np.where(surely, a[1], np.where(maybe, np.maximum(a[1], b[1]), b[1]))
-
-
-def _quotient(a: Interval, b: Interval) -> Interval:
-    signed = (b[0] > 0) | (b[1] < 0)
-    return _product(a, (np.where(signed, 1 / b[1], -1), np.where(signed, 1 / b[0], 1)))
-
-
-def _monotone(function: np.ufunc) -> Callable[..., Interval]:
-    return lambda *terms: (reduce(function, [x[0] for x in terms]), reduce(function, [x[1] for x in terms]))
-
-
-_KEEP_FLOATS = (cast, cast_like, dropout, dropout_at_inference, dropout_with_float_mask)
-_INTERVALS: dict[Callable[..., object], Callable[..., Interval]] = {
-    arithmetic.add: _monotone(np.add),
-    arithmetic.total: _monotone(np.add),
-    arithmetic.subtract: lambda a, b: (a[0] - b[1], a[1] - b[0]),
-    unary.negative: lambda a: (-a[1], -a[0]),
-    arithmetic.multiply: _product,
-    arithmetic.div: _quotient,
-    arithmetic.where: _where,
-    arithmetic.logical_and: _monotone(np.minimum),
-    arithmetic.logical_or: _monotone(np.maximum),
-    unary.logical_not: lambda a: (1 - a[1], 1 - a[0]),
-    arithmetic.minimum: _monotone(np.minimum),
-    arithmetic.maximum: _monotone(np.maximum),
-}
-
-
-@dataclass
-class _Probe:
-    """Bounds on a tensor of queries by keys, at some positions."""
-
-    step: Step
-    queries: Span
-    keys: Span
-    normalised: list[np.ndarray] = field(default_factory=list)  # what each softmax sums over
-    positional: list[np.ndarray] = field(default_factory=list)
-    _contents: Contents = field(default_factory=dict)
-    _bounds: dict[Hashable, Interval] = field(default_factory=dict)
-
-    def bounds(self, value: StreamTensor, spans: Spans) -> Interval:
-        if not isinstance(value, Field):
-            return self._work_out(value, spans)
-        if (key := (value, *spans.items())) not in self._bounds:
-            self._bounds[key] = self._work_out(value, spans)
-        return self._bounds[key]
-
-    def _work_out(self, value: StreamTensor, spans: Spans) -> Interval:
-        if (content := self.step.content(value, spans, self._contents)) is not None:
-            self.positional.append(content)
-            return (content.astype(np.float32),) * 2
-        unknown = np.array(0 if value.dtype == bool else -1, np.float32), np.array(1, np.float32)
-        if not isinstance(value, Field):
-            return unknown
-        routes = list(zip(value.operands, value.route(spans), strict=True))
-        terms = [self.bounds(x, own) for x, own in routes if hasattr(x, "dtype")]
-        if value.normalised is not None:
-            if spans[value.normalised] is not self.keys:
-                raise NotStreamable("its weights are normalised over the queries, not over the keys")
-            visible = ~(terms[0][1] <= HIDDEN)
-            self.normalised.append(self.table(visible, value, spans))
-            return np.array(0, np.float32), visible.astype(np.float32)
-        op = value.op
-        if op.function in _INTERVALS:
-            return _INTERVALS[op.function](*terms)
-        if (op.function in _KEEP_FLOATS and is_float(value.dtype)) or (op.elementwise and len(op.moves) == 1):
-            return terms[0]
-        moves_first = op.foldable and op.places(op.moves, len(value.operands)) == [0]
-        if moves_first and terms[0][1].ndim and all(x is None or is_static(x) for x in value.operands[1:]):
-            (x, own), others = routes[0], value.operands[1:]
-            shape = [
-                own[axis].outer * own[axis].count if axis in own else n for axis, n in enumerate(x.shape)
-            ]
-            low, high = (value.compute([np.broadcast_to(end, shape), *others], spans) for end in terms[0])
-            return np.asarray(untagged(low)), np.asarray(untagged(high))
-        return unknown
-
-    def table(self, truths: np.ndarray, value: Field, spans: Spans) -> np.ndarray:
-        """`[queries, keys]`: whether something holds for any head or item of the batch."""
-        truths = truths.reshape((1,) * (value.ndim - truths.ndim) + truths.shape)
-        axes = [next(a for a, own in spans.items() if own is span) for span in (self.queries, self.keys)]
-        truths = np.moveaxis(truths, axes, (0, 1))
-        anywhere = truths.any(tuple(range(2, truths.ndim)))
-        return np.broadcast_to(anywhere, (self.queries.count, self.keys.count))
+Factor = tuple[Field, Sequence[int]]
+"""A tensor that weighs the keys, with the axes of its queries and of its keys."""
 
 
 @dataclass
 class Mask:
-    """`weights` has queries and keys along its `axes`. `sees` tells from its bounds where a key counts."""
+    """A key counts where `sees` says so, from the bounds of each of the `factors`."""
 
     step: Step
-    weights: Field
-    axes: Sequence[int]
+    factors: Sequence[Factor]
     delays: tuple[int, int]
     sees: Sees
 
     def __post_init__(self) -> None:
-        self.queries, self.keys = (self.weights.lengths[axis] for axis in self.axes)
+        weights, axes = self.factors[0]
+        self.queries, self.keys = (weights.lengths[axis] for axis in axes)
 
     def reach(self) -> tuple[Reach, bool, bool]:
         """The band; whether it is the same in every step; and whether only `max_context` bounds it."""
@@ -148,37 +50,48 @@ class Mask:
             rows = keys = None
         if rows is not None and keys is not None and max(rows, keys) <= _DENSE_ROWS:
             return self._within(np.arange(max(rows, 1)), max(keys, 1)), False, False
-        widest = int(self._keys_for(_SPARSE_KEYS))
-        keys = min(keys or widest, widest)
-        sparse = _SPARSE_ROWS[self._keys_for(_SPARSE_ROWS) <= keys // 2]
-        far_first, far_last, _ = self._ends(sparse, np.arange(keys))
-        if np.any(far_last == keys - 1):
-            raise NotStreamable(_UNMASKED)
+        sparse, far_first, far_last = self._far_ends(1, keys)
+        if not far_first.any() and (rows or self.step.max_context or np.inf) > _SPARSE_KEYS:
+            sparse, far_first, far_last = self._far_ends(_FURTHER, keys)
         own = self._keys_for(sparse)
         ahead, back = max((far_last - own).max(), 0), (own - far_first)[far_first > 0].max(initial=0)
-        eight_bands = 8 * (ahead + back) * self.queries.rate // self.keys.rate
-        count = min(max(eight_bands, 256), max(_DENSE_ROWS, 4 * back))
-        dense = np.arange(min(count, (rows or 2 * count) // 2))
-        columns = np.arange(min(self._keys_for(len(dense)) + 2 * ahead + 64, keys - self.keys.rate))
-        *ends, positional = self._ends(dense, columns)
-        first, last = (Periodic.of(end, self.queries, self.keys) for end in ends)
-        if last is None or np.any(last.at(sparse) < far_last):
-            raise NotStreamable("how far its mask looks ahead follows no steady pattern")
-        if first is None or np.any(first.at(sparse) > far_first):
+        band = (ahead + back) * self.queries.rate // self.keys.rate
+        # A sliding window repeats as soon as it has left the start. Chunks take several times their size.
+        for count in sorted({min(max(8 * band, 256), _DENSE_ROWS + n * band) for n in (2, 8)}):
+            dense = np.arange(min(count, (rows or 2 * count) // 2))
+            columns = min(self._keys_for(len(dense)) + 2 * ahead + 64, keys or np.inf)
+            ends = self._ends(dense, int(columns))
+            first, last = (Periodic.of(end, self.queries, self.keys) for end in ends)
+            first = None if first is None or np.any(first.at(sparse) > far_first) else first
+            last = None if last is None or np.any(last.at(sparse) < far_last) else last
+            if last and (first or not back):
+                break
+        if last is None:
+            raise NotStreamable("there is no rule for a mask that looks ahead in no steady pattern")
+        if first is None:
             return self._from_the_start(last, rows), False, rows is None
-        reach = Reach.of(covering_reads(self.queries, first, last), self.queries, self.keys, self.delays)
-        later = self._ends(dense + self.queries.rate, columns + self.keys.rate)[2] if rows is None else []
-        return reach, bool(later) and all(map(np.array_equal, positional, later)), False
+        each_step = not (self.queries.rate % first.period or self.queries.rate % last.period)
+        relative = rows is None and each_step and self._is_relative(len(dense), int(columns))
+        return self._reach(covering_reads(self.queries, first, last)), relative, False
 
     def _keys_for(self, queries: np.ndarray | int) -> np.ndarray:
         return np.asarray(queries) * self.keys.rate // self.queries.rate
 
+    def _far_ends(self, spread: int, most: int | None) -> Reads:
+        widest = int(self._keys_for(spread * _SPARSE_KEYS))
+        keys, rows = min(most or widest, widest), np.unique([0, 1, *(spread * _SPARSE_ROWS)])
+        rows = rows[self._keys_for(rows) <= keys // 2]
+        first, last = self._whole_rows(rows, keys)
+        if np.any(last == keys - 1):
+            raise NotStreamable(_UNMASKED)
+        return rows, first, last
+
     def _within(self, rows: np.ndarray, keys: int) -> Reach:
         """For a stream that is short enough to look at all of the mask."""
-        first, last, _ = self._ends(rows, np.arange(keys))
+        first, last = self._whole_rows(rows, keys)
         if last[0] == keys - 1 > 0:
             raise NotStreamable(_UNMASKED)
-        return Reach.of((rows, first, last), self.queries, self.keys, self.delays)
+        return self._reach((rows, first, last))
 
     def _from_the_start(self, last: Periodic, most: int | None) -> Reach:
         if most is None and self.step.max_context is None:
@@ -187,21 +100,88 @@ class Mask:
                 "Bound it with pulsify(..., max_context=frames)"
             )
         rows = np.arange(most or -(-(self.step.max_context or 0) * self.queries.rate // self.keys.rate))
-        return Reach.of((rows, 0 * rows, last.at(rows)), self.queries, self.keys, self.delays)
+        return self._reach((rows, 0 * rows, last.at(rows)))
 
-    def _ends(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The first and last key that counts for each query, and all that came from positions."""
-        probe = _Probe(self.step, Span.over(self.queries, rows), Span.over(self.keys, columns))
-        spans = dict(zip(self.axes, (probe.queries, probe.keys), strict=True))
-        with np.errstate(all="ignore"):
-            seen = probe.table(self.sees(*probe.bounds(self.weights, spans)), self.weights, spans)
-        own = np.minimum(self._keys_for(rows) - columns[0], len(columns) - 1)
-        for table in probe.normalised:
-            if np.any(~table.any(1) | (table.argmax(1) > own)):
+    def _reach(self, reads: Reads) -> Reach:
+        """A causal window keeps all of its keys at any chunk size, so that state can pass between sizes."""
+        (rows, first, last), reach = reads, Reach.of(reads, self.queries, self.keys, self.delays)
+        width = int((rows - first).max())
+        slides = np.array_equal(first, np.maximum(rows - width, 0)) and np.all(last <= rows)
+        if not slides or self.queries.rate != self.keys.rate:
+            return reach
+        back = reach.delay + width
+        return Reach(reach.delay, back, reach.count + back - reach.back)
+
+    def _ends(self, rows: np.ndarray, keys: int) -> np.ndarray:
+        """The first and last key that counts, for consecutive queries.
+
+        In a large mask, only some rows are seen whole. Those between two of them are seen around the
+        ends of these two and at the start; and whole, if their own ends do not lie between those.
+        """
+        if len(rows) * keys <= 8 * _BLOCK_ITEMS:
+            return self._whole_rows(rows, keys)
+        anchors = np.unique([*rows[::_ANCHOR_ROWS], rows[-1]])
+        ends, known = np.zeros((2, len(rows)), np.int64), self._whole_rows(anchors, keys).T
+        for (start, low), (stop, high) in itertools.pairwise(zip(anchors, known, strict=True)):
+            near = [np.arange(a - _MARGIN, b + _MARGIN + 1) for a, b in zip(low, high, strict=True)]
+            columns = np.unique(np.concatenate([np.arange(_MARGIN), *near]).clip(0, keys - 1))
+            block = np.arange(start, stop + 1)
+            found, stranded = self._some_columns(block, columns)
+            between = not stranded and np.all((low[:, None] <= found) & (found <= high[:, None]))
+            ends[:, block] = found if between else self._whole_rows(block, keys)
+        return ends
+
+    def _whole_rows(self, rows: np.ndarray, keys: int) -> np.ndarray:
+        ends, stranded = self._some_columns(rows, np.arange(keys))
+        if stranded:
+            raise NotStreamable("its mask leaves a query no key, which then attends to the whole sequence")
+        return np.where(ends < 0, np.minimum(self._keys_for(rows), keys - 1), ends)
+
+    def _some_columns(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, bool]:
+        """The ends among these keys, or -1; and whether a softmax has none of them up to some query."""
+        ends, stranded = [], False
+        size = max(_BLOCK_ITEMS // len(columns), 1)
+        for block in np.split(rows, range(size, len(rows), size)):
+            probe = Probe(self.step, Span.over(self.queries, block), Span.over(self.keys, columns))
+            seen = np.ones((len(block), len(columns)), bool)
+            for weights, axes in self.factors:
+                spans = dict(zip(axes, (probe.queries, probe.keys), strict=True))
+                with np.errstate(all="ignore"):
+                    seen &= probe.table(self.sees(*probe.bounds(weights, spans)), weights, spans)
+            for table in probe.normalised:
+                stranded |= bool(np.any(~table.any(1) | (columns[table.argmax(1)] > self._keys_for(block))))
+                seen |= table
+            if any(np.any(seen & table) for table in probe.undefined):
                 raise NotStreamable(
-                    "its mask leaves a query no key, which then attends to the whole sequence"
+                    "its relative positions are shifted in a way that is right only for earlier keys, "
+                    "and its mask lets a query see later ones"
                 )
-            seen = seen | table
-        blind = ~seen.any(1)
-        first, last = seen.argmax(1), len(columns) - 1 - seen[:, ::-1].argmax(1)
-        return np.where(blind, own, first), np.where(blind, own, last), probe.positional
+            found = columns[seen.argmax(1)], columns[::-1][seen[:, ::-1].argmax(1)]
+            ends.append(np.where(seen.any(1), found, -1))
+        return np.concatenate(ends, 1), stranded
+
+    def _is_relative(self, rows: int, keys: int) -> bool:
+        """Whether all that follows from positions is the same a step later, on some rows and some columns."""
+        few = [np.unique(np.linspace(0, count - 1, 16).astype(int)) for count in (rows, keys)]
+        crosses = (few[0], np.arange(keys)), (np.arange(rows), few[1])
+        for (weights, axes), (queries, columns) in itertools.product(self.factors, crosses):
+            now, later = (
+                self._positional(weights, dict(zip(axes, self._spans(queries, columns, n), strict=True)), {})
+                for n in (0, 1)
+            )
+            if not all(itertools.starmap(np.array_equal, zip(now, later, strict=True))):
+                return False
+        return True
+
+    def _spans(self, rows: np.ndarray, columns: np.ndarray, steps: int) -> list[Span]:
+        return [Span.over(n, at + steps * n.rate) for n, at in ((self.queries, rows), (self.keys, columns))]
+
+    def _positional(self, value: object, spans: Spans, done: Contents) -> Iterator[np.ndarray]:
+        """The largest parts of a tensor that follow from positions."""
+        if not isinstance(value, Field):
+            return
+        if (content := self.step.content(value, spans, done)) is not None:
+            yield content
+            return
+        for x, own in zip(value.operands, value.route(spans), strict=True):
+            yield from self._positional(x, own, done)

@@ -10,8 +10,9 @@ from onnx2jax.ops.nn import attention
 from onnx2jax.ops.tensor import indexing
 from onnx2jax.pulse.dispatch import before_frames
 from onnx2jax.pulse.refusals import BAKED
+from onnx2jax.pulse.rules.relative import NeedsOrigin
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Span, is_positional, time_axes
+from onnx2jax.pulse.timed import Field, Span, Spans, is_positional, time_axes
 
 _LONGEST_PROBE = 2**20
 
@@ -41,13 +42,17 @@ def _limit_to_table(step: Step, call: Call, indices: object, size: int) -> None:
         ((axis, length),) = indices.lengths.items()
         count = step.timeline.most_frames(length) or min(8 * size + 64, _LONGEST_PROBE)
         spans = {axis: Span.over(length, np.arange(min(count, _LONGEST_PROBE)))}
-        first = step.recall("table", lambda: _first_outside(step.content(indices, spans), axis, size))
+        first = step.recall("table", lambda: _first_outside(step, indices, spans, size))
         if first is not None:
             step.timeline.limit(length, first, f"the table of {call.ctx.label} has {size} rows")
 
 
-def _first_outside(indices: np.ndarray | None, axis: int, size: int) -> int | None:
-    if indices is None:
+def _first_outside(step: Step, indices: Field, spans: Spans, size: int) -> int | None:
+    try:
+        content = step.content(indices, spans)
+    except NeedsOrigin:  # relative positions, which have no value until they are shifted
         return None
-    outside = np.nonzero((indices >= size) | (indices < -size))[axis]
+    if content is None:
+        return None
+    outside = np.nonzero((content >= size) | (content < -size))[min(spans)]
     return int(outside.min()) if outside.size else None

@@ -5,8 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2jax.pulse.timed import Span
+from onnx2jax.errors import NotStreamable
+from onnx2jax.pulse.step import Step
+from onnx2jax.pulse.timed import Field, Span
 from onnx2jax.pulse.timeline import Length
+
+IRREGULAR = "the frames that it reads follow no steady pattern along time"
+_SAMPLE = 4096
+_FAR_ROWS = np.array([10_007, 65_537, 262_147])
+_WHOLE_TABLE = 2**18  # this many indices are all looked at
 
 Reads = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Some results, with the first frame and the last frame that each reads."""
@@ -61,3 +68,56 @@ class Reach:
 
     def span(self, frames: Length, *, relative: bool = False) -> Span:
         return Span(frames, self.back, self.count, relative=relative)
+
+
+def indices_at(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
+    """`[rows, items]`. Along a second time axis, the same rows count as items."""
+    content = step.content(indices, {axis: Span.over(n, rows) for axis, n in indices.lengths.items()})
+    if content is None:
+        raise NotStreamable("there is no rule for indices along time that are computed from data")
+    if content.min() < 0:
+        raise NotStreamable("some of its indices along time count from the end, which is not yet known")
+    return np.moveaxis(content, min(indices.lengths), 0).reshape(len(rows), -1)
+
+
+def sample_rows(step: Step, indices: Field) -> np.ndarray:
+    """The first rows and a few far out, of those that a stream can have."""
+    rows = np.array([*range(256), *_FAR_ROWS])
+    return rows[rows < min(step.timeline.most_frames(n) or math.inf for n in indices.lengths.values())]
+
+
+def reads_of(step: Step, indices: Field, frames: Length) -> Reads:
+    """As `steady_reads`; but all rows of a short stream, whose indices may be stored."""
+    (length,) = indices.lengths.values()
+    most = step.timeline.most_frames(length)
+    if not most or most * math.prod(indices.shape) > _WHOLE_TABLE * length.rate:
+        return steady_reads(step, indices, frames)
+    every = indices_at(step, indices, np.arange(most))
+    return np.arange(most), every.min(1), every.max(1)
+
+
+def steady_reads(step: Step, indices: Field, frames: Length) -> Reads:
+    """Rows of `indices` that stand for all of them, with the least and the greatest index in each."""
+    (length,) = indices.lengths.values()
+    items = math.prod(indices.shape) // length.rate
+    sample = indices_at(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
+    rows = sample_rows(step, indices)[-len(_FAR_ROWS) :]
+    far = indices_at(step, indices, rows)
+    first, last = (Periodic.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
+    if (
+        first is None
+        or last is None
+        or np.any((far.min(1) != first.at(rows)) | (far.max(1) != last.at(rows)))
+    ):
+        raise NotStreamable(IRREGULAR)
+    return covering_reads(length, first, last)
+
+
+def moves_on_by(step: Step, indices: Field, advance: np.ndarray | int) -> bool:
+    """Whether each step adds this much to the indices, for ever. A vector goes along their last axis."""
+    ((axis, length),) = indices.lengths.items()
+    rows = _FAR_ROWS[0] + np.arange(length.rate + 64)
+    if (step.timeline.most_frames(length) or math.inf) <= rows[-1] + length.rate:
+        return False
+    now, later = (step.content(indices, {axis: Span.over(length, at)}) for at in (rows, rows + length.rate))
+    return now is not None and later is not None and bool(np.all(later - now == advance))

@@ -1,4 +1,4 @@
-"""Resize along time, and gathers and scatters at indices that follow from position."""
+"""Resize along time, and scatters at indices that follow from position."""
 
 from fractions import Fraction
 from functools import reduce
@@ -11,18 +11,16 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.tagged import as_stored, permuted, untagged
 from onnx2jax.core.values import traced
 from onnx2jax.errors import NotStreamable
-from onnx2jax.ops.tensor import indexing, shape, slicing
+from onnx2jax.ops.tensor import indexing
 from onnx2jax.ops.vision.resize import Sampling, resize, sampling_of, upsample
-from onnx2jax.pulse.dispatch import on_other_axes, op, rule
-from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
+from onnx2jax.pulse.dispatch import on_other_axes, rule
+from onnx2jax.pulse.rules.reach import IRREGULAR, Reach, moves_on_by, steady_reads
 from onnx2jax.pulse.step import Step, as_array
 from onnx2jax.pulse.timed import Field, Signal, Span, StreamValue, Timed, is_positional
 from onnx2jax.pulse.timeline import Length
 
 _SAMPLE = 4096
-_FAR_ROWS = np.array([10_007, 65_537, 262_147])
 _STEADY = ("asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn")
-_IRREGULAR = "the frames that it reads follow no steady pattern along time"
 
 
 @rule(resize, upsample)
@@ -108,60 +106,6 @@ def _taps(sampling: Sampling, scale: float, ratio: Fraction) -> tuple[Array, Arr
     return taps - margin, weights.astype(np.float32)
 
 
-def _indices(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
-    """`[rows, items]`."""
-    ((axis, length),) = indices.lengths.items()
-    content = step.content(indices, {axis: Span.over(length, rows)})
-    if content is None or content.min() < 0:
-        raise NotStreamable("its indices along time are computed from data, or count from the end")
-    return np.moveaxis(content, axis, 0).reshape(len(rows), -1)
-
-
-def _extremes(step: Step, indices: Field, frames: Length) -> Reads:
-    """Rows of `indices` that stand for all of them, with the least and the greatest index in each."""
-    (length,) = indices.lengths.values()
-    items = int(np.prod(indices.shape)) // length.rate
-    sample = _indices(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
-    far = _indices(step, indices, _FAR_ROWS)
-    first, last = (Periodic.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
-    if first is None or last is None:
-        raise NotStreamable(_IRREGULAR)
-    if np.any((far.min(1) != first.at(_FAR_ROWS)) | (far.max(1) != last.at(_FAR_ROWS))):
-        raise NotStreamable(_IRREGULAR)
-    return covering_reads(length, first, last)
-
-
-def _repeats_each_step(step: Step, indices: Field, frames: Length) -> bool:
-    (length,) = indices.lengths.values()
-    rows = _FAR_ROWS[0] + np.arange(length.rate + 64)
-    advance = _indices(step, indices, rows + length.rate) - _indices(step, indices, rows)
-    return bool(np.all(advance == frames.rate))
-
-
-@rule(indexing.gather)
-def gather(step: Step, call: Call) -> StreamValue:
-    x, indices = call.args
-    axis = normalise(call.get("axis"), len(x.shape))
-    if not isinstance(x, Timed) or axis not in x.lengths:
-        return None
-    if not isinstance(indices, Timed) and indices.ndim <= 1 and np.prod(indices.shape) == 1:
-        start = step.sizes_of(indices)
-        end = np.where(start == -1, 2**63 - 1, start + 1)
-        frame = op(step, call, slicing.slice_, x, step.as_sizes(start), step.as_sizes(end), axes=[axis])
-        return frame if indices.ndim else op(step, call, shape.squeeze, frame, axes=[axis])
-    if not is_positional(indices) or len(indices.lengths) > 1:
-        return None
-    x = step.unmerged(x)
-    ((own, length),) = indices.lengths.items()
-    reads = step.recall("reads", lambda: _extremes(step, indices, x.length))
-    reach = Reach.of(reads, length, x.length, (length.least_delay, x.delay))
-    relative = step.recall("relative", lambda: _repeats_each_step(step, indices, x.length))
-    at = as_array(step.read(indices, {own: Span(length, reach.delay, length.rate, relative=relative)}))
-    span = reach.span(x.length)
-    y = jnp.take(untagged(step.window(x, span)), at - step.start(span), axis, mode="clip")
-    return step.signal(y, axis + own, length, reach.delay)
-
-
 @rule(indexing.scatter_elements, indexing.scatter_nd)
 def overlap_add(step: Step, call: Call) -> StreamValue:
     """Adds each frame of the updates to the frames that its indices name."""
@@ -181,7 +125,7 @@ def overlap_add(step: Step, call: Call) -> StreamValue:
     equal = indices.lengths[updates.axis].values == frames.values
     step.timeline.require(equal, "its inputs differ in length")
     reach = step.recall("reach", lambda: _scattered_reach(step, indices, updates, length, x.delays.get(axis)))
-    relative = step.recall("relative", lambda: _repeats_each_step(step, indices, length))
+    relative = step.recall("relative", lambda: moves_on_by(step, indices, length.rate))
     span, results = reach.span(frames, relative=relative), Span.step(length, reach.delay)
     at = traced(as_array(step.read(indices, {updates.axis: span}))) - step.start(results)
     inside = (at >= 0) & (at < length.rate)
@@ -192,11 +136,11 @@ def overlap_add(step: Step, call: Call) -> StreamValue:
 
 
 def _scattered_reach(step: Step, indices: Field, updates: Signal, length: Length, delay: int | None) -> Reach:
-    rows, lowest, highest = _extremes(step, indices, length)
+    rows, lowest, highest = steady_reads(step, indices, length)
     lowest, highest = np.minimum.accumulate(lowest[::-1])[::-1], np.maximum.accumulate(highest)
     results = np.arange(max(lowest[len(rows) * 3 // 4], 1))
     if len(results) < 2 * length.rate:
-        raise NotStreamable(_IRREGULAR)
+        raise NotStreamable(IRREGULAR)
     first, last = np.searchsorted(highest, results), np.searchsorted(lowest, results, "right") - 1
     delays = (length.least_delay if delay is None else delay, updates.delay)
     return Reach.of((results, np.minimum(first, last), last), length, updates.length, delays)

@@ -1,7 +1,6 @@
 """Shape arithmetic, and the operators that take a shape from it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -12,8 +11,8 @@ from onnx2jax.core import Array, Call, normalise
 from onnx2jax.core.dtypes import available, is_float
 from onnx2jax.core.labels import Axes
 from onnx2jax.core.registry import BY_FUNCTION
-from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import is_static, traced
+from onnx2jax.core.tagged import untagged
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.ops.math import arithmetic, generators
 from onnx2jax.ops.tensor import shape
@@ -21,7 +20,9 @@ from onnx2jax.pulse import timed
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.refusals import BAKED, Misfit
-from onnx2jax.pulse.step import Step, as_array
+from onnx2jax.pulse.rules import positional
+from onnx2jax.pulse.rules.relative import drifting_counter
+from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, StreamValue, Timed, time_axes
 from onnx2jax.pulse.timeline import Length
 
@@ -85,14 +86,16 @@ def counter(step: Step, length: Length, first: float = 0, stride: float = 1, dty
 def range_(step: Step, call: Call) -> Field:
     start, limit, delta = (step.sizes_of(x)[0] for x in call.args)
     first, stride = step.timeline.constant(start), step.timeline.constant(delta)
-    if first is None or stride is None:
-        raise NotStreamable("its start or its step depends on the total length")
-    if is_float(start.dtype) and (first * 256 % 1 or stride * 256 % 1):
+    if stride is None:
+        raise NotStreamable("its step depends on the total length")
+    if is_float(start.dtype) and (np.any(start * 256 % 1) or stride * 256 % 1):
         raise NotStreamable("its values drift as its step is added up; count in integers and scale them")
     if not stride:
         raise InvalidInput("delta is zero")
-    count = np.ceil((limit.astype(float) - float(first)) / float(stride))
-    return counter(step, step.timeline.length(count), first.item(), stride.item(), start.dtype.type)
+    length = step.timeline.length(np.ceil((limit.astype(float) - start) / float(stride)))
+    if first is None:
+        return drifting_counter(length, start, stride.item(), f"the start of {call.ctx.label}")
+    return counter(step, length, first.item(), stride.item(), start.dtype.type)
 
 
 @rule(arithmetic.less, arithmetic.greater, arithmetic.less_equal, arithmetic.greater_equal)
@@ -176,7 +179,7 @@ def reshape(step: Step, call: Call) -> StreamValue:
     axis, in_step = places[0], [size.rate if isinstance(size, Length) else size for size in sizes]
     keeps_runs = len(places) == 1 and math.prod(x.shape[: min(x.lengths)]) == math.prod(in_step[:axis])
     if keeps_runs and timed.is_positional(x):
-        return _regrouped_field(step, x, in_step, axis, step.timeline.length(new[axis]))
+        return positional.regrouped(step, x, in_step, axis, step.timeline.length(new[axis]))
     return _regrouped(step, step.as_signal(x), in_step, axis)
 
 
@@ -201,23 +204,3 @@ def _regrouped(step: Step, x: Signal, sizes: list[int], axis: int) -> Signal:
     x = step.delayed(x, -(-x.delay // group) * group)
     array = untagged(x.array).reshape(timed.resized(sizes, axis, outer * length.rate))
     return step.signal(array, axis, length, x.delay * items // width, outer=outer)
-
-
-def _regrouped_field(step: Step, x: Field, sizes: list[int], axis: int, length: Length) -> Field:
-    """As `_regrouped`, for positions, which stay free of any delay."""
-    (source,), runs = x.lengths, math.prod(sizes[:axis])
-    items, width = math.prod(x.shape[source + 1 :]), math.prod(sizes[axis + 1 :])
-
-    def places(spans: Spans) -> Array:
-        return (step.positions(spans[axis])[:, None] * width + np.arange(width, dtype=np.int32)).ravel()
-
-    def compute(operands: Sequence[Tensor], spans: Spans) -> Array:
-        at, rows = places(spans), as_array(operands[0])
-        rows = (rows if is_static(at) else traced(rows)).reshape(runs, len(at), items)
-        return rows[:, np.arange(len(at)), at % items].reshape(timed.resized(sizes, axis, -1))
-
-    def route(spans: Spans) -> list[Spans]:
-        return [{source: Span.over(x.lengths[source], places(spans) // items)}]
-
-    made = Field(BY_FUNCTION[shape.reshape], tuple(sizes), x.dtype, {axis: length}, compute, [x], route)
-    return replace(made, counted=frozenset({axis}))

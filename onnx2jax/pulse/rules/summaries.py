@@ -8,18 +8,24 @@ from onnx2jax.core import Array, Call, along, spread
 from onnx2jax.core.tagged import untagged
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math.reductions import cum_prod, cum_sum
-from onnx2jax.pulse.dispatch import mixing
+from onnx2jax.pulse.dispatch import rule
 from onnx2jax.pulse.generic import real_frames
+from onnx2jax.pulse.rules.positional import running_sum
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Running, Signal, Span
+from onnx2jax.pulse.timed import Running, Signal, Span, Timed, is_positional
 
 
-@mixing(cum_sum, cum_prod)
-def cumulative(step: Step, call: Call, x: Signal) -> Signal:
+@rule(cum_sum, cum_prod)
+def cumulative(step: Step, call: Call) -> Timed | None:
+    x, monoid = call.args[0], call.op.monoid
+    if not isinstance(x, Timed) or monoid is None:
+        return None
     if call.get("reverse"):
         raise NotStreamable("it runs backward along time")
-    assert call.op.monoid is not None
-    monoid = call.op.monoid
+    counts = call.op.function is cum_sum and is_positional(x) and len(x.lengths) == 1
+    if counts and (closed := running_sum(step, call, x)) is not None:
+        return closed
+    x = step.unmerged(x)
     frames = real_frames(step, x, monoid)
     (within,), last = call(frames), along(x.axis, slice(-1, None))
     total = step.slot("total", jnp.full_like(within[last], monoid.neutral(within.dtype)))

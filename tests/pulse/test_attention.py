@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -78,6 +80,67 @@ def test_attention_to_a_fixed_memory_is_per_frame():
     assert_streams(streamable(body, memory="float[1,5,2]", opset=23), 0)
 
 
+def test_products_that_onnx_runtime_fused():
+    body = """q = Transpose<perm=[0,2,1]>(x) scores = com.microsoft.FusedMatMul<alpha=0.5, transA=1>(x, x)
+        kept = Where(mask, scores, never) weights = Softmax(kept)
+        y = com.microsoft.FusedMatMul<alpha=2.0, transB=1>(x, weights)"""
+    assert_streams(banded(BAND + body, -1, 2), 1, lengths=[9])
+
+
+def state_shapes(model, size=1, **options):
+    stream = onnx2jax.pulsify(onnx2jax.compile(model), axis="T", size=size, **options)
+    return [x.shape for x in jax.eval_shape(stream.init)["buffers"].values()]
+
+
+@pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (10**6, 21, 20)])
+def test_a_causal_history_is_as_long_at_any_chunk_size(high, max_context, frames):
+    second = SPELLED.replace("scores", "s").replace("kept", "k").replace("weights", "w").replace("q", "r")
+    body = BAND + SPELLED.replace("y =", "z =") + " u = Transpose<perm=[0,2,1]>(z) " + second.replace("x)", "u)")
+    for size in (1, 8, 32):
+        shapes = state_shapes(banded(body, 0, high), size, max_context=max_context)
+        assert {max(shape) for shape in shapes} == {frames}
+
+
+@pytest.mark.parametrize(
+    ("repeat", "attend"),
+    [
+        (
+            """u = Unsqueeze(h, v2) e = Expand(u, thrice) r = Reshape(e, six_heads)""",
+            """t = Transpose<perm=[0,1,3,2]>(r) k = Mul(t, half) scores = MatMul(r, k)
+            kept = Where(mask, scores, never) weights = Softmax(kept) y = MatMul(weights, r)""",
+        ),
+        ("r = Tile(h, repeats)", "y = Attention(r, r, r, mask)"),
+    ],
+)
+def test_grouped_heads_are_stored_before_they_are_repeated(repeat, attend):
+    values = {"two_heads": ints(1, 2, -1, 1), "thrice": ints(1, 1, 3, 1, 1), "six_heads": ints(1, 6, -1, 1)}
+    values |= {"repeats": ints(1, 3, 1, 1), "half": np.float32(0.5), "opset": 23}
+    model = banded(f"{BAND} h = Reshape(x, two_heads) {repeat} {attend}", 0, 5, **values)
+    stream = assert_streams(model, 0, lengths=[13])
+
+    assert [x.shape for x in jax.eval_shape(stream.init)["buffers"].values()] == [(1, 2, 5, 1)]
+
+
+@pytest.mark.parametrize(("high", "chunk", "frames"), [(4095, 1, 4095), (1, 700, 2098)])
+def test_a_wide_window_is_planned_in_little_memory(high, chunk, frames):
+    tracemalloc.start()
+    try:
+        shapes = state_shapes(banded(BAND + SPELLED, 0, high, chunk))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert max(map(max, shapes)) == frames
+    assert peak < 2**25
+
+
+def test_a_few_queries_that_see_further_than_a_wide_window_are_noticed():
+    body = "place = Mod(qi, period) all = Equal(place, s5) seen = Or(le, all) wider = And(ge, seen) "
+    model = banded(BAND + body + SPELLED.replace("mask", "wider"), 0, 1023, period=np.array(1500))
+    with pytest.raises(onnx2jax.NotStreamable, match="max_context"):
+        state_shapes(model)
+
+
 def test_a_sliding_mask_outlives_the_counter():
     stream = onnx2jax.pulsify(onnx2jax.compile(banded(BAND + SPELLED, 0, 1, 4)), axis="T", size=4)
     chunks = normal(6, 1, 2, 4)
@@ -106,6 +169,12 @@ def test_gradients_equal_those_of_the_whole_sequence():
         (BAND + SPELLED.replace("Softmax", "Softmax<axis=1>"), 0, 3, "over the queries"),
         (BAND + SCORES + "w = Softmax(scores) m = Where(mask, w, zero) y = MatMul(m, q)", 0, 3, "no mask"),
         (SCORES + "mask = Greater(scores, zero) kept = Where(mask, scores, never)" + WEIGH, 0, 0, "no mask"),
+        (
+            BAND + SCORES + 'w = Softmax(scores) m = Cast<to=1>(mask) y = Einsum<equation="qk,bqk,bck->bqc">(m, w, x)',
+            0,
+            3,
+            "no mask",
+        ),
         (BAND + SCORES + "y = Where(mask, scores, never)", 0, 3, "two time axes"),
     ],
 )

@@ -151,9 +151,10 @@ def _find_shift(step: Step, x: Moved) -> _Shift:
         queries = x.source.lengths[source_axes[0]]
         same = timeline.holds(x.whole[axes[0]] == queries.values)
         extra = timeline.constant(x.whole[axes[1]] - queries.values)
-        if same and extra is not None and source_axes[1] not in x.source.delays:
-            if (shift := _fitted(step, x, axes, source_axes, int(extra))) is not None:
-                return shift
+        if not same or extra is None or source_axes[1] in x.source.delays:
+            continue
+        if shift := _fitted(step, x, axes, source_axes, int(extra)):
+            return shift
     _refuse(x.label)
 
 
@@ -173,7 +174,7 @@ def _probes(step: Step, x: Moved) -> list[int]:
 def _fitted(
     step: Step, x: Moved, axes: Sequence[int], source_axes: Sequence[int], extra: int
 ) -> _Shift | None:
-    """The shift along these axes, if a sample of items bears it out. There are `extra` more keys than queries."""
+    """The shift along these axes, if a sample of items bears it out. Keys outnumber queries by `extra`."""
     shapes = [step.whole_shape(x.source), *(move.whole for move in x.moves[:-1])]
     rest, source_rest = (*np.delete(x.shape, axes), 1), (*np.delete(x.source.shape, source_axes), 1)
     order = np.argsort([*np.delete(np.arange(x.ndim), axes), *axes])

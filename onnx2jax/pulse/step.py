@@ -65,6 +65,7 @@ class Step:
         self.slots: dict[str, Slot] = {}
         self.delays: dict[Length, int] = {}  # the largest at each length, which flushing must cover
         self.counted: set[Length] = set()
+        self.rests: dict[Timed, tuple[int, Signal]] = {}  # after this many frames, each is that signal
         self.repeats: dict[Signal, Field] = {}  # how each follows from smaller signals
         self.priming_steps, self.widest = 0, 1
         self.under_way, self.opening_steps = False, 1  # the steps until each reflected start has its frames

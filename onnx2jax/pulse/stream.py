@@ -204,6 +204,7 @@ class Stream:
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
         plan = self._plans.plain.blocks
+        plan.timeline.require_end(total)
         fixed = {name: given.pop(name) for name in plan.fixed}
         if is_top_level():
             return run_whole(self._plans.scanned, self._weights, fixed, given)

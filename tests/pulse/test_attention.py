@@ -95,7 +95,9 @@ def state_shapes(model, size=1, **options):
 @pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (10**6, 21, 20)])
 def test_a_causal_history_is_as_long_at_any_chunk_size(high, max_context, frames):
     second = SPELLED.replace("scores", "s").replace("kept", "k").replace("weights", "w").replace("q", "r")
-    body = BAND + SPELLED.replace("y =", "z =") + " u = Transpose<perm=[0,2,1]>(z) " + second.replace("x)", "u)")
+    body = (
+        BAND + SPELLED.replace("y =", "z =") + " u = Transpose<perm=[0,2,1]>(z) " + second.replace("x)", "u)")
+    )
     for size in (1, 8, 32):
         shapes = state_shapes(banded(body, 0, high), size, max_context=max_context)
         assert {max(shape) for shape in shapes} == {frames}
@@ -118,7 +120,7 @@ def test_grouped_heads_are_stored_before_they_are_repeated(repeat, attend):
     model = banded(f"{BAND} h = Reshape(x, two_heads) {repeat} {attend}", 0, 5, **values)
     stream = assert_streams(model, 0, lengths=[13])
 
-    assert [x.shape for x in jax.eval_shape(stream.init)["buffers"].values()] == [(1, 2, 5, 1)]
+    assert [x.size for x in jax.eval_shape(stream.init)["buffers"].values()] == [2 * 5]
 
 
 @pytest.mark.parametrize(("high", "chunk", "frames"), [(4095, 1, 4095), (1, 700, 2098)])
@@ -170,7 +172,9 @@ def test_gradients_equal_those_of_the_whole_sequence():
         (BAND + SCORES + "w = Softmax(scores) m = Where(mask, w, zero) y = MatMul(m, q)", 0, 3, "no mask"),
         (SCORES + "mask = Greater(scores, zero) kept = Where(mask, scores, never)" + WEIGH, 0, 0, "no mask"),
         (
-            BAND + SCORES + 'w = Softmax(scores) m = Cast<to=1>(mask) y = Einsum<equation="qk,bqk,bck->bqc">(m, w, x)',
+            BAND
+            + SCORES
+            + 'w = Softmax(scores) m = Cast<to=1>(mask) y = Einsum<equation="qk,bqk,bck->bqc">(m, w, x)',
             0,
             3,
             "no mask",

@@ -28,7 +28,8 @@ def assert_streams_with(model, extra, **options):
     stream, feeds = pulsified(model, **options), {"x": normal(1, 2, 17), "ids": extra[None]}
     want = reference(model, feeds)
     assert stream.outputs["y"].delay == 0
-    assert_close(stepped(stream, feeds, [want[0].shape]), want, atol=2e-5)
+    with np.errstate(invalid="ignore"):  # integers have no NaN to put past the end
+        assert_close(stepped(stream, feeds, [want[0].shape]), want, atol=2e-5)
 
 
 def test_sequences_that_are_packed_by_position_need_no_max_context():
@@ -44,7 +45,8 @@ def test_sequences_that_are_packed_by_an_input():
 @pytest.mark.parametrize(
     "mask",
     [
-        PAIRS + "real = Cast<to=9>(ids) keys = GatherND(real, pairs) both = And(band, keys) mask = Cast<to=9>(both)",
+        PAIRS
+        + "real = Cast<to=9>(ids) keys = GatherND(real, pairs) both = And(band, keys) mask = Cast<to=9>(both)",
         """wide = Unsqueeze(at, v0) keys = GatherElements<axis=1>(ids, wide) ones = Cast<to=7>(band)
         both = Mul(ones, keys) hidden = Equal(both, s0) mask = Not(hidden)""",
     ],
@@ -69,7 +71,8 @@ def test_positions_that_are_moved_have_no_delay():
         twice = Slice(whole, v1, end, v0, v2) third = Gather(at, s2) """
     body += " ".join(f"{name} = {term} f_{name} = Cast<to=1>({name})" for name, term in terms.items())
     body += f""" total = Sum({", ".join(f"f_{name}" for name in terms)}) wave = Sin(total)
-        big = Greater(wave, zero) own = Equal(gap, s0) some = And(big, band) mask = Or(some, own)"""
+        big = Greater(wave, zero) inner = Mod(gap, s4) edges = Equal(inner, s0) own = And(edges, band)
+        some = And(big, band) mask = Or(some, own)"""
     model = streamable(ROWS + BAND + body + ATTEND, crop=ints(2, -2), two=ints(7, 4))
     assert_streams(model, 0, size=3, lengths=(3, 23))
 

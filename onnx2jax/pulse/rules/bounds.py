@@ -65,7 +65,7 @@ def _keeps_values(value: Field) -> bool:
     function, given = value.op.function, value.operands[0].dtype
     if function in (cast, cast_like):
         wide = is_integer(given) and is_integer(value.dtype) and value.dtype.itemsize >= 4
-        return is_float(value.dtype) or given == bool or wide
+        return is_float(value.dtype) or given.kind == "b" or wide
     if function in (dropout, dropout_at_inference, dropout_with_float_mask):
         return is_float(value.dtype)
     return value.op.elementwise and len(value.op.moves) == 1

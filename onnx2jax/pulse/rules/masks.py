@@ -69,7 +69,7 @@ class Mask:
         if last is None:
             raise NotStreamable("there is no rule for a mask that looks ahead in no steady pattern")
         if first is None:
-            return self._from_the_start(last, rows), False, rows is None
+            return self._from_the_start(last, rows, sees_start=not back), False, rows is None
         each_step = not (self.queries.rate % first.period or self.queries.rate % last.period)
         relative = rows is None and each_step and self._is_relative(len(dense), int(columns))
         return self._reach(covering_reads(self.queries, first, last)), relative, False
@@ -93,11 +93,12 @@ class Mask:
             raise NotStreamable(_UNMASKED)
         return self._reach((rows, first, last))
 
-    def _from_the_start(self, last: Periodic, most: int | None) -> Reach:
+    def _from_the_start(self, last: Periodic, most: int | None, *, sees_start: bool) -> Reach:
         if most is None and self.step.max_context is None:
+            why = "lets a query see back to the start" if sees_start else "looks back in no steady pattern"
             raise NotStreamable(
-                "its mask lets a query see back to the start, so its history would grow without end. "
-                "Bound it with pulsify(..., max_context=frames)"
+                f"its mask {why}, so its history has no bound. Give it one with "
+                "pulsify(..., max_context=frames)"
             )
         rows = np.arange(most or -(-(self.step.max_context or 0) * self.queries.rate // self.keys.rate))
         return self._reach((rows, 0 * rows, last.at(rows)))

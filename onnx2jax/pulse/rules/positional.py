@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Namespace, normalise, spread
+from onnx2jax.core import Array, Call, Namespace, spread
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import Tensor, untagged
@@ -16,7 +16,7 @@ from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.pulse.dispatch import op
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Readable, Span, Spans, StreamTensor, depends_on_time, resized
+from onnx2jax.pulse.timed import Field, Readable, Span, Spans, StreamTensor, resized
 from onnx2jax.pulse.timeline import Length
 
 _SUMMED_ITEMS = 2**18  # the most that are looked at to put a running sum in closed form
@@ -85,14 +85,11 @@ def _prefixed(step: Step, x: Field, axis: int, count: int, prefix: object) -> Fi
     return _along(x, axis, step.timeline.length(x.lengths[axis].values + count), source, compute, prefix)
 
 
-def joined(step: Step, call: Call) -> Field | None:
-    """A Concat that puts fixed frames first. What comes after the last frame is no function of position."""
-    *parts, x = (part for part in call.args if depends_on_time(part) or 0 not in part.shape)
-    if not isinstance(x, Field) or x.delays or len(x.lengths) > 1 or any(map(depends_on_time, parts)):
-        return None
+def joined(step: Step, call: Call, parts: Sequence[StreamTensor], x: Field) -> Field:
+    """Fixed frames, and then `x`. Any after its last frame would be no function of position."""
     if not parts:
         return x
-    axis = normalise(call.get("axis"), x.ndim)
+    (axis,) = x.lengths
     prefix = op(step, call, shape.concat, *parts, axis=axis)
     return _prefixed(step, x, axis, prefix.shape[axis], prefix)
 
@@ -190,7 +187,7 @@ def _repeating_sums(step: Step, x: Field) -> tuple[np.ndarray, int] | None:
 
 
 def _scale(step: Step, x: object, spans: Spans) -> float:
-    """About how many frames the constants in `x` can make it take to show its pattern; infinity if unknown."""
+    """About how many frames `x` may take to show its pattern, by its constants; infinity if unknown."""
     if not isinstance(x, Field):
         if not is_static(x):
             return 1 if x is None else math.inf

@@ -6,6 +6,7 @@ shapes that no stream has. Here each such operator says where an item of its res
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnx2jax.core.values import is_static
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.refusals import Refusal
 from onnx2jax.pulse.shifts import Move, Moved, settled
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Field, Sizes, Span, StreamTensor, is_positional, time_axes
@@ -29,10 +31,14 @@ def following_moves(step: Step, call: Call, ordinary: Callable[[Step, Call], obj
         call = replace(call, args=[settled(step, x) if isinstance(x, Moved) else x for x in call.args])
     try:
         return ordinary(step, call)
+    except Refusal:  # other chunks or rates would do
+        raise
     except NotStreamable:
-        if (y := _followed(step, call)) is None:
-            raise
-        return y
+        with suppress(NotStreamable):
+            y = _followed(step, call)
+            if isinstance(y, Moved) and step.timeline.constant(y.whole) is None:
+                return y
+        raise
 
 
 def _followed(step: Step, call: Call) -> Moved | Sizes | np.ndarray | None:
@@ -140,6 +146,8 @@ def _concat(step: Step, call: Call, index: int) -> Move | None:
         return None
     shapes = [_whole_shape(step, x) for x in call.args]
     new, starts = shapes[index].copy(), np.zeros_like(shapes[index])
+    if step.timeline.constant(new[axis]) is not None:
+        return None
     for own in shapes:
         fits = np.delete(own == new, axis, 0).all(0)
         step.timeline.require(fits, "its inputs differ in length along time")

@@ -46,9 +46,14 @@ def test_sequences_that_are_packed_by_an_input():
     "mask",
     [
         PAIRS
-        + "real = Cast<to=9>(ids) keys = GatherND(real, pairs) both = And(band, keys) mask = Cast<to=9>(both)",
+        + """real = Cast<to=9>(ids) keys = GatherND(real, pairs)
+        both = And(band, keys) mask = Cast<to=9>(both)""",
         """wide = Unsqueeze(at, v0) keys = GatherElements<axis=1>(ids, wide) ones = Cast<to=7>(band)
         both = Mul(ones, keys) hidden = Equal(both, s0) mask = Not(hidden)""",
+        """square = Concat<axis=0>(nv, nv) all = Expand(at, square) keys = Gather<axis=1>(ids, all)
+        real = Cast<to=9>(keys) mask = And(band, real)""",
+        """real = Cast<to=9>(ids) new = And(band, real) places = Unsqueeze(at, v1)
+        mask = ScatterND(band, places, new)""",
     ],
 )
 def test_a_padding_mask_leaves_the_band_readable(mask):
@@ -67,14 +72,14 @@ def test_positions_that_are_moved_have_no_delay():
         "ahead": "Gather(twice, at)",
         "fixed": "Add(third, at)",
     }
-    body = """longer = Concat<axis=0>(two, at) odd = Mod(at, s2) double = Mul(n, s2) whole = Range(s0, double, s1)
-        twice = Slice(whole, v1, end, v0, v2) third = Gather(at, s2) """
+    body = """longer = Concat<axis=0>(two, at) odd = Mod(at, s2) double = Mul(n, s2)
+        whole = Range(s0, double, s1) twice = Slice(whole, v1, end, v0, v2) third = Gather(at, s2) """
     body += " ".join(f"{name} = {term} f_{name} = Cast<to=1>({name})" for name, term in terms.items())
     body += f""" total = Sum({", ".join(f"f_{name}" for name in terms)}) wave = Sin(total)
         big = Greater(wave, zero) inner = Mod(gap, s4) edges = Equal(inner, s0) own = And(edges, band)
         some = And(big, band) mask = Or(some, own)"""
     model = streamable(ROWS + BAND + body + ATTEND, crop=ints(2, -2), two=ints(7, 4))
-    assert_streams(model, 0, size=3, lengths=(3, 23))
+    assert_streams(model, 0, size=3, lengths=(5, 23))
 
 
 def test_a_running_sum_that_shows_its_pattern_late_is_kept_as_state():
@@ -97,6 +102,8 @@ def test_overlap_add_at_indices_gathered_from_a_range():
     [
         ("back = Sub(at, s1) p = Gather(at, back) f = Cast<to=1>(p) y = Add(x, f)", "count from the end"),
         ("p = Range(n, s0, down) f = Cast<to=1>(p) y = Add(x, f)", "depends on the total length"),
+        ("p = Slice(at, m1, start, v0, m1) f = Cast<to=1>(p) y = Add(x, f)", "runs backward"),
+        ("p = Concat<axis=0>(at, at) y = Cast<to=1>(p)", "one whole sequence after another"),
         (  # a limit that data of moderate size would never pass
             "big = Max(x, one) f = Cast<to=7>(big) m = Greater(f, s1) mask = Slice(m, v0, v1, v1)" + ATTEND,
             "no mask",
@@ -105,4 +112,4 @@ def test_overlap_add_at_indices_gathered_from_a_range():
 )
 def test_what_is_no_function_of_position_is_refused(body, reason):
     with pytest.raises(onnx2jax.NotStreamable, match=reason):
-        pulsified(streamable(POSITIONS + body, down=np.array(-1)))
+        pulsified(streamable(POSITIONS + body, down=np.array(-1), start=ints(1 - 2**63)))

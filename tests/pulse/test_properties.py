@@ -109,13 +109,57 @@ class Builder:
     def sinusoid(self, x):
         return self.node("Add", x, self.node("Sin", self.node("Cast", self.positions(x), to=1)))
 
+    def chunk_numbers(self, x):
+        """By division, or by counting where positions start again, as for packed sequences."""
+        at, chunk = self.positions(x), np.array(self.number(1, 3))
+        if self.number(0, 1):
+            return self.node("Div", at, chunk)
+        again = self.node("Mod", at, chunk)
+        joined = self.node("Concat", self.node("Slice", again, "v0", "v1"), again, axis=0)
+        starts = self.node("LessOrEqual", again, self.node("Slice", joined, "v0", "m1"))
+        return self.node("Gather", self.node("CumSum", self.node("Cast", starts, to=7), "s0"), at)
+
+    def scores(self, x):
+        if self.number(0, 1):
+            return self.node("Einsum", x, x, equation="bcq,bck->bqk")
+        return self.node("com.microsoft.FusedMatMul", x, x, transA=1, alpha=0.5)
+
+    def relative_scores(self, x):
+        """Transformer-XL's, from a table of waves."""
+        n = self.node("Shape", x, start=2)
+        total = self.node("Squeeze", n)
+        apart = self.node("Range", self.node("Sub", total, "s1"), self.node("Neg", total), np.array(-1))
+        waves = self.node("Sin", self.node("Mul", self.node("Cast", apart, to=1), normal(2, 1)))
+        y = self.node("Pad", self.node("Einsum", x, waves, equation="bcq,cd->bqd"), pads(1, 0))
+        y = self.node("Reshape", y, self.node("Concat", "v1", "m1", n, axis=0))
+        y = self.node("Slice", y, "v1", "end", "v1")
+        y = self.node("Reshape", y, self.node("Concat", "v1", n, "m1", axis=0))
+        return self.node("Add", self.scores(x), self.node("Slice", y, "v0", n, "v2"))
+
     def attention(self, x):
-        at = self.node("Div", self.positions(x), np.array(self.number(1, 3)))
+        at = self.chunk_numbers(x)
         gap = self.node("Sub", self.node("Unsqueeze", at, "v1"), at)
         ahead, back = np.array(-self.number(0, 2)), np.array(self.number(0, 3))
         mask = self.node("And", self.node("GreaterOrEqual", gap, ahead), self.node("LessOrEqual", gap, back))
-        scores = self.node("Where", mask, self.node("Einsum", x, x, equation="bcq,bck->bqk"), "never")
+        scores = self.node("Where", mask, self.random.choice([self.scores, self.relative_scores])(x), "never")
         return self.node("Einsum", self.node("Softmax", scores), x, equation="bqk,bck->bcq")
+
+    def padded_attention(self, x):
+        """Grouped heads, and keys that data hides from all but their own query."""
+        at = self.positions(x)
+        column = self.node("Unsqueeze", at, "v1")
+        gap, zeros = self.node("Sub", column, at), self.node("Mul", column, "s0")
+        real = self.node(
+            "Greater", self.node("Sin", self.node("Mul", x, "zero")), np.float32(self.number(-1, 0))
+        )
+        keys = self.node("GatherND", real, self.node("Concat", zeros, zeros, column, axis=1))
+        band = self.node("And", self.node("Greater", gap, "s0"), self.node("Less", gap, "s4"))
+        mask = self.node(
+            "Or", self.node("Cast", self.node("And", band, keys), to=9), self.node("Equal", gap, "s0")
+        )
+        heads = self.node("Tile", x, ints(2, 1, 1))
+        weights = self.node("Softmax", self.node("Where", mask, self.scores(heads), "never"))
+        return self.node("ReduceMean", self.node("Einsum", weights, heads, equation="bqk,bck->bcq"), "v0")
 
     def branch(self, x):
         width = self.number(1, 5)
@@ -187,7 +231,7 @@ class Builder:
         ]
         kinds += [self.running, self.recurrent, self.sinusoid, self.attention, self.branch, self.activation]
         kinds += [self.ends_apart, self.from_the_first_frame, self.assignment]
-        kinds += [self.filled_up, self.space_to_batch]
+        kinds += [self.filled_up, self.space_to_batch, self.padded_attention]
         names = ["x"]
         for _ in range(count):
             names.append(self.random.choice(kinds)(names[-1]))

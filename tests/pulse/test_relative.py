@@ -17,6 +17,9 @@ CENTRED = "first = Sub(centre, nv) stop = Add(middle, nv) rows = Slice(table, fi
 LAST = "first = Neg(nv) rows = Slice(table, first, end, v2) "
 WAVES = "f = Cast<to=1>(apart) angles = Mul(f, speeds) rows = Sin(angles) "
 COMPUTED = "top = Sub(n, s1) bottom = Neg(n) apart = Range(top, bottom, down) " + WAVES
+HALVES = """up = Cast<to=1>(at) angles = Mul(up, speeds) rising = Sin(angles)
+    back = Slice(rising, m1, start, v2, m1) other = Cos(angles)
+    ahead = Slice(other, v1, end, v2) rows = Concat<axis=2>(back, ahead) """
 SCORED = "by_distance = MatMul(q, rows) "
 TURN = """tall = Concat<axis=0>(v1, v2, m1, nv) turned = Reshape(padded, tall)
     dropped = Slice(turned, v1, end, v2) like = Shape(by_distance) shifted = Reshape(dropped, like) """
@@ -25,18 +28,19 @@ ESPNET = (
     """thin = Concat<axis=0>(v1, v2, nv, v1) zeros = ConstantOfShape(thin)
     padded = Concat<axis=-1>(zeros, by_distance) """
     + TURN
-    + """scaled = Div(shifted, scale) width = Shape<start=3>(scaled) half = Div(width, s2) count = Add(half, s1)
-    bias = Slice(scaled, v0, count, v3)"""
+    + """scaled = Div(shifted, scale) width = Shape<start=3>(scaled) half = Div(width, s2)
+    count = Add(half, s1) bias = Slice(scaled, v0, count, v3)"""
 )
-FLAT = """padded = Pad(by_distance, after) flat = Flatten<axis=2>(padded) skip = Sub(nv, s1) rest = Slice(flat, skip, end, v1)
-    width = Add(skip, nv) used = Mul(width, nv) cut = Slice(rest, v0, used, v1)
-    wide = Concat<axis=0>(v1, v2, nv, width) shifted = Reshape(cut, wide) bias = Gather<axis=3>(shifted, at)"""
-PICKED = """top_row = Sub(n, s1) falling = Range(top_row, down, down) tall = Unsqueeze(falling, v1) sum = Add(tall, at)
-    square = Concat<axis=0>(v1, v2, nv, nv) places = Expand(sum, square)
+FLAT = """padded = Pad(by_distance, after) flat = Flatten<axis=2>(padded) skip = Sub(nv, s1)
+    rest = Slice(flat, skip, end, v1) width = Add(skip, nv) used = Mul(width, nv) cut = Slice(rest, v0, used, v1)
+    wide = Concat<axis=0>(v1, v2, nv, width) shifted = Reshape(cut, wide)
+    bias = Gather<axis=3>(shifted, at)"""
+PICKED = """top_row = Sub(n, s1) falling = Range(top_row, down, down) tall = Unsqueeze(falling, v1)
+    sum = Add(tall, at) square = Concat<axis=0>(v1, v2, nv, nv) places = Expand(sum, square)
     bias = GatherElements<axis=3>(by_distance, places)"""
 SKEW = "padded = Pad(by_distance, before) " + TURN + "bias = Identity(shifted)"
-ATTEND = """ scores = MatMul(q, k) both = Add(scores, bias) hidden = Where(mask, zero, never) kept = Add(both, hidden)
-    weights = Softmax(kept) y = MatMul(weights, q)"""
+ATTEND = """ scores = MatMul(q, k) both = Add(scores, bias) hidden = Where(mask, zero, never)
+    kept = Add(both, hidden) weights = Softmax(kept) y = MatMul(weights, q)"""
 
 
 def relative(rows, shift, low=-2, high=3, attend=ATTEND, **changed):
@@ -48,6 +52,7 @@ def relative(rows, shift, low=-2, high=3, attend=ATTEND, **changed):
         "centre": ints(24),
         "middle": ints(23),
         "speeds": normal(2, 2, 1),
+        "start": ints(1 - 2**63),
         "down": np.array(-1),
         "scale": np.float32(2),
         "before": ints(0, 0, 0, 1, 0, 0, 0, 0),
@@ -61,7 +66,7 @@ def relative(rows, shift, low=-2, high=3, attend=ATTEND, **changed):
     [
         (CENTRED, NEMO, -2, 3, 4),
         (CENTRED, ESPNET, 0, 99, 5),
-        (COMPUTED, FLAT, -1, 2, 1),
+        (HALVES, FLAT, -1, 2, 1),
         (COMPUTED, PICKED, -1, 2, 3),
         (LAST, SKEW, 0, 5, 4),
     ],

@@ -19,13 +19,25 @@ from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import activations, arithmetic, linalg
 from onnx2jax.ops.microsoft.fused import fused_matmul
 from onnx2jax.ops.nn.attention import attention, attention_axes
+from onnx2jax.ops.tensor import indexing
 from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.framewise import SharedAxis, routes, shared_axes, unrepeated
 from onnx2jax.pulse.rules.bounds import HIDDEN
 from onnx2jax.pulse.rules.masks import Factor, Mask, Sees
+from onnx2jax.pulse.rules.reach import sample_rows
 from onnx2jax.pulse.rules.shapes import distances
 from onnx2jax.pulse.step import Step, select
-from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, Timed, time_axes
+from onnx2jax.pulse.timed import (
+    Field,
+    Signal,
+    Sizes,
+    Span,
+    Spans,
+    StreamValue,
+    Timed,
+    is_positional,
+    time_axes,
+)
 from onnx2jax.runtime.tags import propagate
 
 
@@ -84,12 +96,34 @@ def weighted_sum(step: Step, call: Call) -> Signal | None:
     return step.signal(y, result.index(kept[0]), queries.length, queries.delay)
 
 
+@rule(indexing.scatter_nd)
+def assigned_whole(step: Step, call: Call) -> StreamValue:
+    """`mask[..., :T] = other`, as older versions of transformers put padding into a causal mask."""
+    x, indices, updates = call.args
+    lengths, depth = time_axes(x), indices.shape[-1]
+    if len(lengths) != 2 or not is_positional(indices) or call.get("reduction") != "none":
+        return None
+    old, new, grid = (step.whole_shape(y) for y in (x, updates, indices))
+    if old.shape != new.shape or indices.ndim != depth + 1:
+        return None
+    if not step.timeline.holds((old == new).all(0) & (old[:depth] == grid[:-1]).all(0)):
+        return None
+    return updates if step.recall("in place", lambda: _name_themselves(step, indices)) else None
+
+
+def _name_themselves(step: Step, indices: Field) -> bool:
+    rows = sample_rows(step, indices)
+    content = step.content(indices, {axis: Span.over(n, rows) for axis, n in indices.lengths.items()})
+    places = [rows if axis in indices.lengths else np.arange(n) for axis, n in enumerate(indices.shape[:-1])]
+    return content is not None and np.array_equal(content, np.stack(np.meshgrid(*places, indexing="ij"), -1))
+
+
 @rule(attention)
 def fused_attention(step: Step, call: Call) -> Signal:
     if any(call.ctx.outputs[1:]) or any(x is not None for x in call.args[4:]):
-        raise NotStreamable("it streams only with no cache and no output but the first")
+        raise NotStreamable("there is no rule for it with a cache, or with another output than the first")
     if not all(list(time_axes(x)) == [x.ndim - 2] for x in call.args[:3]):
-        raise NotStreamable("its queries, keys and values must all have time as their sequence axis")
+        raise NotStreamable("there is no rule for it unless its queries, keys and values all lie along time")
     q, k, v = (step.unmerged(x) for x in call.args[:3])
     mask = _whole_mask(step, call, q, k)
     axes = attention_axes(replace(call, args=[q, k, v, mask]), "key")
@@ -129,5 +163,5 @@ def _whole_mask(step: Step, call: Call, q: Signal, k: Signal) -> Field:
     if given.dtype == bool:
         return run(arithmetic.logical_and, band, given)
     if not is_float(given.dtype):
-        raise NotStreamable("its mask must be boolean or float")
+        raise NotStreamable("there is no rule for a mask that is neither boolean nor float")
     return run(arithmetic.where, band, given, np.array(-np.inf, given.dtype))

@@ -124,7 +124,7 @@ class Probe:
         for x, own in routes:  # a softmax counts wherever it is
             if isinstance(x, Field) and x.delays:
                 self.bounds(x, own)
-        return self._from_operands(value, spans, routes) or unknown
+        return unknown if value.undefined else self._from_operands(value, spans, routes) or unknown
 
     def _from_operands(self, value: Field, spans: Spans, routes: Routes) -> Interval | None:
         op, (x, own), others = value.op, routes[0], value.operands[1:]

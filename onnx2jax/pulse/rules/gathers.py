@@ -15,7 +15,7 @@ from onnx2jax.pulse.dispatch import op, rule
 from onnx2jax.pulse.rules.positional import frames_at, namespace
 from onnx2jax.pulse.rules.reach import Reach, indices_at, moves_on_by, reads_of, sample_rows
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Signal, Span, Spans, StreamValue, Timed, is_positional
+from onnx2jax.pulse.timed import Field, Signal, Sizes, Span, Spans, StreamValue, Timed, is_positional
 from onnx2jax.runtime.tags import propagate
 
 
@@ -49,7 +49,7 @@ def gather(step: Step, call: Call) -> StreamValue:
     single = not isinstance(indices, Timed) and indices.ndim <= 1 and math.prod(indices.shape) == 1
     if call.op.function is indexing.gather and single:
         return _one_frame(step, call, x, normalise(call.get("axis"), x.ndim))
-    if len(x.lengths) > 1 or not (is_positional(indices) or is_static(indices)):
+    if len(x.lengths) > 1 or isinstance(indices, Sizes):
         return None
     if (axes := axes_of(call)) is None or (naming := _naming(call, x, axes)) is None:
         return None
@@ -58,6 +58,10 @@ def gather(step: Step, call: Call) -> StreamValue:
             return None
         frames = frames_at(step, x, min(x.lengths), naming.positions(indices).ravel())
         return op(step, call, call.op.function, frames, naming.renumbered(indices), **call.attributes)
+    if not is_positional(indices):
+        return None
+    if not is_positional(x) and len(indices.lengths) == 2 and len(indices.counted) == 1:
+        return _broadcast_later(step, call, axes)
     named = indices
     if naming.part is not None:
         named = op(step, call, indexing.gather, indices, np.array(naming.part), axis=-1)
@@ -74,6 +78,16 @@ def _one_frame(step: Step, call: Call, x: Timed, axis: int) -> StreamValue:
     end = np.where(start == -1, 2**63 - 1, start + 1)
     frame = op(step, call, slicing.slice_, x, step.as_sizes(start), step.as_sizes(end), axes=[axis])
     return frame if call.args[1].ndim else op(step, call, shape.squeeze, frame, axes=[axis])
+
+
+def _broadcast_later(step: Step, call: Call, axes: Axes) -> StreamValue:
+    """For indices that are repeated along a second time axis, as those of the keys are for each query."""
+    (x, indices), labels = call.args, axes.of_output(0)
+    (axis,) = indices.lengths.keys() - indices.counted
+    y = op(step, call, call.op.function, x, frames_at(step, indices, axis, np.array([0])), **call.attributes)
+    sizes = step.whole_shape(y)
+    sizes[labels.index(axes.of_input(1, axis))] = indices.lengths[axis].values
+    return op(step, call, shape.expand, y, Sizes(sizes))
 
 
 def _naming(call: Call, x: Timed, axes: Axes) -> _Naming | None:
@@ -97,8 +111,8 @@ def _of_positions(step: Step, call: Call, axes: Axes, naming: _Naming) -> Field:
     def route(spans: Spans) -> list[Spans]:
         own = {time: spans[place] for time, place in places.items()}
         on_host = step.planning and all(is_static(span.at) for span in own.values())
-        at = step.content(indices, own) if on_host else None
-        at = naming.positions(as_array(step.read(indices, own)) if at is None else at)
+        content = step.content(indices, own) if on_host else None
+        at = naming.positions(as_array(step.read(indices, own)) if content is None else content)
         return [{axis: Span.over(length, at.ravel())}, own]
 
     def compute(operands: Sequence[Tensor], spans: Spans) -> Tensor:

@@ -16,6 +16,7 @@ from onnx2jax.pulse.dispatch import apply, reading, rule, with_running
 from onnx2jax.pulse.rules import positional
 from onnx2jax.pulse.rules.fillers import Filler
 from onnx2jax.pulse.rules.margins import pad_edges
+from onnx2jax.pulse.rules.relative import back_to_back
 from onnx2jax.pulse.rules.shapes import measured
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import (
@@ -41,6 +42,8 @@ def concat(step: Step, call: Call) -> Timed | None:
     x, before, after = parts[places[0]], parts[: places[0]], parts[places[0] + 1 :]
     if (axis := normalise(call.get("axis"), x.ndim)) not in x.lengths:
         return None
+    if len(parts) == 2 and all(is_positional(y) and list(y.lengths) == [axis] for y in parts):
+        return back_to_back(step, call, *parts)
     if len(places) > 1:
         raise NotStreamable("it puts one whole sequence after another")
     if any(isinstance(part, Filler) for part in before):

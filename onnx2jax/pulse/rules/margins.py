@@ -15,7 +15,7 @@ from onnx2jax.pulse.refusals import Misfit
 from onnx2jax.pulse.rules import positional
 from onnx2jax.pulse.rules.ends import first_frames, last_frames
 from onnx2jax.pulse.rules.phases import Phased
-from onnx2jax.pulse.rules.relative import rows_around
+from onnx2jax.pulse.rules.relative import backward, rows_around
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Margins, Signal, Sizes, StreamValue, Timed
@@ -122,6 +122,9 @@ def _reversed_end(step: Step, call: Call, x: Timed, wanted: range) -> StreamValu
         return first_frames(step, call, x, range(wanted.start, max(wanted.stop, -1), wanted.step))
     if -_ENDLESS < wanted.stop < wanted.start < 0:
         return last_frames(step, call, x, wanted)
+    is_whole = (wanted.start == -1 or wanted.start >= _ENDLESS) and wanted.stop <= -_ENDLESS
+    if is_whole and wanted.step == -1 and timed.is_positional(x) and len(x.lengths) == 1:
+        return backward(call, x)
     raise NotStreamable("it runs backward along time")
 
 
@@ -170,7 +173,7 @@ def _slice_time(step: Step, call: Call, x: Timed, cut: Cut) -> StreamValue:
     if timed.is_positional(x):
         return positional.rearranged(step, x, axis, length, lambda at: int(first) + stride * at)
     if (rest := step.rests.get(x)) and stride == 1 and first >= rest[0]:  # no need to wait for the prefix
-        x, first = rest[1], first - rest[0]
+        return step.signal(rest[1].array, axis, length, rest[1].delay + int(first) - rest[0])
     x = step.unmerged(x)
     if stride == 1:
         return step.signal(x.array, axis, length, x.delay + int(first), silent=0 if first else x.silent)

@@ -23,7 +23,10 @@ _LONGEST_HISTORY = 2**17  # a stream that ends later than this needs max_context
 _BLOCK_ITEMS = 2**17
 _ANCHOR_ROWS = 127  # a prime, so that the rows that are seen whole meet every phase of a pattern
 _MARGIN = 32
-_UNMASKED = "no mask keeps a query from the keys at the end, so it needs the whole sequence"
+_UNMASKED = (
+    "no mask is found that keeps a query from the keys at the end. Without one, attention needs the "
+    "whole sequence; and there is no rule for one that is computed from data"
+)
 
 Sees = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Factor = tuple[Field, Sequence[int]]
@@ -68,6 +71,9 @@ class Mask:
                 break
         if last is None:
             raise NotStreamable("there is no rule for a mask that looks ahead in no steady pattern")
+        if first is None and rows and keys and rows <= 2 * _SPARSE_KEYS and self._leaves_start(rows, keys):
+            firsts, lasts = self._ends(np.arange(rows), keys)
+            return self._reach((np.arange(rows), firsts, lasts)), False, False
         if first is None:
             return self._from_the_start(last, rows, sees_start=not back), False, rows is None
         each_step = not (self.queries.rate % first.period or self.queries.rate % last.period)
@@ -92,6 +98,9 @@ class Mask:
         if last[0] == keys - 1 > 0:
             raise NotStreamable(_UNMASKED)
         return self._reach((rows, first, last))
+
+    def _leaves_start(self, rows: int, keys: int) -> bool:
+        return bool(self._whole_rows(np.array([rows - 1]), keys)[0, 0])
 
     def _from_the_start(self, last: Periodic, most: int | None, *, sees_start: bool) -> Reach:
         if most is None and self.step.max_context is None:
@@ -135,7 +144,7 @@ class Mask:
     def _whole_rows(self, rows: np.ndarray, keys: int) -> np.ndarray:
         ends, stranded = self._some_columns(rows, np.arange(keys))
         if stranded:
-            raise NotStreamable("its mask leaves a query no key, which then attends to the whole sequence")
+            raise NotStreamable("there is no rule for a mask that leaves a query no key, whose softmax then covers all keys")
         return np.where(ends < 0, np.minimum(self._keys_for(rows), keys - 1), ends)
 
     def _some_columns(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, bool]:

@@ -47,16 +47,19 @@ def _along(
 
 def rearranged(step: Step, x: Field, axis: int, length: Length, place: Callable[[Array], Array]) -> Field:
     """Frame i is frame `place(i)` of `x`."""
+    if axis not in x.counted:  # all frames are alike, so the stream need not count them
+        alike = _along(x, axis, length, lambda span: replace(span, length=x.lengths[axis]))
+        return replace(alike, counted=x.counted)
     return _along(x, axis, length, lambda span: Span.over(x.lengths[axis], place(step.positions(span))))
 
 
-def frames_at(step: Step, x: Field, axis: int, positions: np.ndarray) -> StreamTensor:
+def frames_at(step: Step, x: Field, axis: int, positions: Array) -> StreamTensor:
     """Frames at fixed positions, which are known before the stream gets there."""
     step.timeline.require_frames(x.lengths[axis], int(positions.max()) + 1)
     fixed = {axis: Span.over(x.lengths[axis], positions)}
     if len(x.lengths) == 1:
         y = step.read(x, fixed)
-        return y if is_static(y) or not step.planning else Readable(y, lambda: step.content(x, fixed))
+        return y if is_static(y) or not step.planning else Readable(untagged(y), lambda: step.content(x, fixed))
     lengths = {own: length for own, length in x.lengths.items() if own != axis}
     sizes, operator = resized(x.shape, axis, len(positions)), BY_FUNCTION[slicing.slice_]
     made = Field(
@@ -114,7 +117,7 @@ def padded(step: Step, call: Call, x: Field, axis: int, before: int, after: np.n
     step.timeline.require_frames(kept, 1 + before * (mode == "reflect"))
     length = step.timeline.length(kept.values + before)
     if mode == "reflect":
-        return rearranged(step, x, axis, length, lambda at: abs(at - before))
+        return rearranged(step, x, axis, length, lambda at: namespace(at).abs(at - before))
     return rearranged(step, x, axis, length, lambda at: (at - before).clip(0))
 
 
@@ -128,12 +131,11 @@ def regrouped(step: Step, x: Field, sizes: list[int], axis: int, length: Length)
         at = (step.positions(span)[:, None] * width + np.arange(width, dtype=np.int32)).ravel()
         if is_static(at):
             rows, which = np.unique(at // items, return_inverse=True)
-        elif span.at is None:
-            rows = at[0] // items + np.arange((span.count * width + items - 2) // items + 1, dtype=np.int32)
-            which = at // items - rows[0]
-        else:
-            rows, which = at // items, np.arange(len(at), dtype=np.int32)
-        return rows, which * items + at % items
+            return rows, which * items + at % items
+        if span.at is not None:
+            return at // items, np.arange(len(at), dtype=np.int32) * items + at % items
+        first, count = at[0] // items, (span.count * width + items - 2) // items + 1
+        return first + np.arange(count, dtype=np.int32), at - first * items
 
     def compute(operands: Sequence[Tensor], spans: Spans) -> Array:
         places, rows = needed(spans[axis])[1], as_array(operands[0])

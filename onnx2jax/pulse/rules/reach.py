@@ -1,11 +1,12 @@
-"""Which frames of an input a step needs, from a sample of the frames that each result reads."""
+"""Which frames of an input a step needs, from a sample of the frames or indices that each result reads."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2jax.errors import NotStreamable
+from onnx2jax.core import Array
+from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Field, Span
 from onnx2jax.pulse.timeline import Length
@@ -82,7 +83,9 @@ def indices_at(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
 
 def sample_rows(step: Step, indices: Field) -> np.ndarray:
     """The first rows and a few far out, of those that a stream can have."""
-    rows = np.array([*range(256), *_FAR_ROWS])
+    items = math.prod(indices.shape) // math.prod(n.rate for n in indices.lengths.values())
+    count = max(16 * _SAMPLE // items, 64) if len(indices.lengths) == 1 else 256
+    rows = np.concatenate([np.arange(count), _FAR_ROWS])
     return rows[rows < min(step.timeline.most_frames(n) or math.inf for n in indices.lengths.values())]
 
 
@@ -113,11 +116,13 @@ def steady_reads(step: Step, indices: Field, frames: Length) -> Reads:
     return covering_reads(length, first, last)
 
 
-def moves_on_by(step: Step, indices: Field, advance: np.ndarray | int) -> bool:
+def moves_on_by(step: Step, indices: Field, advance: Array | int) -> bool:
     """Whether each step adds this much to the indices, for ever. A vector goes along their last axis."""
     ((axis, length),) = indices.lengths.items()
     rows = _FAR_ROWS[0] + np.arange(length.rate + 64)
-    if (step.timeline.most_frames(length) or math.inf) <= rows[-1] + length.rate:
+    spans = [{axis: Span.over(length, at)} for at in (rows, rows + length.rate)]
+    try:
+        now, later = (step.content(indices, own) for own in spans)
+    except InvalidInput:  # they come from a table, which ends sooner
         return False
-    now, later = (step.content(indices, {axis: Span.over(length, at)}) for at in (rows, rows + length.rate))
     return now is not None and later is not None and bool(np.all(later - now == advance))

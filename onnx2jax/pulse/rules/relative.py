@@ -3,17 +3,22 @@
 They can be read only from an origin that cancels the length, which `shifts.py` provides.
 """
 
+from collections.abc import Mapping, Sequence
+
 import jax
 import numpy as np
 
-from onnx2jax.core import Array, Call
+from onnx2jax.core import Array, Call, spread
 from onnx2jax.core.registry import BY_FUNCTION
+from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.values import to_namespace
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.math import generators
 from onnx2jax.ops.tensor import indexing
 from onnx2jax.pulse.dispatch import op
+from onnx2jax.pulse.rules.positional import namespace
 from onnx2jax.pulse.step import Step
-from onnx2jax.pulse.timed import Field, Spans, StreamTensor, StreamValue
+from onnx2jax.pulse.timed import Field, Span, Spans, StreamTensor, StreamValue, resized
 from onnx2jax.pulse.timeline import Length
 
 
@@ -56,3 +61,55 @@ def rows_around(
     if timeline.constant(end) is None:
         timeline.limit(timeline.length(end), size, why)
     return op(step, call, indexing.gather, x, drifting_counter(length, start, stride, what), axis=axis)
+
+
+def backward(call: Call, x: Field) -> Field:
+    """Positions in reverse, as in the first half of a table of distances that is made on the fly."""
+    ((axis, length),) = x.lengths.items()
+
+    def route(spans: Spans) -> list[Spans]:
+        span = spans[axis]
+        if span.at is None or not span.origin:
+            raise NeedsOrigin(f"{call.ctx.label} runs backward along time")
+        origin = {probe: int(length.values[probe]) - 1 - place for probe, place in span.origin.items()}
+        return [{axis: _counted_from(length, -span.at, origin)}]
+
+    return Field(
+        call.op, x.shape, x.dtype, x.lengths, lambda y, _: y[0], [x], route, counted=frozenset({axis})
+    )
+
+
+def back_to_back(step: Step, call: Call, first: Field, second: Field) -> Field:
+    """One run of positions after another, which can be read around the place where they meet."""
+    (axis,) = first.lengths
+    lengths = first.lengths[axis], second.lengths[axis]
+
+    def meeting(span: Span) -> int:
+        places = {int(lengths[0].values[probe]) - place for probe, place in span.origin.items()}
+        if len(places) != 1:
+            raise NeedsOrigin(f"{call.ctx.label} puts one whole sequence after another")
+        return places.pop()
+
+    def route(spans: Spans) -> list[Spans]:
+        span = spans[axis]
+        place, at = meeting(span), np.asarray(span.at)
+        later = Span.over(lengths[1], np.maximum(at - place, 0), dict.fromkeys(span.origin, 0))
+        return [{axis: _counted_from(lengths[0], np.minimum(at, place - 1), span.origin)}, {axis: later}]
+
+    def compute(operands: Sequence[Tensor], spans: Spans) -> Array:
+        xp, is_first = namespace(*operands), np.asarray(spans[axis].at) < meeting(spans[axis])
+        return xp.where(
+            spread(is_first, axis, first.ndim), *(to_namespace(xp, untagged(y)) for y in operands)
+        )
+
+    length = step.timeline.length(lengths[0].values + lengths[1].values)
+    sizes = resized(first.shape, axis, length.rate)
+    return Field(
+        call.op, sizes, first.dtype, {axis: length}, compute, [first, second], route, {}, frozenset({axis})
+    )
+
+
+def _counted_from(length: Length, at: Array, origin: Mapping[int, int]) -> Span:
+    """With an origin of zero, if it is the same at all lengths."""
+    fixed = min(origin.values()) if len(set(origin.values())) == 1 else 0
+    return Span.over(length, at + fixed, {probe: place - fixed for probe, place in origin.items()})

@@ -20,8 +20,8 @@ def cumulative(step: Step, call: Call) -> Timed | None:
         return None
     if call.get("reverse"):
         raise NotStreamable("it runs backward along time")
-    counts = call.op.function is cum_sum and is_positional(x) and len(x.lengths) == 1
-    if counts and (closed := running_sum(step, call, x)) is not None:
+    is_sum = call.op.function is cum_sum
+    if is_sum and is_positional(x) and len(x.lengths) == 1 and (closed := running_sum(step, call, x)):
         return closed
     x = step.unmerged(x)
     frames = real_frames(step, x, monoid)

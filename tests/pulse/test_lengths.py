@@ -57,9 +57,19 @@ def pulsified(model, size=4):
             "layer norm as a batch norm of frames",
             LENGTH
             + """t = Transpose<perm=[0,2,1]>(x) m = ReduceMean<keepdims=0>(t, others)
-            v = ReduceSumSquare<keepdims=0>(t, others) g = Expand(one, n) y = BatchNormalization(t, g, g, m, v)""",
+            v = ReduceSumSquare<keepdims=0>(t, others) g = Expand(one, n)
+            y = BatchNormalization(t, g, g, m, v)""",
             0,
             others=ints(0, 2),
+        ),
+        case(
+            "at least one window, counted in floats",
+            LENGTH
+            + """f = Cast<to=1>(n) s = Div(f, four) c = Clip(s, one) w = Ceil(c) m = Mul(w, four)
+            r = Sub(m, f) both = Concat<axis=0>(five, r) p = Cast<to=7>(both) y = Pad(x, p)""",
+            0,
+            four=np.float32(4),
+            five=np.zeros(5, np.float32),
         ),
         case("space to batch", TO_BATCH + "k = Conv(phases, k3) c = Tanh(k)" + FROM_BATCH, 3, **BLOCKS),
         case(
@@ -122,7 +132,7 @@ def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():
     model = streamable(body + "y = Slice(x, v0, m, v2)", three=np.float32(3))
     stream, x = pulsified(model, 3), normal(1, 2, 3)
     state = stream.init()
-    state["clock"] = state["clock"].at[0].set(2**24)
+    state["clock"] = state["clock"].at[0].set(3 * 2**24)
 
     assert np.isfinite(stream.step(state, x)[1]).all()
     assert np.isnan(stream.step(state, x, valid=2)[1]).all()

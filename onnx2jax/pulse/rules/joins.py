@@ -24,7 +24,6 @@ from onnx2jax.pulse.timed import (
     Signal,
     Sizes,
     StreamTensor,
-    StreamValue,
     Timed,
     depends_on_time,
     is_positional,
@@ -94,7 +93,7 @@ def _frames_at(block: StreamTensor, places: Array, axis: int) -> Array:
 
 
 @reading(Filler)
-def filler(step: Step, call: Call, x: Filler) -> StreamValue:
+def filler(step: Step, call: Call, x: Filler) -> object:
     if call.op.function is shape.concat:
         return concat(step, call)
     if call.op.function in (shape.shape_of, shape.size_of):

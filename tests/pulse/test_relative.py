@@ -32,8 +32,8 @@ ESPNET = (
     count = Add(half, s1) bias = Slice(scaled, v0, count, v3)"""
 )
 FLAT = """padded = Pad(by_distance, after) flat = Flatten<axis=2>(padded) skip = Sub(nv, s1)
-    rest = Slice(flat, skip, end, v1) width = Add(skip, nv) used = Mul(width, nv) cut = Slice(rest, v0, used, v1)
-    wide = Concat<axis=0>(v1, v2, nv, width) shifted = Reshape(cut, wide)
+    rest = Slice(flat, skip, end, v1) width = Add(skip, nv) used = Mul(width, nv)
+    cut = Slice(rest, v0, used, v1) wide = Concat<axis=0>(v1, v2, nv, width) shifted = Reshape(cut, wide)
     bias = Gather<axis=3>(shifted, at)"""
 PICKED = """top_row = Sub(n, s1) falling = Range(top_row, down, down) tall = Unsqueeze(falling, v1)
     sum = Add(tall, at) square = Concat<axis=0>(v1, v2, nv, nv) places = Expand(sum, square)

@@ -144,7 +144,9 @@ class Mask:
     def _whole_rows(self, rows: np.ndarray, keys: int) -> np.ndarray:
         ends, stranded = self._some_columns(rows, np.arange(keys))
         if stranded:
-            raise NotStreamable("there is no rule for a mask that leaves a query no key, whose softmax then covers all keys")
+            raise NotStreamable(
+                "there is no rule for a mask that leaves a query no key, so that its softmax covers all"
+            )
         return np.where(ends < 0, np.minimum(self._keys_for(rows), keys - 1), ends)
 
     def _some_columns(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, bool]:

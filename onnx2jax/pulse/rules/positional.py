@@ -59,7 +59,9 @@ def frames_at(step: Step, x: Field, axis: int, positions: Array) -> StreamTensor
     fixed = {axis: Span.over(x.lengths[axis], positions)}
     if len(x.lengths) == 1:
         y = step.read(x, fixed)
-        return y if is_static(y) or not step.planning else Readable(untagged(y), lambda: step.content(x, fixed))
+        return (
+            y if is_static(y) or not step.planning else Readable(untagged(y), lambda: step.content(x, fixed))
+        )
     lengths = {own: length for own, length in x.lengths.items() if own != axis}
     sizes, operator = resized(x.shape, axis, len(positions)), BY_FUNCTION[slicing.slice_]
     made = Field(

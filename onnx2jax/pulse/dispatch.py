@@ -19,6 +19,7 @@ from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import due, timed
 from onnx2jax.pulse.framewise import per_frame
 from onnx2jax.pulse.generic import size_arithmetic, summary, within_domain
+from onnx2jax.pulse.moves import following_moves
 from onnx2jax.pulse.refusals import BAKED, Misfit, across_time, reworded
 from onnx2jax.pulse.step import Step, computed_on_host
 from onnx2jax.pulse.timed import (
@@ -98,7 +99,7 @@ def apply(step: Step, call: Call) -> list[Any]:
     elif any(isinstance(x, Running) for x in call.args):  # a captured one is left to the nodes that read it
         results = _beside_running(step, call)
     else:
-        results = _along_time(step, call)
+        results = following_moves(step, call, _along_time)
     return results if isinstance(results, list) else [results]
 
 

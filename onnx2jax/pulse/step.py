@@ -65,6 +65,8 @@ class Step:
         self.slots: dict[str, Slot] = {}
         self.delays: dict[Length, int] = {}  # the largest at each length, which flushing must cover
         self.counted: set[Length] = set()
+        self.rests: dict[Timed, tuple[int, Signal]] = {}  # after this many frames, each is that signal
+        self.repeats: dict[Signal, Field] = {}  # how each follows from smaller signals
         self.priming_steps, self.widest = 0, 1
         self.under_way, self.opening_steps = False, 1  # the steps until each reflected start has its frames
         self.layout: list[object] = []  # all that decides which frames the state holds, and in what order
@@ -139,6 +141,8 @@ class Step:
 
     def positions(self, span: Span) -> Array:
         """The positions of a span's frames, as data; the nearest real one for a frame outside."""
+        if any(span.origin.values()):
+            raise NotStreamable("the positions that it shifts to its keys depend on the total length")
         if span.at is not None:
             return span.at
         if not span.relative:

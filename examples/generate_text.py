@@ -21,7 +21,7 @@ TOP_K = 40
 
 @partial(jax.jit, static_argnames="count")
 def decode(cell, ids, mask, key, temperature, stop, count):
-    """`count` tokens for each row, which are all `stop` from the first one on. It ends when every row has."""
+    """`count` tokens for each row, where only `stop` follows `stop`. It ends once every row has stopped."""
 
     def sample(logits, at):
         best, words = jax.lax.top_k(logits[:, -1], TOP_K)

@@ -46,22 +46,24 @@ def stateful(
         raise InvalidInput(f"stateful takes what onnx2jax.compile returns, not {type(model).__name__}")
     if max_context is not None and not _is_count(max_context):
         raise InvalidInput(f"max_context must be a positive integer, not {max_context!r}")
-    program, sizes = program_of(model), _checked_dims(model.inputs, {} if dims is None else dims)
+    program = program_of(model)
     specs = program.inputs | program.optional_inputs
     bound = _checked_fixed(specs, {} if fixed is None else fixed)
     inputs = {name: spec for name, spec in model.inputs.items() if name not in bound}
     pairs = find_pairs(inputs, model.outputs, state, is_saved_step=_SAVED_STEP in model.metadata)
+    decoder = find_decoder(program.graph, inputs, pairs)
+    sizes = _checked_dims(model.inputs, decoder, {} if dims is None else dims)
 
     lowered = program.lowered(frozenset(bound.keys() - program.inputs.keys()))
     weights, stages = packed_weights(model, lowered), lowered.stages
     deciding = {name: x for name, x in bound.items() if name in stages.static.required and not is_tracer(x)}
     runner = Runner(stages, {name: np.asarray(x) for name, x in deciding.items()}, program.is_random)
-    others = {name: traced(x) for name, x in bound.items() if name not in deciding}
+    leaves = {**weights, **{name: traced(x) for name, x in bound.items() if name not in deciding}}
 
-    decoder = find_decoder(inputs, pairs)
     carried = find_carried(program.graph, inputs, pairs, is_merged="use_cache_branch" in model.inputs)
-    probe = partial(runner.shapes, {**weights, **others})
-    carried = with_growing_axes(carried, program.graph, inputs, decoder, sizes, probe)
+    carried = with_growing_axes(
+        carried, program.graph, inputs, decoder, sizes, partial(runner.shapes, leaves)
+    )
     taken = {name: spec for name, spec in inputs.items() if name not in carried}
     _require_numbers(taken)
     if not any(x.axis is not None for x in carried.values()):
@@ -70,9 +72,7 @@ def stateful(
         carried = with_history(carried, inputs, decoder, sizes)
     outputs = tuple(name for name in model.outputs if name not in pairs.values())
     context = context_for(carried, sizes, max_context and int(max_context))
-    return Cell(
-        _Plan(Layout(carried, taken, outputs, decoder, sizes, context), runner), {**weights, **others}
-    )
+    return Cell(_Plan(Layout(carried, taken, outputs, decoder, sizes, context), runner), leaves)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +144,8 @@ class Cell:
             optional = [name for name in names if name not in required]
             takes = listed(required) + (f", and optionally {listed(optional)}" if optional else "")
             raise InvalidInput(
-                f"step takes {takes}, but got {got}. The state is {listed(self._plan.layout.carried, 4)}"
+                f"step takes {takes}, but got {got}. The state is {listed(self._plan.layout.carried, 4)}; "
+                "to pair it otherwise, give stateful state="
             )
         return named
 
@@ -173,10 +174,11 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 
-def _checked_dims(inputs: Specs, dims: object) -> dict[str, int]:
+def _checked_dims(inputs: Specs, decoder: Decoder, dims: object) -> dict[str, int]:
     if not isinstance(dims, Mapping) or not all(map(_is_count, dims.values())):
         raise InvalidInput(f"dims must be a dict from names to positive integers, not {dims!r}")
-    symbols = sorted({n for spec in inputs.values() for n in spec.shape or () if isinstance(n, str)})
+    declared = [decoder.batch, *(size for spec in inputs.values() for size in spec.shape or ())]
+    symbols = sorted({size for size in declared if isinstance(size, str)})
     if unknown := [name for name in dims if name not in symbols]:
         raise InvalidInput(
             f"dims names {listed(unknown)}, but the symbolic dimensions are {listed(symbols)}. "

@@ -8,9 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from onnx2jax.api.signature import Specs
-from onnx2jax.core import Graph, Spec
+from onnx2jax.core import Graph, Node, Spec
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidInput, Unsupported, listed
+from onnx2jax.ops.microsoft.group_query import group_query_attention
 from onnx2jax.ops.tensor.shape import identity
 
 Declared: TypeAlias = int | str | None
@@ -50,13 +51,20 @@ class Carried:
 
 @dataclass(frozen=True)
 class Decoder:
-    """The names of the inputs that have their usual meaning beside a growing cache; "" for one it lacks."""
+    """The names of the inputs that have their usual meaning beside a growing cache; "" for one it lacks.
+
+    Attributes:
+        batch: The first dimension of the tokens. It is called "batch" if the file gives it no name.
+        counts_mask: The graph reads only how many ones each row of the mask has.
+    """
 
     tokens: str = ""
     mask: str = ""
     positions: str = ""
     cache_positions: str = ""
     switch: str = ""
+    batch: Declared = None
+    counts_mask: bool = False
 
     @property
     def optional(self) -> tuple[str, ...]:
@@ -84,24 +92,35 @@ def size_of(size: Declared, dims: Mapping[str, int], default: int = 1) -> int:
     return size if isinstance(size, int) else dims.get(size or "", default)
 
 
-def find_decoder(inputs: Specs, state: Iterable[str]) -> Decoder:
+def find_decoder(graph: Graph, inputs: Specs, state: Iterable[str]) -> Decoder:
     """Beside `decoder_input_ids`, a plain `attention_mask` is the encoder's."""
     others = inputs.keys() - set(state)
 
     def first(*names: str) -> str:
         return next((name for name in names if name in others), "")
 
+    def shape(name: str) -> tuple[Declared, ...]:
+        return inputs[name].shape or (None, None)
+
     own = "decoder_" if first("decoder_input_ids", "decoder_inputs_embeds") else ""
     tokens = first(f"{own}input_ids", f"{own}inputs_embeds")
     mask = first("decoder_attention_mask", f"{own}attention_mask")
     positions = first("decoder_position_ids", f"{own}position_ids")
-    usual = mask, positions, first("cache_position"), first("use_cache_branch")
+    cache_positions, switch = first("cache_position"), first("use_cache_branch")
+    usual = mask, positions, cache_positions, switch
     if not tokens and any(usual):
         tokens = first(*(name for name in inputs if name not in usual and len(inputs[name].shape or ()) > 1))
-    if not tokens or len(inputs[tokens].shape or "..") < 2:
+    if not tokens or len(shape(tokens)) < 2:
         return Decoder()
-    has_rows = positions and len(inputs[positions].shape or "..") == 2  # others are the caller's to give
-    return Decoder(tokens, mask, positions if has_rows else "", *usual[2:])
+    if positions and len(shape(positions)) != 2:  # those are the caller's to give
+        positions = ""
+    batch, counts_mask = shape(tokens)[0] or "batch", any(map(_attends_by_length, graph.nodes))
+    return Decoder(tokens, mask, positions, cache_positions, switch, batch, counts_mask)
+
+
+def _attends_by_length(node: Node) -> bool:
+    """Only `attention_bias`, its eleventh input, could tell it where the mask has zeros."""
+    return node.is_a(group_query_attention) and not any(node.inputs[10:11])
 
 
 def find_carried(
@@ -133,12 +152,11 @@ def with_history(
     carried: Mapping[str, Carried], inputs: Specs, decoder: Decoder, dims: Mapping[str, int]
 ) -> dict[str, Carried]:
     """Adds the mask. It and the caches get the tokens' batch, whatever the exporter has called theirs."""
-    batch = (inputs[decoder.tokens].shape or [None])[0] or "batch"
 
     def with_batch(x: Carried) -> Carried:
         is_cache = x.is_held or x.axis not in (None, 0)
         is_open = is_cache and not isinstance(x.shape[0], int) and x.shape[0] not in dims
-        return replace(x, shape=(batch, *x.shape[1:])) if is_open else x
+        return replace(x, shape=(decoder.batch, *x.shape[1:])) if is_open else x
 
     carried = {name: with_batch(x) for name, x in carried.items()}
     if decoder.mask:
@@ -148,7 +166,7 @@ def with_history(
                 f"{decoder.mask!r} is a {inputs[decoder.mask]}, and a cell keeps the history only of a mask "
                 "of [batch, tokens]. Export the model with such a mask"
             )
-        carried[decoder.mask] = Carried(dtype, (batch, shape[1]), None, axis=1)
+        carried[decoder.mask] = Carried(dtype, (decoder.batch, shape[1]), None, axis=1)
     return carried
 
 

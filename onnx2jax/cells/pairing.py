@@ -9,6 +9,7 @@ from onnx2jax.core import Spec
 from onnx2jax.errors import InvalidInput, listed
 
 _ADVICE = "Pair them with state={input: output}"
+_MARKS_AN_INPUT = r"^(in|input)_(?!\d+$)|_(in|input)$"  # input_1 and output_1 are only numbered
 
 
 def find_pairs(inputs: Specs, outputs: Specs, given: object, *, is_saved_step: bool) -> dict[str, str]:
@@ -21,7 +22,11 @@ def find_pairs(inputs: Specs, outputs: Specs, given: object, *, is_saved_step: b
     if saved or is_saved_step:
         return saved
     by_name = {name: [y for y in dict.fromkeys(_next_names(name)) if y in outputs] for name in inputs}
-    pairs = _one_to_one(by_name, "name") or _by_type(inputs, outputs)
+    pairs = _one_to_one(by_name, "name")
+    first = next(iter(inputs), "")
+    if len(pairs) == len(inputs) > 1 and re.search(_MARKS_AN_INPUT, first):  # as audio_in beside state_in
+        pairs = _without_frame(pairs, inputs, outputs)
+    pairs = pairs or _by_type(inputs, outputs)
     if not pairs:
         raise InvalidInput(
             f"no output looks like the next value of an input: the model takes {listed(inputs)} and gives "
@@ -43,7 +48,7 @@ def _next_names(name: str) -> Iterator[str]:
     if name.startswith("past"):
         yield "present" + name.removeprefix("past")
         yield re.sub("^past_key_values?", "present", name)
-    for stem in (name, re.sub("^(in|input)_|_(in|input)$|(?<=[a-z])_?0$", "", name)):
+    for stem in (name, re.sub(f"{_MARKS_AN_INPUT}|(?<=[a-z])_?0$", "", name)):
         yield from (stem + end for end in ("_out", "_output", "N", "n", "_n", "_next", "_new"))
         yield from (start + stem for start in ("out_", "output_", "next_", "new_"))
 
@@ -51,11 +56,14 @@ def _next_names(name: str) -> Iterator[str]:
 def _by_type(inputs: Specs, outputs: Specs) -> dict[str, str]:
     alike = {name: [y for y, own in outputs.items() if _are_alike(x, own)] for name, x in inputs.items()}
     pairs = _one_to_one(alike, "type and shape")
-    # A filter gives a frame like the one that it takes, and those two come first.
-    first = next(iter(inputs), "")
-    if pairs.get(first) == next(iter(outputs)) and (len(pairs) > 1 or 1 in (len(inputs), len(outputs))):
-        del pairs[first]
-    return pairs
+    is_filter = len(pairs) > 1 or 1 in (len(inputs), len(outputs))
+    return _without_frame(pairs, inputs, outputs) if is_filter else pairs
+
+
+def _without_frame(pairs: Mapping[str, str], inputs: Specs, outputs: Specs) -> dict[str, str]:
+    """A filter gives a frame like the one that it takes, and those two come first."""
+    frame = next(iter(inputs), ""), next(iter(outputs), "")
+    return dict(pair for pair in pairs.items() if pair != frame)
 
 
 def _are_alike(a: Spec, b: Spec) -> bool:

@@ -59,7 +59,10 @@ class Runner:
         try:
             return self._evaluate(graph, weights, feeds)
         except Blocked as blocked:
-            raise NotStatic(f"with a cache whose true size is traced, {blocked}. {_ADVICE}") from None
+            raise NotStatic(
+                f"with a cache whose true size is traced, {blocked}. {_ADVICE} If the length decides it, as "
+                "where a long context has other rotary tables, lower max_context."
+            ) from None
 
     def _evaluate(
         self, graph: Graph, weights: Weights, feeds: Mapping[str, Value]

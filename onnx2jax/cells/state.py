@@ -28,11 +28,13 @@ def initial_state(layout: Layout, values: object) -> State:
     for name, x in given.items():  # the rest of the state gets the same batch
         sizes = zip(layout.carried[name].spec(None).shape or (), x.shape, strict=True)
         dims |= {symbol: size for symbol, size in sizes if isinstance(symbol, str) and symbol}
-    missing = [name for name, x in layout.carried.items() if x.is_held and name not in given]
-    if missing and (length or not layout.decoder.switch):
+    held = {name: x for name, x in layout.carried.items() if x.is_held and name not in given}
+    takes_first_branch = layout.decoder.switch and not length
+    if missing := [name for name, x in held.items() if not (takes_first_branch and x.output)]:
         raise InvalidInput(
             f"the model reads {listed(missing, 4)} but does not compute them, so init needs them: "
-            "init({name: array}). They are outputs of the decoder for the first step, which has no past"
+            "init({name: array}). They are outputs of the decoder for the first step, which has no past. "
+            "If this file gives them too, pair them in state="
         )
     state = {}
     for name, carried in layout.carried.items():

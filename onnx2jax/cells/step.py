@@ -1,14 +1,16 @@
 """One step of a cell, as JAX traces it."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.api.outputs import presented
+from onnx2jax.api.outputs import Padded, presented
 from onnx2jax.cells.layout import LENGTH, Layout
 from onnx2jax.cells.running import Runner
 from onnx2jax.cells.state import State, check_state
@@ -18,7 +20,15 @@ from onnx2jax.core.padded import PaddedTensor, filled, fitted, padded_in, sizes_
 from onnx2jax.core.sizes import Dim, Variable, padded_size, same, true_size, varies
 from onnx2jax.core.tagged import untagged
 from onnx2jax.core.values import Weights, describe, traced
-from onnx2jax.errors import InvalidInput, NotStatic, Unsupported
+from onnx2jax.errors import InvalidInput, NotStatic, Unsupported, listed
+
+_FAILED_BEFORE = (
+    "this state comes from a step that failed, as one past max_context does; start again from init"
+)
+_PADDED_TOO_LATE = (
+    "GroupQueryAttention only counts the ones of the mask, so it would write these tokens over earlier ones. "
+    "Of steps with several tokens, only the first may have padding: give padded prompts in one step"
+)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -46,14 +56,29 @@ def advance(
     check_state(layout, state)
     if layout.context:
         return _GrowingStep(layout, runner, weights, state, inputs).run()
-    try:
+    with _naming_default_sizes(layout, state):
         outputs = runner.plain(weights, {**inputs, **state})
-    except InvalidInput as error:
-        if all(isinstance(size, int) for x in layout.carried.values() for size in x.shape):
-            raise
-        raise InvalidInput(f"{error}. If the state is to blame, size it with dims= or in init") from None
     new = {name: _next_value(layout, name, old, outputs) for name, old in state.items()}
     return new, [presented(outputs[name]) for name in layout.outputs], None
+
+
+@contextlib.contextmanager
+def _naming_default_sizes(layout: Layout, state: State) -> Iterator[None]:
+    """A node that rejects its inputs cannot know that a size of 1 is only the cell's guess."""
+    try:
+        yield
+    except InvalidInput as error:
+        guessed = dict.fromkeys(
+            declared or f"axis {axis} of {name}"
+            for name, x in layout.carried.items()
+            for axis, declared in enumerate(x.spec(layout.context).shape or ())
+            if state[name].shape[axis] == 1 and not isinstance(declared, int) and declared not in layout.dims
+        )
+        if not guessed:
+            raise
+        raise InvalidInput(
+            f"{error}. In the state, {listed(guessed, 4)} is 1. If that is to blame, size it in dims= or init"
+        ) from None
 
 
 def _next_value(layout: Layout, name: str, old: jax.Array, outputs: Mapping[str, Value]) -> jax.Array:
@@ -62,7 +87,7 @@ def _next_value(layout: Layout, name: str, old: jax.Array, outputs: Mapping[str,
     if carried.is_held:
         return old
     new = outputs[carried.output or ""]
-    if sizes_in(new) or describe(new := traced(untagged(new))) != describe(old):
+    if any(padded_in(new)) or describe(new := traced(untagged(new))) != describe(old):
         raise InvalidInput(
             f"the state {name!r} is {describe(old)}, but its next value {carried.output!r} is "
             f"{describe(new)}. If they are no pair, give state=. Otherwise give the state's sizes in dims= "
@@ -88,15 +113,17 @@ class _GrowingStep:
         room = context - self.count
         past = Variable(0, room, jnp.clip(length, 0, room)).size
         state, outputs, own = self._either_branch(past) if self.decoder.switch else self._step(past)
-        flags = jnp.concatenate([jnp.stack([length >= 0, length <= room]), own.flags])
-        messages = (
-            "this state comes from a step that failed, as one past max_context does; start again from init",
-            f"the cache is full: this step would take it past max_context, {context}",
-        )
+        conditions = {
+            _FAILED_BEFORE: length >= 0,
+            f"the cache is full: this step would take it past max_context, {context}": length <= room,
+        }
+        if self.decoder.counts_mask and self.count > 1:
+            conditions[_PADDED_TOO_LATE] = (length == 0) | self._own_mask().all()
+        flags = jnp.concatenate([jnp.stack(list(conditions.values())), own.flags])
         is_sound = flags.all()
         state[LENGTH] = jnp.where(is_sound, length + self.count, -1)
-        outputs = jax.tree.map(lambda y: _spoilt_unless(is_sound, y), outputs)
-        return state, outputs, Verdict(flags, messages + own.messages)
+        outputs = jax.tree.map(partial(_spoilt_unless, is_sound), outputs, is_leaf=_is_padded)
+        return state, outputs, Verdict(flags, (*conditions, *own.messages))
 
     def _count(self) -> int:
         """How many items this step adds: its tokens, or else what it makes of an empty cache."""
@@ -110,8 +137,8 @@ class _GrowingStep:
 
     def _tokens(self) -> tuple[int, int]:
         """The batch, and the tokens of each row."""
-        name = self.decoder.tokens
-        shape, declared = self.inputs[name].shape, (self.layout.inputs[name].shape or [None])[0] or "batch"
+        name, declared = self.decoder.tokens, self.decoder.batch
+        shape = self.inputs[name].shape
         if len(shape) < 2 or not shape[1]:
             raise InvalidInput(f"input {name!r} must be [batch, tokens], with a token, not {list(shape)}")
         for key in self.layout.growing:
@@ -136,7 +163,7 @@ class _GrowingStep:
         A conditional copies the caches, so there is one only where shapes cannot tell which branch is due.
         """
         layout = self.layout
-        held = [name for name, x in layout.carried.items() if x.is_held]
+        held = [name for name, x in layout.carried.items() if x.is_held and x.output]
         if not varies(past) or any(not self.state[name].size for name in held):
             return self._step(0, is_first=True)
         starts_empty = all(0 in layout.carried[name].sizes(layout.dims, 0) for name in held)
@@ -165,7 +192,8 @@ class _GrowingStep:
         if decoder.switch:
             rank = len(layout.inputs[decoder.switch].shape or ())
             feeds[decoder.switch] = np.full([1] * rank, not is_first)
-        outputs, checks = self.runner.padded(self.weights, feeds)
+        with _naming_default_sizes(layout, self.state):
+            outputs, checks = self.runner.padded(self.weights, feeds)
         for name, carried in layout.carried.items():
             if name in caches:
                 state[name] = self._grown(name, caches[name], past, outputs[carried.output or ""])
@@ -202,10 +230,8 @@ class _GrowingStep:
 
     def _grown(self, name: str, axis: int, past: Dim, new: Value) -> jax.Array:
         old = self.state[name]
-        shape, wanted = (
-            getattr(new, "shape", ()),
-            (*old.shape[:axis], past + self.count, *old.shape[axis + 1 :]),
-        )
+        shape = getattr(new, "shape", ())
+        wanted = (*old.shape[:axis], past + self.count, *old.shape[axis + 1 :])
         if len(shape) != len(wanted) or not all(map(same, shape, wanted)):
             raise Unsupported(
                 f"the state {name!r} must grow by {self.count} along axis {axis}, to {list(wanted)}, but "
@@ -238,7 +264,13 @@ def _result(name: str, value: Value) -> object:
     return presented(PaddedTensor(untagged(filled(value, 0)), getattr(value, "shape", ())))
 
 
-def _spoilt_unless(is_sound: jax.Array, y: jax.Array) -> jax.Array:
+def _is_padded(y: object) -> bool:
+    return isinstance(y, Padded)
+
+
+def _spoilt_unless(is_sound: jax.Array, y: jax.Array | Padded) -> jax.Array | Padded:
+    if isinstance(y, Padded):  # its sizes stay valid, so that it can be trimmed
+        return jax.tree.map(lambda leaf: _spoilt_unless(is_sound, leaf) if leaf is y.array else leaf, y)
     if is_float(y.dtype):  # as a factor, it spoils the gradient too
         return y * jnp.where(is_sound, 1, np.nan).astype(y.dtype)
     return jnp.where(is_sound, y, lowest(y.dtype))

@@ -96,6 +96,30 @@ def test_a_buffer_of_fixed_size_needs_no_max_context():
         cell_of(proto, max_context=10)
 
 
+def test_a_counted_mask_may_pad_only_the_first_piece_of_a_prompt():
+    proto, ids, mask = LAYOUTS["GroupQueryAttention"], tokens(2, 6), np.ones((2, 6), np.int64)
+    cell = cell_of(proto, 2)
+    state, _ = cell.step(cell.init(), (ids[:, :3], mask[:, :3]))
+    assert_close(cell.step(state, (ids[:, 3:], mask[:, 3:]))[1], decoded(proto, ids, mask, [6])[0][:, 3:])
+    mask[1, 4:] = 0
+    with pytest.raises(InvalidInput, match="only the first may have padding"):
+        cell.step(state, (ids[:, 3:], mask[:, 3:]))
+
+
+def test_sizes_that_the_cell_guessed_are_named_and_can_be_given():
+    proto, ids = decoder(decoders.GENAI, **MASK), tokens(2, 1)
+    for x in proto.graph.input:
+        x.type.tensor_type.shape.dim[0].Clear()
+        if x.name in CACHES:
+            x.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    for dims, message in [({}, r"dims=\{'batch': 2\}"), ({"batch": 2}, "'kv_cache_dim' is 1")]:
+        cell = cell_of(proto, dims=dims)
+        with pytest.raises(InvalidInput, match=message):
+            cell.step(cell.init(), ids)
+    cell = cell_of(proto, dims={"batch": 2, "kv_cache_dim": 16})
+    assert jax.eval_shape(cell.step, cell.init(), ids)[1].shape == (2, 1, 64)
+
+
 def test_past_max_context_a_step_raises_or_gives_nan_for_good(cell):
     ids = tokens(1)
     state = cell.init()
@@ -204,6 +228,12 @@ def test_a_merged_decoder_takes_its_first_branch_once():
     assert_close(np.concatenate(ys, 1), np.concatenate(want, 1))
 
 
+def test_a_merged_decoder_needs_the_cross_caches_that_are_not_paired():
+    """Left empty, they would make every step look like the first."""
+    with pytest.raises(InvalidInput, match="pair them in state="):
+        cell_of(merged(), state=CACHES).init()
+
+
 def growing(body, **values):
     return graph(body, "y, float[?,?] past_out", x="float[T,3]", past="float[P,3]", **values)
 
@@ -219,6 +249,17 @@ def test_any_state_may_grow_by_what_the_graph_adds():
         want, past = reference(proto, {"x": x, "past": past})
         assert_close(y, want)
     assert_close(state["past"], past)
+
+
+def test_a_length_may_be_state_and_a_padded_output_overflows_to_nan():
+    body = "past_out = Concat<axis=0>(past, x) n_out = Shape<end=1>(past_out) y = Neg(past_out)"
+    proto = graph(body, "y, past_out, n_out", x="float16[T]", past="float16[P]", n="int64[1]")
+    cell, x = onnx2jax.stateful(onnx2jax.compile(proto), max_context=3), np.ones(2, np.float16)
+    step = jax.jit(cell.step)
+    state, y = step(cell.init(), x)
+    assert state["n"].tolist() == [2]
+    assert_close(y.trim(), -x)
+    assert np.isnan(step(state, x)[1].trim()).all()
 
 
 def test_a_window_is_refused_unless_it_never_slides_or_has_a_fixed_size():

@@ -54,6 +54,8 @@ def signature(inputs, outputs):
         ),
         ("x:3 h:3 state.a:3", "x_out:3 hn:3 next_state.a:3", {"state.a": "next_state.a"}),
         ("in_1:3 in_2:4", "frame:3 stack:4", {"in_2": "stack"}),
+        ("audio_in:3 h_in:3", "audio_out:3 h_out:3", {"h_in": "h_out"}),
+        ("input_1:3 input_2:4", "output_0:3 output_1:4", {"input_2": "output_1"}),
         ("memory:4 x:3", "kept:4 y:2", {"memory": "kept"}),
     ],
 )

@@ -14,14 +14,7 @@ from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Band, Scoring
 from onnx2jax.ops.math.linalg import PackedFactor
-from onnx2jax.ops.nn.attention import (
-    Heads,
-    appended,
-    merge_heads,
-    rotary_axes,
-    rotate,
-    split_heads,
-)
+from onnx2jax.ops.nn.attention import Heads, appended, merge_heads, rotary_axes, rotate, split_heads
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 from onnx2jax.ops.tensor.indexing import gather
 

@@ -112,7 +112,8 @@ def matched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:
         raise InvalidInput("the ranks of its inputs do not match")
     for size, goal in zip(x.shape, wanted, strict=True):
         call.ctx.require(size is goal or equal(size, goal), "the sizes of its inputs do not match")
-    return x if isinstance(x, PaddedTensor) and x.shape == tuple(wanted) else sized(with_padding(x), wanted)
+    stays_cleared = isinstance(x, PaddedTensor) and x.is_cleared and x.shape == tuple(wanted)
+    return x if stays_cleared else sized(with_padding(x), wanted)
 
 
 def stretched(call: Call, x: Tensor, wanted: Sequence[Dim]) -> Any:

@@ -161,7 +161,7 @@ class Timeline:
         latest = np.maximum(latest, self._near[-1])
         wrong = ~agrees & self._usable
         np.minimum.at(latest, self._leftovers[wrong], self.probes[wrong] - 1)
-        if self._tried in self.probes[wrong]:
+        if self._tried in self.probes[wrong] and not self.misrounding_node:
             self.misrounding_node = node
         if latest.min() < self.latest_ends.min():
             self.rounding_node = node

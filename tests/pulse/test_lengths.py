@@ -71,6 +71,13 @@ def pulsified(model, size=4):
             four=np.float32(4),
             five=np.zeros(5, np.float32),
         ),
+        case(
+            "blocks whose size is fixed but for short inputs",
+            LENGTH
+            + """k = Min(n, v3) d = Concat<axis=0>(v1, v2, k) z = ConstantOfShape(d)
+            l = Slice(x, m1, end, v2) e = Expand(l, d) y = Concat<axis=2>(z, x, e)""",
+            0,
+        ),
         case("space to batch", TO_BATCH + "k = Conv(phases, k3) c = Tanh(k)" + FROM_BATCH, 3, **BLOCKS),
         case(
             "a branch for short inputs",
@@ -131,6 +138,37 @@ def test_a_stream_ends_only_where_floats_round_its_length_rightly(formula, in_fl
     assert_close([stream.scan(x)], reference(model, {"x": x}))
     with pytest.raises(onnx2jax.InvalidInput, match="off by a frame"):
         stream.output_lengths(int(lengths[~is_right][0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("up", "down"), [(1, 3), (3, 5), (160, 441), (67, 1000)])
+@pytest.mark.parametrize(
+    ("formula", "in_floats"),
+    [
+        ("p = Mul(f, ratio) w = Floor(p)", np.floor),
+        ("p = Mul(f, ratio) w = Ceil(p)", np.ceil),
+        ("p = Mul(f, ratio) m = Neg(p) r = Floor(m) w = Neg(r)", np.ceil),
+    ],
+)
+def test_step_ends_at_no_length_that_floats_round_wrongly(formula, in_floats, up, down, dtype):
+    body = f"{LENGTH} f = CastLike(n, ratio) {formula} k = Cast<to=7>(w) y = ConstantOfShape(k)"
+    plan = pulsified(streamable(body, ratio=dtype(up / down)), down)._plan
+    lengths = np.concatenate([np.arange(1, 2**17), np.arange(2**17, 2**26, 997)])
+
+    taken = lengths <= plan.timeline.latest_ends[lengths % down]
+
+    is_right = plan.lengths[0].at(lengths) == in_floats(lengths.astype(dtype) * dtype(up / down))
+    assert is_right[taken].all()
+    assert taken[:8000].all() or not is_right[: 2**17].all()
+
+
+def test_a_long_stream_ends_where_a_scale_errs_to_the_safe_side():
+    body = 'y = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x, "", scales)'
+    stream = pulsified(streamable(body, scales=np.float32([1, 1, 0.6])), 5)
+    state = stream.init()
+    state["clock"] = state["clock"].at[0].set(100_000)
+
+    assert np.isfinite(stream.step(state, normal(1, 2, 5), valid=0)[1]).all()
 
 
 def test_a_stream_runs_on_past_a_length_at_which_it_cannot_end():

@@ -54,6 +54,8 @@ def scaled_size(step: Step, call: Call, size: np.ndarray, scale: float) -> np.nd
 @rule(generators.constant_of_shape)
 def constant_of_shape(step: Step, call: Call) -> StreamValue:
     wanted = step.sizes_of(call.args[0])
+    if (fixed := step.timeline.settled(wanted)) is not None:
+        return op(step, call, call.op.function, fixed, **call.attributes)
     if filler := fillers.made(
         step, wanted, lambda sizes: op(step, call, call.op.function, sizes, **call.attributes)
     ):
@@ -69,6 +71,8 @@ def expand(step: Step, call: Call) -> StreamValue:
     if isinstance(target, Running):
         return None
     if not isinstance(x, Timed):
+        if (fixed := step.timeline.settled(step.sizes_of(target))) is not None:
+            return op(step, call, shape.expand, x, fixed)
         filler = fillers.made(
             step, step.sizes_of(target), lambda sizes: op(step, call, shape.expand, x, sizes)
         )

@@ -97,6 +97,7 @@ SCATTERS = [
 
 ZEROS = FRAMES + "d = Shape(t) z = ConstantOfShape(d) "
 WRITE = " u = Unsqueeze(h, v0) place = Reshape(now, one_place) new = ScatterND(old, place, u)"
+COPY = " h = Gather(t, i)" + WRITE
 SMOOTH = "now = Add(i, s1) f = Gather(t, now) before = Gather(old, i) s = Add(f, before) h = Sin(s)"
 LOOPS = [
     case(
@@ -123,12 +124,34 @@ LOOPS = [
         outputs="y, last",
     ),
     case(
+        "appends results of the first frame to a list with the sequence",
+        """f = Slice(x, v0, v1, v2) list = SequenceConstruct(x) all = Loop(s2, yes, list)
+        <body = step (int64 i, bool go, seq(float[]) old) => (bool more, seq(float[]) new) {
+        h = Sin(f) new = SequenceInsert(old, h) more = Identity(yes) }>
+        y = ConcatFromSequence<axis=2>(all)""",
+        0,
+    ),
+    case(
         "counts as TensorFlow does",
         FRAMES
         + """narrow = Cast<to=6>(n) total = Cast<to=1>(narrow) any = Less(zero, total)
         k, last, y = Loop("", any, nought, row) <body = step (int64 i, bool go, int32 j, float[] h)
         => (bool more, int32 later, float[] next, float[] out) { f = Gather(t, j) s = Add(h, f) next = Sin(s)
         out = Neg(next) later = Add(j, unit) real = Cast<to=1>(later) more = Less(real, total) }>""",
+        0,
+        nought=np.int32(0),
+        unit=np.int32(1),
+    ),
+    case(
+        "maps as TensorFlow does, with the frames and their count carried",
+        FRAMES
+        + """count = Cast<to=6>(n) most = Cast<to=7>(count) any = Less(nought, count)
+        c, j, k, same, y = Loop(most, any, nought, nought, count, t)
+        <body = step (int64 i, bool go, int32 trip, int32 place, int32 total, float[] items)
+        => (bool more, int32 trip2, int32 place2, int32 total2, float[] items2, float[] out) {
+        trip2 = Add(trip, unit) place2 = Add(place, unit) total2 = Identity(total) items2 = Identity(items)
+        u = Unsqueeze(place, v0) g = Gather(items, u) f = Squeeze(g, v0) out = Sin(f)
+        a = Less(trip2, total2) b = Less(place2, total2) more = And(a, b) }>""",
         0,
         nought=np.int32(0),
         unit=np.int32(1),
@@ -162,11 +185,19 @@ def test_closing_flushes_a_loop_that_waited_for_its_first_state():
         (ZEROS + loop("n", "z", "now = Div(i, s2) h = Gather(t, i)" + WRITE), "no rule"),
         (ZEROS + loop("n", "z", "now = Identity(i) j = Sub(i, s1) h = Gather(old, j)" + WRITE), "no rule"),
         (ZEROS + loop("n", "z", "now = Identity(i) h = ReduceSum<keepdims=0>(old, v0)" + WRITE), "no rule"),
+        (ZEROS + loop("n", "z", "r = Mod(i, s8) k = Div(r, s7) now = Sub(i, k)" + COPY), "no rule"),
+        (ZEROS + loop("n", "z", "now = Gather(table, i)" + COPY), "no rule"),
+        (
+            ZEROS + loop("n", "z", "now = Identity(i) j = Add(i, s1) h = Gather(old, j)" + WRITE),
+            "later frame",
+        ),
         (FRAMES + "l = Gather(t, back) " + loop("n", "l", "new = Sin(old)"), "known only when"),
         ("y = ArgMax<axis=2>(x)", "no rule"),
     ],
 )
 def test_near_misses_are_refused(body, reason):
-    model = streamable(body, one_place=ints(1, 1), far=np.array(20_000), back=np.array(-1))
+    model = streamable(
+        body, one_place=ints(1, 1), far=np.array(20_000), back=np.array(-1), table=np.arange(50)
+    )
     with pytest.raises(onnx2jax.NotStreamable, match=reason):
         onnx2jax.pulsify(onnx2jax.compile(model), axis="T", size=2)

@@ -32,7 +32,7 @@ from onnx2jax.pulse.timed import (
 
 _SAMPLED_ITEMS = 2**16
 _MOST_ROWS = 4096
-_FAR_ROWS = (10_007, 65_537, 1_000_003)
+_FAR_ROWS = (10_007, 65_535, 720_719, 1_000_003)
 
 
 @rule(indexing.scatter_nd)

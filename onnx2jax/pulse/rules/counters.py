@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2jax.core import Call, Graph, Node, normalise
 from onnx2jax.core.values import is_static
-from onnx2jax.errors import NotStreamable
+from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.passes.prepare.prune import prune
@@ -17,7 +17,8 @@ from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import StreamValue, Timed
 from onnx2jax.pulse.timeline import Length
 
-_TRIPS = (0, 1, 2, 3, 1009, 65_537, 1_000_003)
+# The far ones lie at different places in blocks of any common size: 720,720 is a multiple of 1 to 16.
+_TRIPS = (*range(17), 1009, 10_007, 65_535, 720_719, 720_720, 999_999, 1_000_003)
 _WIDEST_SLICE = 2**16
 
 
@@ -39,8 +40,13 @@ class Trips:
             raise no_rule(node)
         for trip in _TRIPS:
             given = {**self.values, self.graph.inputs[0]: np.array(trip)}
-            for inner in needed.nodes:
-                given |= run_node(self.step, inner, given)
+            try:
+                for inner in needed.nodes:
+                    given |= run_node(self.step, inner, given)
+            except InvalidInput:
+                if not trip:
+                    raise
+                raise no_rule(node) from None  # its indices come from a table, which has no such row
             yield given
 
     def frames_taken(self, node: Node) -> Timed:

@@ -64,6 +64,8 @@ def append(step: Step, call: Call) -> StreamValue:
         sequence = tuple(replace(sequence, array=x, edge=None) for x in sequence.array)
     if not isinstance(sequence, tuple):
         return None
+    if isinstance(rows, Running):
+        rows = [op(step, call, indexing.gather, rows, np.array(row)) for row in range(rows.shape[0])]
     if not isinstance(rows, Timed):
         return (*sequence, *rows)
     before = [op(step, call, shape.unsqueeze, x, axes=[0]) for x in sequence]

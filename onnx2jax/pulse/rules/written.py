@@ -58,8 +58,13 @@ class Written:
         ahead = max((int(own.max()) for own in frames.values()), default=0)
         first = min((int(own.min()) for own in frames.values()), default=0)
         for node, own in frames.items():
-            if own.min() < (ahead if node.is_a(indexing.scatter_nd) else 0):
+            if own.min() < 0:
                 raise no_rule(node)
+            if node.is_a(indexing.scatter_nd) and own.min() < ahead:
+                raise NotStreamable(
+                    f"there is no rule for {node.label} in its body, as the same trip also uses a later "
+                    "frame of the sequence that it writes to"
+                )
         indices = {node: np.asarray(grid - first * moves) for node, (grid, moves) in grids.items()}
         return cls(trips, x, axis, ahead, ahead - first, indices)
 

@@ -5,17 +5,14 @@ python examples/stream_server.py
 
 import functools
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import soundfile
-from huggingface_hub import hf_hub_download
-from stream_vocoder import AUDIO, LATENT, PHONEMES, REPOSITORY, VOICE, latent_frames
+from stream_vocoder import AUDIO, LATENT, PHONEMES, latent_frames, voice
 
 import onnx2jax
 
@@ -86,15 +83,14 @@ def halting(x: np.ndarray, size: int, pause_every: int) -> Client:
 
 
 def main(size: int = 16) -> None:
-    path = hf_hub_download(REPOSITORY, VOICE)
-    config = json.loads(Path(hf_hub_download(REPOSITORY, f"{VOICE}.json")).read_text(encoding="utf-8"))
-    latent = latent_frames(path, config["phoneme_id_map"], PHONEMES)
+    path, symbols, rate = voice()
+    latent = latent_frames(path, symbols, PHONEMES)
     vocoder = onnx2jax.compile(path, inputs=[LATENT], outputs=[AUDIO])
     stream = onnx2jax.pulsify(vocoder, axis={LATENT: 2}, size=size)
     parts = zip((0, 2, 3), np.array_split(latent, 3, -1), strict=True)
     arrivals = {tick: halting(part, size, pause_every=3 + tick) for tick, part in parts}
     for tick, audio in serve(stream, arrivals, rows=2):
-        soundfile.write(f"speaker_{tick}.wav", audio.ravel(), config["audio"]["sample_rate"])
+        soundfile.write(f"speaker_{tick}.wav", audio.ravel(), rate)
         print(f"the speaker who came at tick {tick} is done: speaker_{tick}.wav")
 
 

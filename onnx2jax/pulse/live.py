@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core import Array
@@ -54,22 +55,26 @@ class Live:
     `copy.copy` gives a snapshot, which goes on independently.
     """
 
-    def __init__(self, driver: Driver, weights: Weights, fixed: Arrays, *, compile_now: bool) -> None:
+    def __init__(self, driver: Driver, weights: Weights, fixed: Arrays, whole: Arrays | None = None) -> None:
+        """Given the `whole` input, it will only be closed, so nothing is compiled ahead."""
         plan = driver.phases.steady
         state = plan.init(weights, fixed)
         if any(map(is_tracer, jax.tree.leaves((weights, state)))):
             raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
         self._driver, self._plan = driver, plan
-        self._given = jax.device_put(driver.given.pack((weights, state["fixed"]), np))
+        placed = list(filter(_is_placed, jax.tree.leaves((weights, fixed, whole))))
+        self._device = _replicated(placed[0]) if placed else None
+        given = driver.given.pack((weights, state["fixed"]), np)
+        self._given = [x if _is_placed(x) else jax.device_put(x, self._device) for x in given]
         self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
-        self._device = state["clock"].sharding if state["clock"].committed else None
         self._whole = jax.device_put(np.int32(plan.size))
         self._warm = max(driver.phases.steps, *(-(-x.delay // (x.size or 1)) for x in plan.outputs.values()))
         self._empty: Sequence[Array] = ()  # the running values before the first step
-        if compile_now:
+        if whole is None:
             self._on_silence(driver.opening, driver.phases.opening)
             self._empty = self._on_silence(driver.steady, plan)
         self.reset()
+        self._pending |= {name: np.asarray(x) for name, x in (whole or {}).items()}
 
     def reset(self) -> None:
         """Starts again with the same fixed inputs, whether or not the stream was closed."""
@@ -183,6 +188,15 @@ class Live:
 
 def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays) -> object:
     """All outputs for a whole input. Python counts the steps, so no length compiles."""
-    live = Live(driver, weights, fixed, compile_now=False)
-    live._pending = {name: np.asarray(x) for name, x in streamed.items()}
+    live = Live(driver, weights, fixed, streamed)
     return jax.device_put(live.close(), live._device)
+
+
+def _is_placed(x: object) -> bool:
+    return isinstance(x, jax.Array) and x.committed
+
+
+def _replicated(x: jax.Array) -> Sharding:
+    """Whole on each device that holds a part of `x`."""
+    own = x.sharding
+    return NamedSharding(own.mesh, PartitionSpec()) if isinstance(own, NamedSharding) else own

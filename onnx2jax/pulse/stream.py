@@ -202,13 +202,16 @@ class Stream:
         return count if share == 1 else count * share.numerator // share.denominator
 
     def scan(self, inputs: object) -> Any:
-        """All of the model's inputs to its outputs, many chunks at a time. One program serves any length."""
+        """All of the model's inputs to its outputs, many chunks at a time.
+
+        Outside a transformation and on one device, one program serves any length.
+        """
         facts, named = self._plan.inputs, by_name(self._plan.inputs, inputs, "scan")
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})
         plan = self._plans.plain.blocks
         fixed = {name: given.pop(name) for name in plan.fixed}
-        if is_top_level():
+        if is_top_level() and not any(map(_is_on_several_devices, jax.tree.leaves((self, fixed, given)))):
             return run_whole(self._plans.scanned, self._weights, fixed, given)
         steps = int(plan.steps_for(total))
         chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
@@ -222,7 +225,7 @@ class Stream:
 
         It is compiled here, so no push ever is.
         """
-        return Live(self._plans.pushed, self._weights, self._fixed(fixed, "open"), compile_now=True)
+        return Live(self._plans.pushed, self._weights, self._fixed(fixed, "open"))
 
     def to_onnx(self) -> onnx.ModelProto:
         """One step with explicit state, which starts as zeros. ONNX Runtime runs it alone."""
@@ -254,6 +257,11 @@ class Stream:
 def _unless_paused(active: Array, old: State, new: State, outputs: list[Array]) -> StepResult:
     state = jax.tree.map(partial(jnp.where, active), new, old)
     return state, [jnp.where(active, y, jnp.zeros_like(y)) for y in outputs]
+
+
+def _is_on_several_devices(x: object) -> bool:
+    """Steps that Python counts would gather it on the host."""
+    return isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
 
 
 def _in_chunks(x: Array, fact: Fact, steps: int) -> Array:

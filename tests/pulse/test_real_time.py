@@ -103,6 +103,26 @@ def test_valid_and_a_new_length_compile_nothing(centred, compilations):
     assert compilations == []
 
 
+@pytest.mark.parametrize("spread", [False, True], ids=["one device", "a mesh"])
+def test_a_stream_runs_where_its_arrays_are(spread, compilations):
+    model, x = streamable("y = Conv<pads=[1,1]>(x, k3)", x="float[2,2,T]"), normal(2, 2, 9)
+    stream, mesh = pulsified(model, 4), jax.sharding.Mesh(jax.devices("cpu")[:2], "rows")
+    split, whole = (
+        jax.NamedSharding(mesh, spec) if spread else jax.devices("cpu")[1]
+        for spec in (jax.P("rows"), jax.P())
+    )
+    placed, moved, want = jax.device_put(x, split), jax.device_put(stream, whole), reference(model, {"x": x})
+    for y in (stream.scan(placed), moved.scan(x)):
+        assert y.devices() == placed.devices()
+        assert_close([y], want)
+    assert stream.scan(placed).sharding.is_equivalent_to(placed.sharding, 3)
+
+    live = moved.open()
+    compilations.clear()
+    assert_close(joined(stream, [live.push(x), live.close()]), want)
+    assert compilations == []
+
+
 @pytest.mark.parametrize("length", [6, 7, 8, 9])
 def test_flush_steps_and_output_lengths(centred, reflecting, length):
     for stream, model in ((centred, CENTRED), (reflecting, REFLECTING)):

@@ -1,6 +1,7 @@
 """Writes a model back to ONNX with its current weights."""
 
 import contextlib
+import errno
 import hashlib
 import mmap
 import os
@@ -38,6 +39,11 @@ def save(loaded: Loaded, params: Mapping[str, Array], path: str | os.PathLike[st
 def write(skeleton: Skeleton, arrays: list[np.ndarray], path: str | os.PathLike[str]) -> None:
     """Renaming the model file into place is the one step that changes what a reader sees."""
     target = Path(path)
+    # Else the error would name the partial file, and for a folder come only after all is written.
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "Give a file to save to, not a folder", str(target))
+    if not target.parent.exists():
+        raise FileNotFoundError(errno.ENOENT, "The folder to save into does not exist", str(target.parent))
     ours = _weights_files(target)
     try:
         with replacing(target) as file:

@@ -18,7 +18,7 @@ from jax.custom_batching import custom_vmap
 from onnx2jax.core import Array, Namespace
 from onnx2jax.core.values import Weights
 from onnx2jax.errors import Error
-from onnx2jax.pulse.plan import Arrays, Plan, State, StepResult, layout_mark
+from onnx2jax.pulse.plan import Arrays, Plan, State, StepResult, layout_mark, zeros_of
 from onnx2jax.pulse.ports import Fact
 
 
@@ -89,9 +89,13 @@ class PhasedPlan(Plan):
         }
 
     def first_state(self, weights: Weights, fixed: Arrays) -> State:
-        state = self._phases.steady.first_state(weights, fixed)
-        layout = layout_mark(state["layout"], self.size)
-        return state | {"queues": self._empty_queues(jnp), "layout": layout}
+        steady, queues = self._phases.steady, self._empty_queues(jnp)
+        state = steady.first_state(weights, fixed)
+        if not steady._tuned:  # a saved step has 64 bits where the plan's facts may have 32
+            _, frames = jax.eval_shape(steady.next_state, weights, state, zeros_of(self.streamed), 0)
+            types = {name: y.dtype for name, y in zip(self.outputs, frames, strict=True)}
+            queues["outputs"] = {name: x.astype(types[name]) for name, x in queues["outputs"].items()}
+        return state | {"queues": queues, "layout": layout_mark(state["layout"], self.size)}
 
     def next_state(self, weights: Weights, state: State, chunk: Arrays, valid: Array) -> StepResult:
         opening, steady, last = self._phases.opening, self._phases.steady, self._phases.steps - 1

@@ -137,7 +137,9 @@ class Plan:
 
         def real(length: Length, delay: int) -> Array:
             at = clock.index * length.rate - delay + np.arange(length.rate, dtype=np.int32)
-            return (at >= 0) & (at < length.at(clock.total, jnp)) & (clock.total > 0)
+            inside = (at >= 0) & (at < length.at(clock.total, jnp))
+            # An empty input gives no frames, unless the model takes it: then padding alone may give some.
+            return inside & (clock.total > 0) if self.timeline.shortest else inside
 
         pairs = zip(self.lengths, self.outputs.values(), strict=True)
         return [None if length is None else real(length, fact.delay) for length, fact in pairs]

@@ -90,6 +90,24 @@ def test_the_opening_step_is_a_branch_that_shares_the_weights():
     assert sum(list(x.dims) == [2, 2, 5] for x in proto.graph.initializer) == 1
 
 
+def test_an_output_that_waits_for_the_opening_keeps_its_64_bits():
+    body = 'a = Pad<mode="reflect">(x, p) b = Conv(a, k3) c = Pad<mode="reflect">(b, p) d = Conv(c, k3) '
+    body += "y = ArgMax<axis=1>(d)"
+    assert_saves(streamable(body, p=pads(2, 0)), 2, lengths=(3, 8))
+
+
+def test_an_empty_input_gives_its_padding():
+    assert_saves(streamable("y = Pad(x, p, one)", p=pads(2, 1)), lengths=(0, 1))
+
+
+def test_a_bad_target_is_named(tmp_path):
+    stream = pulsed(streamable("y = Relu(x)"))
+    with pytest.raises(FileNotFoundError, match=r"does not exist: .*absent'"):
+        stream.save(tmp_path / "absent" / "step.onnx")
+    with pytest.raises(IsADirectoryError, match="not a folder"):
+        stream.save(tmp_path)
+
+
 QUANTISED = {
     "scale": np.float32(0.05),
     "middle": np.uint8(128),

@@ -80,6 +80,7 @@ CASES = {
         ),
         *(
             jnp.broadcast_to(x[:, :1], (2, 3, 4, 5)),
+            lax.broadcast_in_dim(x[:, :3, 0], (3, 2, 3), (2, 0)),
             jnp.concatenate([x[:0], x]),
             jnp.broadcast_to(i[0], (3, 2)).ravel(),
         ),

@@ -34,7 +34,8 @@ def _reshape(g: Translator, eqn: JaxprEqn, x: Edge) -> Edge:
 
 @rule("broadcast_in_dim")
 def _broadcast(g: Translator, eqn: JaxprEqn, x: Edge) -> Edge:
-    sizes = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
+    axes = eqn.params["broadcast_dimensions"]
+    sizes, x = dict(zip(axes, x.shape, strict=True)), g.transpose(x, np.argsort(axes).tolist())
     aligned = [sizes.get(axis, 1) for axis in range(min(sizes, default=0), len(_shape(eqn)))]
     return g.broadcast(g.reshape(x, aligned) if sizes else x, _shape(eqn))
 

@@ -48,7 +48,7 @@ def _skeleton(plan: Plan, leaves: Weights) -> Skeleton:
     # ONNX cannot tell an output from an input of the same name.
     outputs = {name: step.inputs.get(name, y) for name, y in step.outputs.items()}
     outputs |= {f"{name}.real": mask for name, mask in step.real.items()}
-    state_names = Names(name.removeprefix("next_") for name in outputs)
+    state_names = Names(name.removeprefix("next_") for name in [*inputs, *outputs])
     for stem, old, new in step.state:
         name = state_names.fresh(_STATE + stem)
         inputs[name], outputs[f"next_{name}"] = old, new
@@ -88,7 +88,6 @@ def _require_free_names(plan: Plan) -> None:
     masks = [f"{name}.real" for name, y in plan.outputs.items() if y.axis is not None]
     counts = Counter([*(plan.inputs | plan.outputs), VALID, *masks])
     taken = [name for name in counts if counts[name] > 1 or (name.startswith(_STATE) and name in plan.inputs)]
-    taken += [name for name in plan.inputs if name in plan.outputs and plan.outputs[name].delay]
     if taken:
         raise Unsupported(
             f"the stream cannot be saved with a tensor named {listed(taken)}: a saved step has its own "

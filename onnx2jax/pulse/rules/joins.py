@@ -13,8 +13,10 @@ from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import due
 from onnx2jax.pulse.dispatch import apply, reading, rule, with_running
+from onnx2jax.pulse.rules import positional
 from onnx2jax.pulse.rules.fillers import Filler
 from onnx2jax.pulse.rules.margins import pad_edges
+from onnx2jax.pulse.rules.relative import back_to_back
 from onnx2jax.pulse.rules.shapes import measured
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import (
@@ -24,13 +26,14 @@ from onnx2jax.pulse.timed import (
     StreamTensor,
     Timed,
     depends_on_time,
+    is_positional,
     unwrapped,
 )
 
 
 @rule(shape.concat)
 @with_running(shape.concat)
-def concat(step: Step, call: Call) -> Signal | None:
+def concat(step: Step, call: Call) -> Timed | None:
     parts = [x for x in call.args if 0 not in x.shape]
     places = [index for index, x in enumerate(parts) if isinstance(x, Timed)]
     if not places or any(isinstance(x, Sizes) for x in parts):
@@ -38,6 +41,8 @@ def concat(step: Step, call: Call) -> Signal | None:
     x, before, after = parts[places[0]], parts[: places[0]], parts[places[0] + 1 :]
     if (axis := normalise(call.get("axis"), x.ndim)) not in x.lengths:
         return None
+    if len(parts) == 2 and all(is_positional(y) and list(y.lengths) == [axis] for y in parts):
+        return back_to_back(step, call, *parts)
     if len(places) > 1:
         raise NotStreamable("it puts one whole sequence after another")
     if any(isinstance(part, Filler) for part in before):
@@ -49,7 +54,12 @@ def concat(step: Step, call: Call) -> Signal | None:
     edges = [getattr(part, "edge", None) for part in (*before, *after)]
     if edges and edges == [(x, 0)] * len(before) + [(x, -1)] * len(after):
         return pad_edges(step, x, *(sum(part.shape[axis] for part in side) for side in (before, after)))
-    return _joined(step, before, step.unmerged(x), after)
+    if not after and is_positional(x) and len(x.lengths) == 1 and not any(map(depends_on_time, before)):
+        return positional.joined(step, call, before, x)
+    y = _joined(step, before, x := step.unmerged(x), after)
+    if not after:
+        step.rests[y] = sum(part.shape[axis] for part in before), x
+    return y
 
 
 def _joined(step: Step, before: Sequence[StreamTensor], x: Signal, after: Sequence[StreamTensor]) -> Signal:

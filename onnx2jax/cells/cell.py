@@ -20,8 +20,7 @@ from onnx2jax.cells.step import advance
 from onnx2jax.core import Array, Spec
 from onnx2jax.core.values import TEXT, Weights, concrete, is_static, is_tracer, narrowed, traced
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
-
-_SAVED_STEP = "onnx2jax.stream"
+from onnx2jax.files.saving import STREAM_KEY
 
 
 def stateful(
@@ -50,7 +49,7 @@ def stateful(
     specs = program.inputs | program.optional_inputs
     bound = _checked_fixed(specs, {} if fixed is None else fixed)
     inputs = {name: spec for name, spec in model.inputs.items() if name not in bound}
-    pairs = find_pairs(inputs, model.outputs, state, is_saved_step=_SAVED_STEP in model.metadata)
+    pairs = find_pairs(inputs, model.outputs, state, is_saved_step=STREAM_KEY in model.metadata)
     decoder = find_decoder(program.graph, inputs, pairs)
     sizes = _checked_dims(model.inputs, decoder, {} if dims is None else dims)
 

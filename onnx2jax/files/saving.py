@@ -24,6 +24,7 @@ from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import Loaded
 from onnx2jax.files.skeleton import Skeleton
 
+STREAM_KEY = "onnx2jax.stream"  # in the metadata of a saved step
 PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
 _LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
 

@@ -20,7 +20,7 @@ from onnx2jax.pulse.plan import Plan
 from onnx2jax.pulse.saving.step import VALID, trace_step
 from onnx2jax.pulse.saving.writing import Names, Writer
 
-METADATA_KEY, FORMAT_VERSION = "onnx2jax.stream", 1
+FORMAT_VERSION = 1
 _OLDEST_OPSET = 18  # the glue needs bitwise operators, and scatters that take a maximum
 _NEWEST_OPSET = 28  # what ONNX Runtime 1.32 loads
 _STATE = "state."
@@ -64,8 +64,8 @@ def _skeleton(plan: Plan, leaves: Weights) -> Skeleton:
     )
     for field in ("doc_string", "domain", "model_version"):
         setattr(proto, field, getattr(original, field))
-    proto.metadata_props.extend(entry for entry in original.metadata_props if entry.key != METADATA_KEY)
-    proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(_description(plan)))
+    proto.metadata_props.extend(entry for entry in original.metadata_props if entry.key != saving.STREAM_KEY)
+    proto.metadata_props.add(key=saving.STREAM_KEY, value=json.dumps(_description(plan)))
     return Skeleton(proto, writer.arrays)
 
 

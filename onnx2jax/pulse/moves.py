@@ -91,13 +91,19 @@ def _regrouped(old: np.ndarray, new: np.ndarray) -> Move:
     return Move(new, back)
 
 
-def _reshape(step: Step, call: Call, old: np.ndarray) -> Move:
+def target_shape(step: Step, call: Call, old: np.ndarray) -> tuple[np.ndarray, int | None]:
+    """The shape that a Reshape gives, as `[axes, probes]`, and the axis whose size it infers."""
     new, inferred = np.array(step.sizes_of(call.given("shape")), np.int64), None
     for axis, size in enumerate(map(step.timeline.constant, new)):
         new[axis] = old[normalise(axis, len(old))] if size == 0 and not call.get("allowzero") else new[axis]
         inferred = axis if size == -1 else inferred
     if inferred is not None:
         new[inferred] = old.prod(0) // np.maximum(-new.prod(0), 1)
+    return new, inferred
+
+
+def _reshape(step: Step, call: Call, old: np.ndarray) -> Move:
+    new, _ = target_shape(step, call, old)
     step.timeline.require(new.prod(0) == old.prod(0), "its shape does not fit the length of its input")
     return _regrouped(old, new)
 

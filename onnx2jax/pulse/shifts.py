@@ -6,7 +6,7 @@ and an origin. A step then computes the source at just the distances that its ke
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -22,6 +22,7 @@ from onnx2jax.pulse.timed import Field, Span, Spans
 
 _PROBES = 16  # of each kind: the shortest inputs, and others at random
 _NEAR_THE_ENDS = 8
+_EVERY_DISTANCE = 1024  # at one probe of about this many queries, whole rows and columns are looked at
 
 
 @dataclass(frozen=True)
@@ -195,8 +196,7 @@ def _fitted(
     others = came_from(probes[-1], every, last[probes[-1]], 0)[0]
     sign = int(np.diff(came_from(probes[-1], 0, last[probes[-1]], np.arange(2))[2])[0])
     origin, ahead = {}, None
-    for probe in probes:
-        grid = np.meshgrid(*(_sample(x.whole[axis, probe]) for axis in axes))
+    for probe, grid in _grids(probes, x.whole[list(axes)]):
         other, query, key = (np.resize(own, max(grid[0].size, len(every))) for own in (every, *grid))
         origin[probe] = int(came_from(probe, every[:1], last[probe], 0)[2, 0] + sign * last[probe])
         found = came_from(probe, other, query, key)
@@ -205,6 +205,16 @@ def _fitted(
             return None
         ahead = extra if lost.any() else ahead
     return _Shift(axes, source_axes, others, sign, origin, ahead)
+
+
+def _grids(probes: Sequence[int], sizes: np.ndarray) -> Iterator[tuple[int, Sequence[np.ndarray]]]:
+    """Probes, with queries and keys to look at. `sizes` has the counts of both at each probe."""
+    for probe in probes:
+        yield probe, np.meshgrid(*map(_sample, sizes[:, probe]))
+    probe = min(probes, key=lambda probe: abs(sizes[0, probe] - _EVERY_DISTANCE))
+    queries, keys = sizes[:, probe]
+    yield probe, np.meshgrid(np.arange(queries), [0, keys - 1])
+    yield probe, np.meshgrid([0, queries - 1], np.arange(keys))
 
 
 def _sample(size: int) -> np.ndarray:

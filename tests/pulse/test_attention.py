@@ -80,6 +80,15 @@ def test_attention_to_a_fixed_memory_is_per_frame():
     assert_streams(streamable(body, memory="float[1,5,2]", opset=23), 0)
 
 
+def test_a_query_with_no_key_is_refused_if_the_operator_would_give_it_all():
+    body = """t = Transpose<perm=[0,2,1]>(x) q = Unsqueeze(t, v1) bias = Where(mask, zero, large)
+        y = Attention(q, q, q, bias)"""
+    with pytest.raises(onnx2jax.NotStreamable, match="leaves a query no key"):
+        state_shapes(banded(BAND + body, 1, 3, large=np.float32(-1e4), opset=23))
+    assert state_shapes(banded(BAND + body, 0, 3, large=np.float32(-1e4), opset=23))
+    assert state_shapes(banded(BAND + body, 1, 3, large=np.finfo(np.float32).min, opset=23))
+
+
 def test_products_that_onnx_runtime_fused():
     body = """q = Transpose<perm=[0,2,1]>(x) scores = com.microsoft.FusedMatMul<alpha=0.5, transA=1>(x, x)
         kept = Where(mask, scores, never) weights = Softmax(kept)

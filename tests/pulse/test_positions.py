@@ -82,9 +82,35 @@ def test_positions_that_are_moved_have_no_delay():
     assert_streams(model, 0, size=3, lengths=(5, 23))
 
 
-def test_a_running_sum_that_shows_its_pattern_late_is_kept_as_state():
-    body = "late = Equal(at, far) f = Cast<to=1>(late) sums = CumSum(f, s0) y = Add(x, sums)"
-    assert_streams(streamable(POSITIONS + body, far=np.array(70_000)), 0, size=8192, lengths=[70_010])
+@pytest.mark.parametrize(
+    "late",
+    [
+        "late = Equal(at, far)",
+        "p = Pad(at, crop) late = Equal(p, s1)",
+        "m = Mod(at, hundred) e = Equal(m, s0) c = Cast<to=7>(e) k = CumSum(c, s0) late = Equal(k, twenty)",
+        'u = Cast<to=13>(at) k = BitShift<direction="RIGHT">(u, bits) late = Cast<to=9>(k)',
+    ],
+    ids=["constant", "padded", "summed", "shifted"],
+)
+def test_a_running_sum_may_show_its_pattern_late(late):
+    values = {"far": np.array(70_000), "crop": ints(2000, -2000), "bits": np.array(11, np.uint64)}
+    values |= {"hundred": np.array(100), "twenty": np.array(20)}
+    body = POSITIONS + late + " f = Cast<to=1>(late) sums = CumSum(f, s0) y = Add(x, sums)"
+    assert_streams(streamable(body, **values), 0, size=8192, lengths=[70_010])
+
+
+def test_stacked_positions_count_as_far_as_their_frames():
+    body = """wide = Expand(column, features) stacked = Reshape(wide, pairs)
+        last = Gather<axis=1>(stacked, m1) y = Squeeze(last, v1)"""
+    stream = pulsified(streamable(ROWS + body, features=ints(1, 64), pairs=ints(-1, 128)))
+    state = stream.init() | {"clock": np.array([2**30, 2**31 - 1], np.int32)}
+    assert stream.step(state, normal(1, 2, 2))[1].tolist() == [2**30 + 1]
+
+
+def test_indices_that_fall_out_of_step_late_are_refused():
+    body = "late = Equal(at, far) back = Sub(at, s3) i = Where(late, back, at) y = Gather<axis=2>(x, i)"
+    with pytest.raises(onnx2jax.NotStreamable, match="no steady pattern"):
+        pulsified(streamable(POSITIONS + body, far=np.array(5000)))
 
 
 def test_overlap_add_at_indices_gathered_from_a_range():

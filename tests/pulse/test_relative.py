@@ -17,6 +17,8 @@ CENTRED = "first = Sub(centre, nv) stop = Add(middle, nv) rows = Slice(table, fi
 LAST = "first = Neg(nv) rows = Slice(table, first, end, v2) "
 WAVES = "f = Cast<to=1>(apart) angles = Mul(f, speeds) rows = Sin(angles) "
 COMPUTED = "top = Sub(n, s1) bottom = Neg(n) apart = Range(top, bottom, down) " + WAVES
+LOOKED_UP = """top = Sub(n, s1) bottom = Neg(n) apart = Range(top, bottom, down) i = Add(apart, middle)
+    rows = Gather<axis=2>(table, i) """
 HALVES = """up = Cast<to=1>(at) angles = Mul(up, speeds) rising = Sin(angles)
     back = Slice(rising, m1, start, v2, m1) other = Cos(angles)
     ahead = Slice(other, v1, end, v2) rows = Concat<axis=2>(back, ahead) """
@@ -38,6 +40,10 @@ FLAT = """padded = Pad(by_distance, after) flat = Flatten<axis=2>(padded) skip =
 PICKED = """top_row = Sub(n, s1) falling = Range(top_row, down, down) tall = Unsqueeze(falling, v1)
     sum = Add(tall, at) square = Concat<axis=0>(v1, v2, nv, nv) places = Expand(sum, square)
     bias = GatherElements<axis=3>(by_distance, places)"""
+ONE_AMISS = PICKED.replace(
+    "sum = Add(tall, at)",
+    "plain = Add(tall, at) e = Equal(gap, amiss) c = Cast<to=7>(e) sum = Add(plain, c)",
+)
 SKEW = "padded = Pad(by_distance, before) " + TURN + "bias = Identity(shifted)"
 ATTEND = """ scores = MatMul(q, k) both = Add(scores, bias) hidden = Where(mask, zero, never)
     kept = Add(both, hidden) weights = Softmax(kept) y = MatMul(weights, q)"""
@@ -69,8 +75,9 @@ def relative(rows, shift, low=-2, high=3, attend=ATTEND, **changed):
         (HALVES, FLAT, -1, 2, 1),
         (COMPUTED, PICKED, -1, 2, 3),
         (LAST, SKEW, 0, 5, 4),
+        (LOOKED_UP, NEMO, -1, 2, 4),
     ],
-    ids=["nemo", "espnet", "flattened", "gathered", "causal"],
+    ids=["nemo", "espnet", "flattened", "gathered", "causal", "looked up"],
 )
 def test_each_spelling_streams(rows, shift, low, high, size):
     assert_streams(relative(rows, shift, low, high), -low, size=size, lengths=(2, 24))
@@ -82,11 +89,12 @@ def test_as_the_mask_of_the_attention_operator():
 
 
 def test_only_a_table_ends_the_stream():
-    def longest(rows):
-        stream = onnx2jax.pulsify(onnx2jax.compile(relative(rows, NEMO)), axis="T", size=2)
+    def longest(rows, **changed):
+        stream = onnx2jax.pulsify(onnx2jax.compile(relative(rows, NEMO, **changed)), axis="T", size=2)
         return stream._plan.timeline.longest
 
     assert (longest(CENTRED), longest(COMPUTED)) == (24, None)
+    assert longest(LOOKED_UP, table=normal(2, 2, 9999), middle=ints(4999)) == 5000
 
 
 def test_gradients_reach_the_table():
@@ -101,6 +109,7 @@ def test_gradients_reach_the_table():
 @pytest.mark.parametrize(
     ("rows", "shift", "reason"),
     [
+        (COMPUTED, ONE_AMISS, "the only rule for that is a shift"),
         (LAST, SKEW, "right only for earlier keys"),
         (CENTRED, "bias = Slice(by_distance, v0, nv, v3)", "the only rule for that is a shift"),
         (CENTRED, NEMO.replace("v0, nv, v3", "m1, from_end, v3, m1"), "the only rule for that is a shift"),
@@ -110,6 +119,6 @@ def test_gradients_reach_the_table():
     ],
 )
 def test_what_does_not_come_to_distances_is_refused(rows, shift, reason):
-    model = relative("far = Add(n, n) from_end = Sub(m1, nv) " + rows, shift)
+    model = relative("far = Add(n, n) from_end = Sub(m1, nv) " + rows, shift, amiss=np.array(700))
     with pytest.raises(onnx2jax.NotStreamable, match=reason):
         onnx2jax.pulsify(onnx2jax.compile(model), axis="T", size=2)

@@ -58,7 +58,12 @@ def softmax(step: Step, call: Call) -> Field | None:
 
 
 def _band(
-    step: Step, call: Call, factors: Sequence[Factor], shared: Sequence[SharedAxis], sees: Sees
+    step: Step,
+    call: Call,
+    factors: Sequence[Factor],
+    shared: Sequence[SharedAxis],
+    sees: Sees,
+    floor: float | None = None,
 ) -> tuple[Span, Span]:
     """The queries that a step answers, and the keys that they need. Each pair has the queries first."""
     queries, keys = (time.length for time in shared)
@@ -66,7 +71,7 @@ def _band(
     why = f"max_context bounds the history of {call.ctx.label}"
     if step.max_context is not None and step.timeline.longest is not None:
         step.timeline.limit(keys, step.max_context, why)
-    reach, relative, bounded = step.recall("band", Mask(step, factors, delays, sees).reach)
+    reach, relative, bounded = step.recall("band", Mask(step, factors, delays, sees, floor).reach)
     if bounded and step.max_context is not None:
         step.timeline.limit(keys, step.max_context, why)
     step.widest = max(step.widest, int(np.prod(factors[0][0].shape)) * reach.count // keys.rate)
@@ -130,9 +135,10 @@ def fused_attention(step: Step, call: Call) -> Signal:
     shared = shared_axes(step, [q, k, v, mask], axes) if axes else {}
     if shared.keys() != {"query", "key"}:
         raise NotStreamable("its mask has time on another axis than those of the queries and the keys")
-    floor, hidden = (HIDDEN, -np.inf) if is_float(mask.dtype) else (0, False)
+    unseen, hidden = (HIDDEN, -np.inf) if is_float(mask.dtype) else (0, False)
+    floor = float(jnp.finfo(mask.dtype).min) if is_float(mask.dtype) else None
     pair, times = (mask.ndim - 2, mask.ndim - 1), (shared["query"], shared["key"])
-    queries, keys = _band(step, call, [(mask, pair)], times, lambda _, high: ~(high <= floor))
+    queries, keys = _band(step, call, [(mask, pair)], times, lambda _, high: ~(high <= unseen), floor)
     visible = select(step.real(keys), pair[1], step.read(mask, {pair[0]: queries, pair[1]: keys}), hidden)
     real = {x: _real_window(step, x, keys) for x in dict.fromkeys((k, v))}
     frames = step.window(q, queries), real[k], real[v]

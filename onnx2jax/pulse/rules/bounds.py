@@ -130,6 +130,8 @@ class Probe:
         op, (x, own), others = value.op, routes[0], value.operands[1:]
         if x is None:
             return None
+        if op.function is arithmetic.div and not is_float(value.dtype):  # it rounds
+            return self._where_known(value, spans, routes)
         if op.function in _INTERVALS:
             return _INTERVALS[op.function](*(self.bounds(*route) for route in routes))
         if _keeps_values(value):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.rules.bounds import Probe
+from onnx2jax.pulse.rules.bounds import HIDDEN, Probe
 from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
 from onnx2jax.pulse.step import Contents, Step
 from onnx2jax.pulse.timed import Field, Span, Spans
@@ -35,12 +35,17 @@ Factor = tuple[Field, Sequence[int]]
 
 @dataclass
 class Mask:
-    """A key counts where `sees` says so, from the bounds of each of the `factors`."""
+    """A key counts where `sees` says so, from the bounds of each of the `factors`.
+
+    With a `floor`, they are yet to go through a softmax, in which a hidden key that is above the floor
+    still counts for a query that has no other.
+    """
 
     step: Step
     factors: Sequence[Factor]
     delays: tuple[int, int]
     sees: Sees
+    floor: float | None = None
 
     def __post_init__(self) -> None:
         weights, axes = self.factors[0]
@@ -159,9 +164,13 @@ class Mask:
             for weights, axes in self.factors:
                 spans = dict(zip(axes, (probe.queries, probe.keys), strict=True))
                 with np.errstate(all="ignore"):
-                    seen &= probe.table(self.sees(*probe.bounds(weights, spans)), weights, spans)
+                    low, high = probe.bounds(weights, spans)
+                    seen &= probe.table(self.sees(low, high), weights, spans)
+                if self.floor is not None:
+                    faint = probe.table((self.floor < high) & (high <= HIDDEN), weights, spans)
+                    stranded |= bool(np.any(faint.any(1) & self._has_no_key(seen, block, columns)))
             for table in probe.normalised:
-                stranded |= bool(np.any(~table.any(1) | (columns[table.argmax(1)] > self._keys_for(block))))
+                stranded |= bool(self._has_no_key(table, block, columns).any())
                 seen |= table
             if any(np.any(seen & table) for table in probe.undefined):
                 raise NotStreamable(
@@ -171,6 +180,10 @@ class Mask:
             found = columns[seen.argmax(1)], columns[::-1][seen[:, ::-1].argmax(1)]
             ends.append(np.where(seen.any(1), found, -1))
         return np.concatenate(ends, 1), stranded
+
+    def _has_no_key(self, seen: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """For each query, if the sequence ends with it."""
+        return ~seen.any(1) | (columns[seen.argmax(1)] > self._keys_for(rows))
 
     def _is_relative(self, rows: int, keys: int) -> bool:
         """Whether all that follows from positions is the same a step later, on some rows and some columns."""

@@ -15,8 +15,9 @@ from onnx2jax.core.labels import axes_of
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.pulse.dispatch import apply, op, reading
+from onnx2jax.pulse.moves import target_shape
 from onnx2jax.pulse.refusals import Misfit
-from onnx2jax.pulse.rules.shapes import measured, target_shape
+from onnx2jax.pulse.rules.shapes import measured
 from onnx2jax.pulse.rules.windows import SLIDING, window_of
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Pending, Signal, Sizes, StreamValue, depends_on_time

@@ -1,5 +1,6 @@
 """Operators along time on tensors that follow from position. Their results do too, so they stay `Field`s."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,15 +13,17 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static, to_namespace
+from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.tensor import shape, slicing
 from onnx2jax.pulse.dispatch import op
 from onnx2jax.pulse.step import Step, as_array
-from onnx2jax.pulse.timed import Field, Readable, Span, Spans, StreamTensor, resized
+from onnx2jax.pulse.timed import Field, Readable, Span, Spans, StreamTensor, resized, time_axes
 from onnx2jax.pulse.timeline import Length
 
 _SUMMED_ITEMS = 2**18  # the most that are looked at to put a running sum in closed form
 _SUMMED_ROWS = 1024  # and the fewest frames
+_LATER_ROWS = np.geomspace(_SUMMED_ROWS, 2**24, 512).astype(np.int64)  # at which the pattern must still hold
 
 
 def namespace(*arrays: object) -> Namespace:
@@ -127,17 +130,21 @@ def regrouped(step: Step, x: Field, sizes: list[int], axis: int, length: Length)
     """Time merged with the axes after it, or split off them."""
     (source,), runs = x.lengths, math.prod(sizes[:axis])
     items, width = math.prod(x.shape[source + 1 :]), math.prod(sizes[axis + 1 :])
+    common = math.gcd(items, width)
 
     def needed(span: Span) -> tuple[Array, Array]:
         """Frames of `x`, and where among their items those of the span are."""
-        at = (step.positions(span)[:, None] * width + np.arange(width, dtype=np.int32)).ravel()
-        if is_static(at):
-            rows, which = np.unique(at // items, return_inverse=True)
-            return rows, which * items + at % items
+        # Whole groups of frames are counted apart, since a count of items would overflow long before theirs.
+        groups, rest = divmod(step.positions(span)[:, None], items // common)
+        at = rest * width + np.arange(width, dtype=np.int32)
+        rows, within = (groups * (width // common) + at // items).ravel(), (at % items).ravel()
+        if is_static(rows):
+            rows, which = np.unique(rows, return_inverse=True)
+            return rows, which * items + within
         if span.at is not None:
-            return at // items, np.arange(len(at), dtype=np.int32) * items + at % items
-        first, count = at[0] // items, (span.count * width + items - 2) // items + 1
-        return first + np.arange(count, dtype=np.int32), at - first * items
+            return rows, np.arange(len(rows), dtype=np.int32) * items + within
+        count = (span.count * width + items - 2) // items + 1
+        return rows[0] + np.arange(count, dtype=np.int32), (rows - rows[0]) * items + within
 
     def compute(operands: Sequence[Tensor], spans: Spans) -> Array:
         places, rows = needed(spans[axis])[1], as_array(operands[0])
@@ -167,7 +174,9 @@ def running_sum(step: Step, call: Call, x: Field) -> Field | None:
         y = xp.take(table, counts - repeats * period, axis, mode="clip")
         return y + spread(repeats, axis, x.ndim).astype(y.dtype) * gain
 
-    return Field(call.op, x.shape, x.dtype, {axis: length}, compute, counted=frozenset({axis}))
+    # As an operand, the table tells a later sum how long this one takes to repeat.
+    made = Field(call.op, x.shape, x.dtype, {axis: length}, compute, [sums], lambda _: [{}])
+    return replace(made, counted=frozenset({axis}))
 
 
 def _repeating_sums(step: Step, x: Field) -> tuple[np.ndarray, int] | None:
@@ -186,8 +195,21 @@ def _repeating_sums(step: Step, x: Field) -> tuple[np.ndarray, int] | None:
         if np.array_equal(terms[-period - 1], terms[-1]):
             differ = np.nonzero(terms[period:] != terms[:-period])[0]
             if (lead := int(differ.max(initial=-1)) + 1) <= len(terms) // 2:
-                return sums[: lead + period + 1], lead
+                repeats = _repeats_later(step, x, terms[lead : lead + period], lead)
+                return (sums[: lead + period + 1], lead) if repeats else None
     return (sums, len(terms) - 1) if count == most else None
+
+
+def _repeats_later(step: Step, x: Field, pattern: np.ndarray, lead: int) -> bool:
+    """Small constants can make a slow pattern too, as in a shift of bits or a cast that overflows."""
+    ((axis, length),) = x.lengths.items()
+    rows = np.minimum(lead + _LATER_ROWS, (step.timeline.most_frames(length) or 2**31) - 1)
+    try:
+        terms = step.content(x, {axis: Span.over(length, rows)})
+    except InvalidInput:  # they come from a table, which ends sooner
+        return False
+    expected = np.moveaxis(pattern[(rows - lead) % len(pattern)], 0, axis)
+    return terms is not None and np.array_equal(terms, expected)
 
 
 def _scale(step: Step, x: object, spans: Spans) -> float:
@@ -200,4 +222,14 @@ def _scale(step: Step, x: object, spans: Spans) -> float:
         return math.inf
     if not x.operands:
         return _scale(step, step.content(x, spans), {})
-    return math.prod(_scale(step, y, own) for y, own in zip(x.operands, x.route(spans), strict=True))
+    routes = zip(x.operands, x.route(spans), strict=True)
+    return math.prod(_scale(step, y, own) * _stretch(x, y) for y, own in routes)
+
+
+def _stretch(x: Field, operand: object) -> float:
+    """By how much an operator may slow a pattern down or put it off, by repeating frames or by padding."""
+    pairs = itertools.product(x.lengths.values(), time_axes(operand).values())
+    return max(
+        (max(new.rate / old.rate, 1) + max(old.least_delay - new.least_delay, 0) for new, old in pairs),
+        default=1,
+    )

@@ -1,5 +1,7 @@
 """Checks on indices: they must cover the sequence, and the stream ends before they leave a table."""
 
+import bisect
+
 import numpy as np
 
 from onnx2jax.core import Call
@@ -50,9 +52,29 @@ def _limit_to_table(step: Step, call: Call, indices: object, size: int) -> None:
 def _first_outside(step: Step, indices: Field, spans: Spans, size: int) -> int | None:
     try:
         content = step.content(indices, spans)
-    except NeedsOrigin:  # relative positions, which have no value until they are shifted
-        return None
+    except NeedsOrigin:
+        return _most_relative_positions(step, indices, size)
     if content is None:
         return None
     outside = np.nonzero((content >= size) | (content < -size))[min(spans)]
     return int(outside.min()) if outside.size else None
+
+
+def _most_relative_positions(step: Step, indices: Field, size: int) -> int | None:
+    """These all change with the total length, so each length that is tried has its own."""
+    ((axis, length),) = indices.lengths.items()
+    counts, probes = np.unique(length.values, return_index=True)
+    most = min(step.timeline.most_frames(length) or _LONGEST_PROBE, _LONGEST_PROBE)
+    probes = probes[(counts > 0) & (counts <= most)].tolist()
+
+    def excess(probe: int) -> int:
+        span = Span.over(length, np.arange(length.values[probe]), {probe: 0})
+        at = step.content(indices, {axis: span})
+        return 0 if at is None else max(int(at.max()) + 1 - size, -size - int(at.min()))
+
+    place = bisect.bisect_right(probes, 0, key=excess)
+    if place in (0, len(probes)):
+        return None
+    fits, fails = probes[place - 1 : place + 1]  # long probes lie far apart
+    gap, room = length.values[fails] - length.values[fits], -excess(fits)
+    return int(length.values[fits] + gap * room // (excess(fails) + room))

@@ -85,8 +85,8 @@ def sample_rows(step: Step, indices: Field) -> np.ndarray:
     """The first rows and a few far out, of those that a stream can have."""
     items = math.prod(indices.shape) // math.prod(n.rate for n in indices.lengths.values())
     count = max(16 * _SAMPLE // items, 64) if len(indices.lengths) == 1 else 256
-    rows = np.concatenate([np.arange(count), _FAR_ROWS])
-    return rows[rows < min(step.timeline.most_frames(n) or math.inf for n in indices.lengths.values())]
+    most = min(step.timeline.most_frames(n) or _FAR_ROWS[-1] + 1 for n in indices.lengths.values())
+    return np.unique(np.concatenate([np.arange(count), _FAR_ROWS]).clip(0, most - 1))
 
 
 def reads_of(step: Step, indices: Field, frames: Length) -> Reads:
@@ -104,13 +104,13 @@ def steady_reads(step: Step, indices: Field, frames: Length) -> Reads:
     (length,) = indices.lengths.values()
     items = math.prod(indices.shape) // length.rate
     sample = indices_at(step, indices, np.arange(max(_SAMPLE // items, 64, 4 * length.rate)))
-    rows = sample_rows(step, indices)[-len(_FAR_ROWS) :]
-    far = indices_at(step, indices, rows)
+    rows = sample_rows(step, indices)
+    more = indices_at(step, indices, rows)
     first, last = (Periodic.of(side, length, frames) for side in (sample.min(1), sample.max(1)))
     if (
         first is None
         or last is None
-        or np.any((far.min(1) != first.at(rows)) | (far.max(1) != last.at(rows)))
+        or np.any((more.min(1) != first.at(rows)) | (more.max(1) != last.at(rows)))
     ):
         raise NotStreamable(IRREGULAR)
     return covering_reads(length, first, last)

@@ -22,6 +22,7 @@ from onnx2jax.ops.tensor import shape
 from onnx2jax.pulse import due, floats, timed
 from onnx2jax.pulse.dispatch import on_other_axes, op, rule, with_running
 from onnx2jax.pulse.framewise import per_frame
+from onnx2jax.pulse.moves import target_shape
 from onnx2jax.pulse.refusals import BAKED, Misfit
 from onnx2jax.pulse.rules import fillers, positional
 from onnx2jax.pulse.rules.relative import drifting_counter
@@ -228,17 +229,6 @@ def reshape(step: Step, call: Call) -> StreamValue:
     if keeps_runs and timed.is_positional(x):
         return positional.regrouped(step, x, in_step, axis, step.timeline.length(new[axis]))
     return _regrouped(step, step.as_signal(x), in_step, axis)
-
-
-def target_shape(step: Step, call: Call, old: np.ndarray) -> tuple[np.ndarray, int | None]:
-    """The shape that a Reshape gives, as `[axes, probes]`, and the axis whose size it infers."""
-    new, inferred = np.array(step.sizes_of(call.given("shape")), np.int64), None
-    for axis, size in enumerate(map(step.timeline.constant, new)):
-        new[axis] = old[axis] if size == 0 and not call.get("allowzero") else new[axis]
-        inferred = axis if size == -1 else inferred
-    if inferred is not None:
-        new[inferred] = old.prod(0) // np.maximum(-new.prod(0), 1)
-    return new, inferred
 
 
 def _require_whole_frames(step: Step, x: Timed, new: np.ndarray, inferred: int) -> None:

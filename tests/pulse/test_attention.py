@@ -101,7 +101,7 @@ def state_shapes(model, size=1, **options):
     return [x.shape for x in jax.eval_shape(stream.init)["buffers"].values()]
 
 
-@pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (10**6, 21, 20)])
+@pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (20_000, 21, 20), (10**6, 21, 20)])
 def test_a_causal_history_is_as_long_at_any_chunk_size(high, max_context, frames):
     second = SPELLED.replace("scores", "s").replace("kept", "k").replace("weights", "w").replace("q", "r")
     body = (
@@ -150,6 +150,16 @@ def test_a_few_queries_that_see_further_than_a_wide_window_are_noticed():
     model = banded(BAND + body + SPELLED.replace("mask", "wider"), 0, 1023, period=np.array(1500))
     with pytest.raises(onnx2jax.NotStreamable, match="max_context"):
         state_shapes(model)
+
+
+def test_rows_that_the_constants_of_a_mask_point_to_are_looked_at():
+    wider = " near = LessOrEqual(gap, s8) both = And(rare, near) seen = Or(le, both) wider = And(ge, seen) "
+    attend = wider + SPELLED.replace("mask", "wider")
+    each = "place = Mod(qi, period) rare = Equal(place, last)"
+    model = banded(BAND + each + attend, 0, 2, period=np.array(500), last=np.array(499))
+    assert max(map(max, state_shapes(model))) == 8
+    with pytest.raises(onnx2jax.NotStreamable, match="no steady pattern"):
+        state_shapes(banded(BAND + "rare = Greater(qi, late)" + attend, 0, 2, late=np.array(9000)))
 
 
 def test_a_sliding_mask_outlives_the_counter():

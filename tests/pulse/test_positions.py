@@ -110,7 +110,7 @@ def test_stacked_positions_count_as_far_as_their_frames():
 def test_indices_that_fall_out_of_step_late_are_refused():
     body = "late = Equal(at, far) back = Sub(at, s3) i = Where(late, back, at) y = Gather<axis=2>(x, i)"
     with pytest.raises(onnx2jax.NotStreamable, match="no steady pattern"):
-        pulsified(streamable(POSITIONS + body, far=np.array(5000)))
+        pulsified(streamable(POSITIONS + body, far=np.array(500_000)))
 
 
 def test_overlap_add_at_indices_gathered_from_a_range():

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2jax.errors import NotStreamable
 from onnx2jax.pulse.rules.bounds import HIDDEN, Probe
-from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
+from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads, landmarks
 from onnx2jax.pulse.step import Contents, Step
 from onnx2jax.pulse.timed import Field, Span, Spans
 
@@ -61,12 +61,15 @@ class Mask:
         sparse, far_first, far_last = self._far_ends(1, keys)
         if not far_first.any() and (rows or self.step.max_context or np.inf) > _SPARSE_KEYS:
             sparse, far_first, far_last = self._far_ends(_FURTHER, keys)
+        marked = self._marked_ends(rows, keys, sees_start=not far_first.any())
+        sparse, far_first, far_last = map(np.append, (sparse, far_first, far_last), marked)
         own = self._keys_for(sparse)
         ahead, back = max((far_last - own).max(), 0), (own - far_first)[far_first > 0].max(initial=0)
         band = (ahead + back) * self.queries.rate // self.keys.rate
         # A sliding window repeats as soon as it has left the start. Chunks take several times their size.
-        for count in sorted({min(max(8 * band, 256), _DENSE_ROWS + n * band) for n in (2, 8)}):
-            dense = np.arange(min(count, (rows or 2 * count) // 2))
+        counts = min(max(8 * band, 256), _DENSE_ROWS + 2 * band), _DENSE_ROWS + 8 * band
+        for count in sorted({min(count, rows // 2) if rows else count for count in counts}):
+            dense = np.arange(count)
             columns = min(self._keys_for(len(dense)) + 2 * ahead + 64, keys or np.inf)
             ends = self._ends(dense, int(columns))
             first, last = (Periodic.of(end, self.queries, self.keys) for end in ends)
@@ -95,6 +98,15 @@ class Mask:
         first, last = self._whole_rows(rows, keys)
         if np.any(last == keys - 1):
             raise NotStreamable(_UNMASKED)
+        return rows, first, last
+
+    def _marked_ends(self, queries: int | None, keys: int | None, *, sees_start: bool) -> Reads:
+        """At the rows that the mask's own constants point to, and at the last of a stream that ends."""
+        # A window that is wider than `max_context` need not be found: that bounds the history sooner.
+        furthest = min((sees_start and self.step.max_context) or _LONGEST_HISTORY, _LONGEST_HISTORY // 2)
+        most = queries or furthest * self.queries.rate // self.keys.rate
+        rows = np.append(landmarks([weights for weights, _ in self.factors], most), (queries or 1) - 1)
+        first, last = self._whole_rows(rows, keys or 2 * int(self._keys_for(rows.max())) + _MARGIN)
         return rows, first, last
 
     def _within(self, rows: np.ndarray, keys: int) -> Reach:

@@ -1,11 +1,14 @@
 """Which frames of an input a step needs, from a sample of the frames or indices that each result reads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx2jax.core import Array
+from onnx2jax.core.dtypes import is_integer
+from onnx2jax.core.values import is_static
 from onnx2jax.errors import InvalidInput, NotStreamable
 from onnx2jax.pulse.step import Step
 from onnx2jax.pulse.timed import Field, Span
@@ -14,6 +17,7 @@ from onnx2jax.pulse.timeline import Length
 IRREGULAR = "the frames that it reads follow no steady pattern along time"
 _SAMPLE = 4096
 _FAR_ROWS = np.array([10_007, 65_537, 262_147])
+_FURTHEST_ROW = 2**22
 _WHOLE_TABLE = 2**18  # this many indices are all looked at
 
 Reads = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -81,12 +85,26 @@ def indices_at(step: Step, indices: Field, rows: np.ndarray) -> np.ndarray:
     return np.moveaxis(content, min(indices.lengths), 0).reshape(len(rows), -1)
 
 
+def landmarks(fields: Sequence[Field], most: int) -> np.ndarray:
+    """Rows below `most` at which a pattern may change: those around the integers that go into it."""
+    numbers, done, pending = set[int](), set[Field](), list[object](fields)
+    while pending:
+        if isinstance(x := pending.pop(), Field) and x not in done:
+            done.add(x)
+            pending += x.operands
+        elif is_static(x) and x.size == 1 and is_integer(x.dtype):
+            numbers.add(abs(int(x.item())))
+    rows = {times * number + off for number in numbers for times in (1, 2) for off in (-1, 0, 1)}
+    return np.array(sorted(row for row in rows if 0 <= row < most), np.int64)
+
+
 def sample_rows(step: Step, indices: Field) -> np.ndarray:
     """The first rows and a few far out, of those that a stream can have."""
     items = math.prod(indices.shape) // math.prod(n.rate for n in indices.lengths.values())
     count = max(16 * _SAMPLE // items, 64) if len(indices.lengths) == 1 else 256
-    most = min(step.timeline.most_frames(n) or _FAR_ROWS[-1] + 1 for n in indices.lengths.values())
-    return np.unique(np.concatenate([np.arange(count), _FAR_ROWS]).clip(0, most - 1))
+    most = min(step.timeline.most_frames(n) or _FURTHEST_ROW for n in indices.lengths.values())
+    rows = np.concatenate([np.arange(count), _FAR_ROWS, landmarks([indices], min(most, _FURTHEST_ROW))])
+    return np.unique(rows.clip(0, most - 1))
 
 
 def reads_of(step: Step, indices: Field, frames: Length) -> Reads:

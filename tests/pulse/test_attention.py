@@ -80,6 +80,15 @@ def test_attention_to_a_fixed_memory_is_per_frame():
     assert_streams(streamable(body, memory="float[1,5,2]", opset=23), 0)
 
 
+def test_a_query_with_no_key_is_refused_if_the_operator_would_give_it_all():
+    body = """t = Transpose<perm=[0,2,1]>(x) q = Unsqueeze(t, v1) bias = Where(mask, zero, large)
+        y = Attention(q, q, q, bias)"""
+    with pytest.raises(onnx2jax.NotStreamable, match="leaves a query no key"):
+        state_shapes(banded(BAND + body, 1, 3, large=np.float32(-1e4), opset=23))
+    assert state_shapes(banded(BAND + body, 0, 3, large=np.float32(-1e4), opset=23))
+    assert state_shapes(banded(BAND + body, 1, 3, large=np.finfo(np.float32).min, opset=23))
+
+
 def test_products_that_onnx_runtime_fused():
     body = """q = Transpose<perm=[0,2,1]>(x) scores = com.microsoft.FusedMatMul<alpha=0.5, transA=1>(x, x)
         kept = Where(mask, scores, never) weights = Softmax(kept)
@@ -92,7 +101,7 @@ def state_shapes(model, size=1, **options):
     return [x.shape for x in jax.eval_shape(stream.init)["buffers"].values()]
 
 
-@pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (10**6, 21, 20)])
+@pytest.mark.parametrize(("high", "max_context", "frames"), [(5, None, 5), (20_000, 21, 20), (10**6, 21, 20)])
 def test_a_causal_history_is_as_long_at_any_chunk_size(high, max_context, frames):
     second = SPELLED.replace("scores", "s").replace("kept", "k").replace("weights", "w").replace("q", "r")
     body = (
@@ -141,6 +150,16 @@ def test_a_few_queries_that_see_further_than_a_wide_window_are_noticed():
     model = banded(BAND + body + SPELLED.replace("mask", "wider"), 0, 1023, period=np.array(1500))
     with pytest.raises(onnx2jax.NotStreamable, match="max_context"):
         state_shapes(model)
+
+
+def test_rows_that_the_constants_of_a_mask_point_to_are_looked_at():
+    wider = " near = LessOrEqual(gap, s8) both = And(rare, near) seen = Or(le, both) wider = And(ge, seen) "
+    attend = wider + SPELLED.replace("mask", "wider")
+    each = "place = Mod(qi, period) rare = Equal(place, last)"
+    model = banded(BAND + each + attend, 0, 2, period=np.array(500), last=np.array(499))
+    assert max(map(max, state_shapes(model))) == 8
+    with pytest.raises(onnx2jax.NotStreamable, match="no steady pattern"):
+        state_shapes(banded(BAND + "rare = Greater(qi, late)" + attend, 0, 2, late=np.array(9000)))
 
 
 def test_a_sliding_mask_outlives_the_counter():

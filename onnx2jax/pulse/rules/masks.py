@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2jax.errors import NotStreamable
-from onnx2jax.pulse.rules.bounds import Probe
-from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads
+from onnx2jax.pulse.rules.bounds import HIDDEN, Probe
+from onnx2jax.pulse.rules.reach import Periodic, Reach, Reads, covering_reads, landmarks
 from onnx2jax.pulse.step import Contents, Step
 from onnx2jax.pulse.timed import Field, Span, Spans
 
@@ -35,12 +35,17 @@ Factor = tuple[Field, Sequence[int]]
 
 @dataclass
 class Mask:
-    """A key counts where `sees` says so, from the bounds of each of the `factors`."""
+    """A key counts where `sees` says so, from the bounds of each of the `factors`.
+
+    With a `floor`, they are yet to go through a softmax, in which a hidden key that is above the floor
+    still counts for a query that has no other.
+    """
 
     step: Step
     factors: Sequence[Factor]
     delays: tuple[int, int]
     sees: Sees
+    floor: float | None = None
 
     def __post_init__(self) -> None:
         weights, axes = self.factors[0]
@@ -56,12 +61,15 @@ class Mask:
         sparse, far_first, far_last = self._far_ends(1, keys)
         if not far_first.any() and (rows or self.step.max_context or np.inf) > _SPARSE_KEYS:
             sparse, far_first, far_last = self._far_ends(_FURTHER, keys)
+        marked = self._marked_ends(rows, keys, sees_start=not far_first.any())
+        sparse, far_first, far_last = map(np.append, (sparse, far_first, far_last), marked)
         own = self._keys_for(sparse)
         ahead, back = max((far_last - own).max(), 0), (own - far_first)[far_first > 0].max(initial=0)
         band = (ahead + back) * self.queries.rate // self.keys.rate
         # A sliding window repeats as soon as it has left the start. Chunks take several times their size.
-        for count in sorted({min(max(8 * band, 256), _DENSE_ROWS + n * band) for n in (2, 8)}):
-            dense = np.arange(min(count, (rows or 2 * count) // 2))
+        counts = min(max(8 * band, 256), _DENSE_ROWS + 2 * band), _DENSE_ROWS + 8 * band
+        for count in sorted({min(count, rows // 2) if rows else count for count in counts}):
+            dense = np.arange(count)
             columns = min(self._keys_for(len(dense)) + 2 * ahead + 64, keys or np.inf)
             ends = self._ends(dense, int(columns))
             first, last = (Periodic.of(end, self.queries, self.keys) for end in ends)
@@ -90,6 +98,15 @@ class Mask:
         first, last = self._whole_rows(rows, keys)
         if np.any(last == keys - 1):
             raise NotStreamable(_UNMASKED)
+        return rows, first, last
+
+    def _marked_ends(self, queries: int | None, keys: int | None, *, sees_start: bool) -> Reads:
+        """At the rows that the mask's own constants point to, and at the last of a stream that ends."""
+        # A window that is wider than `max_context` need not be found: that bounds the history sooner.
+        furthest = min((sees_start and self.step.max_context) or _LONGEST_HISTORY, _LONGEST_HISTORY // 2)
+        most = queries or furthest * self.queries.rate // self.keys.rate
+        rows = np.append(landmarks([weights for weights, _ in self.factors], most), (queries or 1) - 1)
+        first, last = self._whole_rows(rows, keys or 2 * int(self._keys_for(rows.max())) + _MARGIN)
         return rows, first, last
 
     def _within(self, rows: np.ndarray, keys: int) -> Reach:
@@ -159,9 +176,13 @@ class Mask:
             for weights, axes in self.factors:
                 spans = dict(zip(axes, (probe.queries, probe.keys), strict=True))
                 with np.errstate(all="ignore"):
-                    seen &= probe.table(self.sees(*probe.bounds(weights, spans)), weights, spans)
+                    low, high = probe.bounds(weights, spans)
+                    seen &= probe.table(self.sees(low, high), weights, spans)
+                if self.floor is not None:
+                    faint = probe.table((self.floor < high) & (high <= HIDDEN), weights, spans)
+                    stranded |= bool(np.any(faint.any(1) & self._has_no_key(seen, block, columns)))
             for table in probe.normalised:
-                stranded |= bool(np.any(~table.any(1) | (columns[table.argmax(1)] > self._keys_for(block))))
+                stranded |= bool(self._has_no_key(table, block, columns).any())
                 seen |= table
             if any(np.any(seen & table) for table in probe.undefined):
                 raise NotStreamable(
@@ -171,6 +192,10 @@ class Mask:
             found = columns[seen.argmax(1)], columns[::-1][seen[:, ::-1].argmax(1)]
             ends.append(np.where(seen.any(1), found, -1))
         return np.concatenate(ends, 1), stranded
+
+    def _has_no_key(self, seen: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """For each query, if the sequence ends with it."""
+        return ~seen.any(1) | (columns[seen.argmax(1)] > self._keys_for(rows))
 
     def _is_relative(self, rows: int, keys: int) -> bool:
         """Whether all that follows from positions is the same a step later, on some rows and some columns."""

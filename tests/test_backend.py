@@ -94,6 +94,7 @@ def failure(case):
     return None
 
 
+@pytest.mark.standard
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_cases_pass_but_for_those_listed(shard):
     cases = np.array_split(np.array(node_cases(), object), SHARDS)[shard]
@@ -118,6 +119,7 @@ def test_simple_models_pass_but_for_those_listed(case):
     assert_passes_unless_listed(with_stored_data(case))
 
 
+@pytest.mark.standard
 @pytest.mark.parametrize("case", stored_cases("real"))
 def test_light_models_pass_but_for_those_listed(case):
     assert_passes_unless_listed(with_light_model(case))

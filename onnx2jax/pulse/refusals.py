@@ -17,6 +17,7 @@ _NEED_ALL_FRAMES = (
     activations.log_softmax,
     activations.log_softmax_before_opset_13,
     activations.hardmax,
+    normalisation.batch_normalization,
     normalisation.instance_normalization,
     normalisation.layer_normalization,
     normalisation.rms_normalization,

@@ -23,7 +23,7 @@ _WIDEST_SLICE = 2**16
 
 
 @dataclass(frozen=True)
-class Trips:
+class CountedLoop:
     """A loop that makes `length` trips. `values` has what is the same in all of them."""
 
     step: Step

@@ -19,7 +19,7 @@ from onnx2jax.pulse import due, timed
 from onnx2jax.pulse.dispatch import Body, op, run_node
 from onnx2jax.pulse.framewise import shared_axes
 from onnx2jax.pulse.generic import USES_LENGTH
-from onnx2jax.pulse.rules.counters import Trips
+from onnx2jax.pulse.rules.counters import CountedLoop
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.rules.written import Written, versions
 from onnx2jax.pulse.step import Step
@@ -107,7 +107,7 @@ def loop_along_time(
     values[graph.inputs[1]] = TRUE
     buffers = {index: x for index, x in enumerate(state) if isinstance(x, Timed)}
     alike = {name: x for index, x in buffers.items() for name in versions(graph, graph.inputs[2 + index])}
-    trips, nodes, scanned = Trips(step, call, graph, values, length), [], dict[str, Timed]()
+    trips, nodes, scanned = CountedLoop(step, call, graph, values, length), [], dict[str, Timed]()
     for node in graph.nodes:
         if all(name in values for name in node.reads):
             values |= run_node(step, node, values)

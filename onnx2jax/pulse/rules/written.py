@@ -13,7 +13,7 @@ from onnx2jax.core import Array, Graph, Node, along, derived, normalise
 from onnx2jax.errors import NotStreamable
 from onnx2jax.ops.tensor import indexing, shape, slicing
 from onnx2jax.pulse.dispatch import op
-from onnx2jax.pulse.rules.counters import Trips, no_rule, steady
+from onnx2jax.pulse.rules.counters import CountedLoop, no_rule, steady
 from onnx2jax.pulse.rules.shapes import counter
 from onnx2jax.pulse.timed import Sizes, StreamTensor, StreamValue, Timed, resized
 
@@ -34,7 +34,7 @@ class Written:
     `indices` has those of each node that does either, within the window.
     """
 
-    trips: Trips
+    trips: CountedLoop
     x: Timed
     axis: int
     ahead: int
@@ -42,7 +42,7 @@ class Written:
     indices: Mapping[Node, np.ndarray]
 
     @classmethod
-    def of(cls, trips: Trips, x: Timed, index: int) -> "Written":
+    def of(cls, trips: CountedLoop, x: Timed, index: int) -> "Written":
         """For the loop's carried value of this number."""
         graph = trips.graph
         names, new = versions(graph, graph.inputs[2 + index]), graph.outputs[1 + index]
@@ -109,7 +109,9 @@ class Written:
         return op(self.trips.step, self.trips.call, slicing.slice_, x, np.array([start]), end, axes=[axis])
 
 
-def _grid(trips: Trips, node: Node, names: list[str], axis: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
+def _grid(
+    trips: CountedLoop, node: Node, names: list[str], axis: int, rank: int
+) -> tuple[np.ndarray, np.ndarray]:
     """A node's indices in the first trip, and which of them name frames. Those move on by one in a trip."""
     gathers = node.is_a(indexing.gather) and normalise(node.get("axis"), rank) == axis
     if not (gathers or node.is_a(indexing.scatter_nd)) or not set(names).isdisjoint(node.inputs[1:]):

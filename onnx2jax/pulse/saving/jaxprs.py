@@ -18,7 +18,7 @@ from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.tensor.indexing import gather
 from onnx2jax.pulse.saving.glue import Glue, content_of
 from onnx2jax.pulse.saving.marking import node_p
-from onnx2jax.pulse.saving.nodes import Body, Edge, Type, placeholder
+from onnx2jax.pulse.saving.nodes import Edge, InnerGraph, Type, placeholder
 
 Rule = Callable[..., Edge | Sequence[Edge] | None]
 Own = TypeVar("Own", bound=Callable[..., object])
@@ -113,7 +113,7 @@ class Translator(Glue):
         pairs = [(a, b) for a, b in dict.fromkeys(zip(then, otherwise, strict=True)) if a is not b]
         if not pairs:
             return list(then)
-        sides = (Body((), side) for side in zip(*pairs, strict=True))
+        sides = (InnerGraph((), side) for side in zip(*pairs, strict=True))
         branches = dict(zip(("then_branch", "else_branch"), sides, strict=True))
         results = self.node(BY_FUNCTION[if_], [condition], branches, [(y.shape, y.dtype) for y, _ in pairs])
         chosen = dict(zip(pairs, results, strict=True))
@@ -129,7 +129,7 @@ class Translator(Glue):
         """One Loop. `step(counter, state)` gives the condition, the state, and the rows to stack."""
         counter, carried = placeholder((), np.int64), [placeholder(x.shape, x.dtype) for x in state]
         results = step(counter, carried)
-        body = Body([counter, placeholder((), bool), *carried], results)
+        body = InnerGraph([counter, placeholder((), bool), *carried], results)
         types = [(x.shape, x.dtype) for x in state]
         types += [((trips or 0, *y.shape), y.dtype) for y in results[1 + len(state) :]]
         count = None if trips is None else self.constant(trips, np.int64)

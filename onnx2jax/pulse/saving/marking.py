@@ -25,7 +25,7 @@ PORTABLE = Settings(platform="any")
 
 
 @dataclass(frozen=True, eq=False)
-class Written:
+class MarkedCall:
     """A node. `inputs` has the static inputs, and None for the others. Those at `places` are traced."""
 
     op: Operator
@@ -37,7 +37,7 @@ class Written:
     run: Callable[..., list[Array]] | None = None
 
 
-def _run(*operands: Array, node: Written) -> list[Array]:
+def _run(*operands: Array, node: MarkedCall) -> list[Array]:
     assert node.run is not None
     return node.run(*operands)
 
@@ -54,7 +54,7 @@ def written(
 ) -> jax.Array:
     """One node with one result, in a trace that is translated and never run."""
     count, types = len(inputs), [(tuple(shape), np.dtype(dtype))]
-    node = Written(BY_FUNCTION[function], [None] * count, range(count), attributes, types)
+    node = MarkedCall(BY_FUNCTION[function], [None] * count, range(count), attributes, types)
     return node_p.bind(*inputs, node=node)[0]
 
 
@@ -97,7 +97,7 @@ class Marker:
         def run_filled(*given: Array) -> list[Array]:
             return [traced(np.array(False) if y is None else y) for y in run(*given)]
 
-        node = Written(op, static, places, attributes, filled, call.ctx.outputs, run_filled)
+        node = MarkedCall(op, static, places, attributes, filled, call.ctx.outputs, run_filled)
         return [own and y for own, y in zip(types, node_p.bind(*operands, node=node), strict=True)]
 
     def _operator(self, op: Operator) -> Operator | None:

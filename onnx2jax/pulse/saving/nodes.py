@@ -32,7 +32,7 @@ class Edge:
     shape: Shape
     dtype: np.dtype
     content: np.ndarray | None = None
-    node: "Node | None" = None
+    node: "Expression | None" = None
     name: str = ""
     bound: frozenset["Edge"] = frozenset()
 
@@ -53,7 +53,7 @@ class Edge:
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class InnerGraph:
     """A subgraph. Which nodes lie inside it is decided when it is written."""
 
     inputs: Sequence[Edge]
@@ -61,7 +61,7 @@ class Body:
 
 
 @dataclass(eq=False)
-class Node:
+class Expression:
     """An output that has one of the `names` is written even if nothing reads it."""
 
     op: Operator
@@ -76,8 +76,8 @@ class Node:
         return [x for x in self.inputs if x is not None]
 
     @property
-    def bodies(self) -> list[Body]:
-        return [x for x in self.attributes.values() if isinstance(x, Body)]
+    def bodies(self) -> list[InnerGraph]:
+        return [x for x in self.attributes.values() if isinstance(x, InnerGraph)]
 
 
 def placeholder(shape: Sequence[int], dtype: DTypeLike, name: str = "") -> Edge:
@@ -123,17 +123,17 @@ class Pool:
     ) -> list[Edge]:
         key = op.name, op.domain, tuple(inputs), frozen(attributes), tuple(types)
         if key not in self._made:
-            node = Node(op, inputs, attributes, names)
+            node = Expression(op, inputs, attributes, names)
             self._made[key] = self._folded(node, types) or self._results(node, types)
         return self._made[key]
 
-    def _results(self, node: Node, types: Sequence[Type]) -> list[Edge]:
+    def _results(self, node: Expression, types: Sequence[Type]) -> list[Edge]:
         inner = (y.bound.difference(body.inputs) for body in node.bodies for y in body.outputs)
         bound = frozenset[Edge]().union(*(x.bound for x in node.reads), *inner)
         node.outputs = [Edge(shape, dtype, node=node, bound=bound) for shape, dtype in types]
         return [y if y.size else self.constant(np.zeros(y.shape, y.dtype)) for y in node.outputs]
 
-    def _folded(self, node: Node, types: Sequence[Type]) -> list[Edge] | None:
+    def _folded(self, node: Expression, types: Sequence[Type]) -> list[Edge] | None:
         """A large result that outgrows its inputs, such as dequantised weights, stays out of the file."""
         if not node.op.foldable or node.bodies or any(x.content is None for x in node.reads):
             return None

@@ -15,7 +15,7 @@ from onnx2jax.errors import plain
 from onnx2jax.files.skeleton import stub
 from onnx2jax.ops.tensor.shape import identity, split_
 from onnx2jax.ops.tensor.slicing import slice_
-from onnx2jax.pulse.saving.nodes import Body, Edge, Node
+from onnx2jax.pulse.saving.nodes import Edge, Expression, InnerGraph
 
 Scope = ChainMap[Edge, str]
 
@@ -71,7 +71,7 @@ class Writer:
             self.arrays.append(x.content)
         return self._constants[x]
 
-    def _node(self, node: Node, scope: Scope, wanted: Mapping[Edge, str]) -> onnx.NodeProto:
+    def _node(self, node: Expression, scope: Scope, wanted: Mapping[Edge, str]) -> onnx.NodeProto:
         op = node.op
         schema = schema_of(op.name, op.domain, self._opsets[op.domain])
         inputs = ["" if x is None else self._name(x, scope) for x in node.inputs]
@@ -93,7 +93,7 @@ class Writer:
         return proto
 
     def _attribute(self, key: str, value: object, kind: int | None, scope: Scope) -> AttributeProto:
-        if isinstance(value, Body):
+        if isinstance(value, InnerGraph):
             inputs = {self._names.fresh("carried"): x for x in value.inputs}
             outputs = {self._names.fresh("result"): y for y in value.outputs}
             return helper.make_attribute(key, self._graph(key, inputs, outputs, scope))
@@ -108,7 +108,7 @@ def _declared(name: str, x: Edge) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
 
 
-def _reads(node: Node) -> list[Edge]:
+def _reads(node: Expression) -> list[Edge]:
     return [*node.reads, *(y for body in node.bodies for y in body.outputs)]
 
 
@@ -121,9 +121,9 @@ def edges_behind(outputs: Iterable[Edge]) -> set[Edge]:
     return found
 
 
-def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> set[Node]:
+def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> set[Expression]:
     """The nodes still to be written. A branch keeps what it alone needs, and a loop what varies in it."""
-    nodes, seen = set[Node](), set[tuple[Node, frozenset[Edge]]]()
+    nodes, seen = set[Expression](), set[tuple[Expression, frozenset[Edge]]]()
     pending = [(y, frozenset[Edge]()) for y in outputs]
     while pending:
         x, varying = pending.pop()
@@ -142,16 +142,16 @@ def _at_this_level(outputs: Iterable[Edge], scope: Scope) -> set[Node]:
     return nodes
 
 
-def _with_splits(nodes: set[Node]) -> set[Node]:
+def _with_splits(nodes: set[Expression]) -> set[Expression]:
     """Slices that share out a tensor between them, as those of a delay line do, become one Split."""
-    pieces: dict[tuple[Edge, int], dict[int, Node]] = {}
+    pieces: dict[tuple[Edge, int], dict[int, Expression]] = {}
     for node in sorted((node for node in nodes if node.op.function is slice_), key=lambda node: node.serial):
         x, *bounds = node.reads
         starts, _, axes, steps = (np.asarray(y.content).tolist() for y in bounds)
         if steps == [1]:
             pieces.setdefault((x, axes[0]), {})[starts[0]] = node
     for (x, axis), by_start in pieces.items():
-        parts, end = list[Node](), 0
+        parts, end = list[Expression](), 0
         while end in by_start:
             parts.append(by_start[end])
             end += parts[-1].outputs[0].shape[axis]
@@ -160,6 +160,6 @@ def _with_splits(nodes: set[Node]) -> set[Node]:
             sizes = np.array([y.shape[axis] for y in outputs], np.int64)
             inputs, serial = [x, Edge(sizes.shape, sizes.dtype, sizes)], min(part.serial for part in parts)
             nodes = nodes.difference(parts) | {
-                Node(BY_FUNCTION[split_], inputs, {"axis": axis}, (), outputs, serial)
+                Expression(BY_FUNCTION[split_], inputs, {"axis": axis}, (), outputs, serial)
             }
     return nodes

@@ -24,6 +24,7 @@ from onnx2jax.core.values import Key, Weights, fits_32_bits, is_static, is_top_l
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files import ModelSource, load, saving
 from onnx2jax.runtime.host import run_stages
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Lowered, Program
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -63,7 +64,7 @@ def compile(
         if value not in choices:
             raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
     settings = Settings(platform, precision, bool(check))
-    program = Program(load(model), settings, _names(inputs), _names(outputs), bounds or {}, buckets)
+    program = Program(load(model), Options(settings, _names(inputs), _names(outputs), bounds or {}, buckets))
     return Model(program, map(as_leaf, program.stored.params.values()))
 
 

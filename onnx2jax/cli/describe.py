@@ -9,7 +9,7 @@ from typing import Any
 from onnx2jax.api.model import compile
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
 from onnx2jax.cli.terminal import Report, progress, table
-from onnx2jax.core import Graph, Node, Settings, Spec
+from onnx2jax.core import Graph, Node, Spec
 from onnx2jax.core.values import TEXT, Role
 from onnx2jax.errors import Error, listed
 from onnx2jax.files import Loaded, load
@@ -19,6 +19,7 @@ from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.masking import rewrite_masking
 from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.passes.prepare.validate import missing_operators
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program
 
 
@@ -42,7 +43,7 @@ def describe_model(path: Path, pulsing: Pulsing) -> Report:
         "refusal": None,
     }
     try:
-        program = Program(loaded, Settings(), None, None, {})
+        program = Program(loaded, Options())
         data["parameters"] = sum(x.size for x in program.stored.params.values())
         data["static"] = _static(program.graph, program.stored, loaded)
     except Error as error:

@@ -1,10 +1,10 @@
 """A loaded graph, taken through the passes: everything about a model but the values of its params."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from onnx2jax.core import Graph, Settings
+from onnx2jax.core import Graph
 from onnx2jax.files import Loaded
 from onnx2jax.passes.analysis.stored import Stored, classify
 from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, select_graph
@@ -12,6 +12,7 @@ from onnx2jax.passes.prepare.widening import needs_64_bits
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune.packing import split_packing
 from onnx2jax.runtime.buckets import Buckets
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.packer import Packer
 from onnx2jax.runtime.stages import Stages
 
@@ -28,17 +29,9 @@ class Lowered:
 class Program:
     """The static data of a `Model`'s pytree. It never holds a tracer, and compares by identity."""
 
-    def __init__(
-        self,
-        loaded: Loaded,
-        settings: Settings,
-        inputs: Sequence[str] | None,
-        outputs: Sequence[str] | None,
-        bounds: Mapping[str, int],
-        buckets: object = True,
-    ) -> None:
-        self.loaded, self.settings = loaded, settings
-        self.graph = select_graph(loaded, inputs, outputs, bounds)
+    def __init__(self, loaded: Loaded, options: Options) -> None:
+        self.loaded, self.options, self.settings = loaded, options, options.settings
+        self.graph = select_graph(loaded, options.inputs, options.outputs, options.bounds)
         self.stored = classify(self.graph, loaded)
         self.param_names = tuple(self.stored.params)
         self.inputs = {name: loaded.spec(name) for name in self.graph.inputs}
@@ -47,8 +40,8 @@ class Program:
         }
         self.outputs = {name: loaded.spec(name) for name in self.graph.outputs}
         self.is_random = any(node.op.random for node in self.graph.walk())
-        self.calls_back = settings.check or bool(bounds)
-        self.buckets = Buckets.of(buckets, self.inputs | self.optional_inputs)
+        self.calls_back = self.settings.check or bool(options.bounds)
+        self.buckets = Buckets.of(options.buckets, self.inputs | self.optional_inputs)
         self._lowered: dict[frozenset[str], Lowered] = {}
 
     def lowered(self, overridden: frozenset[str] = frozenset()) -> Lowered:

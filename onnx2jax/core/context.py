@@ -56,6 +56,7 @@ class Context:
         true_sizes: For an operator that runs on padded tensors, the sizes that its rule tells it, by name.
         real_mask: For the same, True at the real items of its first input.
         uses_buffer: For the same, its keys are a cache's buffer, which it writes and reads in place.
+        is_portable: No native kernel may be used.
     """
 
     settings: Settings
@@ -73,6 +74,7 @@ class Context:
     true_sizes: Mapping[str, Dim | Array] = field(default_factory=dict)
     real_mask: Array | None = None
     uses_buffer: bool = False
+    is_portable: bool = False
 
     @property
     def is_bucketed(self) -> bool:

@@ -28,6 +28,8 @@ class Node:
     widens: bool = False
     carried: bool = False
     pads: bool = False
+    written_as: str = ""
+    """The operator's name in the file, where a pass has fused others into the node."""
 
     def is_a(self, *functions: Callable[..., object]) -> bool:
         return self.op.function in functions
@@ -47,7 +49,7 @@ class Node:
 
     @property
     def label(self) -> str:
-        return f"node {self.name!r} ({plain(self.op.name)})"
+        return f"node {self.name!r} ({plain(self.written_as or self.op.name)})"
 
     @cached_property
     def subgraphs(self) -> dict[str, "Graph"]:

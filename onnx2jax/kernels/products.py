@@ -11,12 +11,11 @@ import numpy as np
 from onnx2jax.core import Array, Context, Namespace
 from onnx2jax.core.derivatives import differentiated_as
 from onnx2jax.core.dtypes import is_float, is_half
-from onnx2jax.core.tagged import Permutable, Tensor, untagged
+from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.kernels.variants import Kernel
 
 _FUSES_WRONGLY = jaxlib.__version__ == "0.10.2"
-
-Activation = Callable[[Array], Array]
 
 
 @Kernel
@@ -32,12 +31,12 @@ def factor(xp: Namespace, ctx: Context, x: Array) -> Array:
 
 
 @Kernel
-def laid_out(ctx: Context, w: Array) -> Permutable:
+def laid_out(ctx: Context, w: Array) -> Tensor:
     """A weight matrix, stored as `dense` reads it fastest."""
     return w
 
 
-def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Permutable:
+def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Tensor:
     """The packer for the right-hand side of `dense`."""
     return laid_out(ctx, factor(xp, ctx, w))
 
@@ -71,10 +70,15 @@ def is_on_mesh(x: Array) -> bool:
 
 @Kernel
 def dense(
-    ctx: Context, a: Array, b: Permutable, bias: Array | None = None, activation: Activation | None = None
+    ctx: Context,
+    a: Array,
+    b: Tensor,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    residual: Array | None = None,
 ) -> Array:
-    """`activation(a @ b + bias)`. The bias broadcasts to the product."""
-    return finished(contract(ctx, jnp.matmul, a, untagged(b)), bias, activation)
+    """`activation(a @ b + bias + residual)`."""
+    return finished(contract(ctx, jnp.matmul, a, untagged(b)), bias, activation, residual)
 
 
 def against_keys(ctx: Context, query: Array, key: Array) -> Array:
@@ -82,11 +86,6 @@ def against_keys(ctx: Context, query: Array, key: Array) -> Array:
     if ctx.uses_buffer and query.shape[-2] < query.shape[-1]:
         return dense(ctx, key.mT, query.mT).mT
     return dense(ctx, query, key)
-
-
-def finished(y: Array, bias: Array | None, activation: Activation | None) -> Array:
-    y = y if bias is None else y + jnp.broadcast_to(bias, y.shape)
-    return y if activation is None else activation(y)
 
 
 @Kernel

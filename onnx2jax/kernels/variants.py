@@ -4,6 +4,10 @@ from collections.abc import Callable
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from onnx2jax.core import Context
+from onnx2jax.kernels.native.library import chosen_library
+
+NATIVE = "native"
+"""In place of a platform: the CPU, with native kernels. These variants come before the CPU's others."""
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,7 +32,14 @@ class Kernel(Generic[Arguments, Result]):
         return register
 
     def __call__(self, ctx: Context, /, *args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        for platform, applies, function in self.variants:
-            if platform == ctx.settings.platform and applies(*args, **options):
-                return function(ctx, *args, **options)
+        for wanted in _platforms(ctx):
+            for platform, applies, function in self.variants:
+                if platform == wanted and applies(*args, **options):
+                    return function(ctx, *args, **options)
         return self.portable(ctx, *args, **options)
+
+
+def _platforms(ctx: Context) -> tuple[str, ...]:
+    if ctx.settings.platform == "cpu" and not ctx.is_portable and chosen_library():
+        return NATIVE, "cpu"
+    return (ctx.settings.platform,)

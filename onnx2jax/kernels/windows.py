@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from onnx2jax.core import Array, Context, Namespace, Window, spread
-from onnx2jax.core.tagged import Permutable, untagged
+from onnx2jax.core.tagged import Permutable, Tensor, untagged
 from onnx2jax.core.traits import SUM, Monoid
 from onnx2jax.kernels import products
+from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.kernels.variants import Kernel
 
 
@@ -20,7 +21,7 @@ from onnx2jax.kernels.variants import Kernel
 class Filters:
     """Packed weights. `shape` is that before packing, and `form` names the layout of `array`."""
 
-    array: Permutable
+    array: Tensor
     shape: tuple[int, ...] = field(metadata={"static": True})
     form: str = field(metadata={"static": True})
 
@@ -42,9 +43,18 @@ def pack_mirrored(ctx: Context, xp: Namespace, w: Array, window: Window, group: 
 
 @Kernel
 def convolve(
-    ctx: Context, x: Permutable, w: Filters, bias: Array | None, window: Window, group: int
+    ctx: Context,
+    x: Permutable,
+    w: Filters,
+    bias: Array | None,
+    window: Window,
+    group: int,
+    activation: Activation | None = None,
+    residual: Permutable | None = None,
 ) -> Permutable:
-    return _convolved(ctx, untagged(x), w, bias, xla_convolution(window, group))
+    """The residual broadcasts against the result, as in any sum."""
+    y = _convolved(ctx, untagged(x), w, bias, xla_convolution(window, group))
+    return finished(y, None, activation, untagged(residual))
 
 
 @Kernel

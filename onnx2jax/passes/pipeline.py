@@ -21,7 +21,7 @@ from onnx2jax.passes.prepare.unbinding import gather_unbound_rows
 from onnx2jax.passes.prepare.validate import validate
 from onnx2jax.passes.prepare.widening import mark_wide
 from onnx2jax.passes.rewrite import Pass
-from onnx2jax.passes.tune import fusion, layers
+from onnx2jax.passes.tune import finishes, fusion, layers
 
 PREPARE: tuple[Pass, ...] = (
     capture_fixed_state,
@@ -44,9 +44,14 @@ TUNE_STREAMS: tuple[Pass, ...] = (fusion.fold_batch_norms, fusion.fuse_projectio
 TUNE: tuple[Pass, ...] = (
     layers.recover_attention,
     layers.recover_gelu,
+    layers.recover_swish,
+    layers.recover_hard_swish,
     layers.recover_layer_norm,
     *TUNE_STREAMS,
     fusion.expand_weights_late,
+    finishes.fuse_addends,  # the bias
+    finishes.fuse_addends,  # the residual
+    finishes.fuse_activations,
 )
 """These change only speed, memory and rounding."""
 

@@ -15,7 +15,8 @@ from onnx2jax.core.padded import with_padding
 from onnx2jax.core.tagged import Permutable, Permuted, Tensor, untagged
 from onnx2jax.core.values import is_static, surely_at_most
 from onnx2jax.kernels import products
-from onnx2jax.kernels.products import Activation, blockwise_product
+from onnx2jax.kernels.finishing import Activation, finished
+from onnx2jax.kernels.products import blockwise_product
 
 _LARGE_MATRIX = 2**17  # items; a smaller one stays in the cache, where its layout hardly matters
 _FEW_ROWS = 64
@@ -48,14 +49,19 @@ def _by_columns(ctx: Context, w: Array) -> Permutable:
     return ByColumns(w.T) if is_large else w
 
 
-def _has_rows(a: Array, b: Permutable, *_: object, **__: object) -> bool:
+def _has_rows(a: Array, b: Tensor, *_: object, **__: object) -> bool:
     """On a mesh, merging axes would gather a split one."""
     return a.ndim >= 2 and b.ndim == 2 and not products.is_on_mesh(a)
 
 
 @products.dense.variant("cpu", when=_has_rows)
 def _at_rank_2(
-    ctx: Context, a: Array, b: Permutable, bias: Array | None = None, activation: Activation | None = None
+    ctx: Context,
+    a: Array,
+    b: Tensor,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    residual: Array | None = None,
 ) -> Array:
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, ByColumns) and surely_at_most(rows.shape[0], _FEW_ROWS):
@@ -64,7 +70,7 @@ def _at_rank_2(
         y = jax.lax.optimization_barrier(columns).T.astype(a.dtype)
     else:
         y = products.contract(ctx, _matmul, rows, untagged(b))
-    return products.finished(y.reshape(*a.shape[:-1], b.shape[1]), bias, activation)
+    return finished(y.reshape(*a.shape[:-1], b.shape[1]), bias, activation, residual)
 
 
 def _matmul(a: Array, b: Array, **options: Any) -> Array:

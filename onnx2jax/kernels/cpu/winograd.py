@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core import Array, Context, Window
-from onnx2jax.core.tagged import Permutable, untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.kernels import products
 from onnx2jax.kernels.cpu.products import ByColumns
 
@@ -21,7 +21,7 @@ def fits(window: Window) -> bool:
     return window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
 
 
-def convolve(ctx: Context, x: Array, w: Permutable, window: Window) -> Array:
+def convolve(ctx: Context, x: Array, w: Tensor, window: Window) -> Array:
     """`x[batch, height, width, inputs]` with `w[9 * inputs, outputs]`."""
     height, width = window.output_sizes(x.shape[1:3])
     (top, bottom), (left, right) = window.pads

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from onnx2jax.core import Array, Call, Context, Namespace, forwards, op
 from onnx2jax.core.dtypes import require_same_type
 from onnx2jax.core.labels import Axes, leading, product_axes
-from onnx2jax.core.tagged import Permutable, untagged
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.traits import zero
 from onnx2jax.core.values import AsIs, PackedBy, rank_of, surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
+from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.ops.tensor.indexing import checked
 
 # The fused forms of these operators have the same traits.
@@ -31,9 +32,9 @@ def matmul(ctx: Context, a: Array, b: PackedFactor) -> Array:
 def activated_gemm(
     ctx: Context,
     a: Array,
-    b: Permutable,
+    b: Tensor,
     c: Array | None,
-    activation: products.Activation | None,
+    activation: Activation | None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -44,12 +45,14 @@ def activated_gemm(
     require_same_type(products.factor(jnp, ctx, a), b)
     a = a.mT if transA and a.ndim > 1 else a
     bias = None if c is None or beta == 0 else c if beta == 1 else beta * c
+    if bias is not None and bias.shape != b.shape[1:]:  # the product does not broadcast to it
+        bias = jnp.broadcast_to(bias, (*a.shape[:-1], b.shape[1]))
     if alpha == 1:
         return products.dense(ctx, a, b, bias, activation).astype(a.dtype)
-    return products.finished(alpha * products.dense(ctx, a, b), bias, activation).astype(a.dtype)
+    return finished(alpha * products.dense(ctx, a, b), bias, activation).astype(a.dtype)
 
 
-def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Permutable:
+def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Tensor:
     return products.pack_matrix(xp, ctx, b.T if transB else b)
 
 

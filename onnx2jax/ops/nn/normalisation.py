@@ -1,4 +1,4 @@
-"""Normalisations. Variances are taken about the mean, where E[x * x] - E[x] ** 2 would cancel."""
+"""Normalisations."""
 
 import math
 from collections.abc import Sequence
@@ -10,26 +10,11 @@ import numpy as np
 from onnx2jax.core import Array, Call, Context, alias, normalise, normalise_all, op, spread
 from onnx2jax.core.dtypes import from_onnx
 from onnx2jax.core.labels import Along, Axes, across, from_axis_on, leading, working_across
-from onnx2jax.core.rounding import divide_items
 from onnx2jax.core.tagged import Permutable, as_stored, permuted, untagged
 from onnx2jax.core.traits import at_least, zero
 from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.kernels.normalisation import moments, normalise_layer
 from onnx2jax.ops.math.arithmetic import root
-
-
-def moments(x: Array, axes: Sequence[int], real: Array | None = None) -> tuple[Array, Array]:
-    """The mean of equal items is exact, since a tiny deviation would magnify its last bit.
-
-    `real` has the rank of `x`, and is False where that has zeros for padding.
-    """
-    axes = tuple(axes)
-    if real is None:
-        mean = divide_items(x.sum(axes, keepdims=True), math.prod(x.shape[axis] for axis in axes))
-        return mean, jnp.square(x - mean).mean(axes, keepdims=True)
-    repeats = math.prod(x.shape[axis] for axis in axes if real.shape[axis] == 1)
-    count = jnp.maximum(real.sum(axes, keepdims=True) * repeats, 1).astype(x.dtype)
-    mean = divide_items(x.sum(axes, keepdims=True), count)
-    return mean, jnp.where(real, jnp.square(x - mean), 0).sum(axes, keepdims=True) / count
 
 
 def _stored_mask(ctx: Context, axes: Sequence[int]) -> Array | None:
@@ -118,12 +103,12 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[Array]:
     """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
-    wide = widened(x)
-    mean, variance = moments(wide, _trailing(x, axis), ctx.real_mask)
-    inverse = jax.lax.rsqrt(variance + epsilon)
-    y = (wide - mean) * inverse * scale
-    y = y if bias is None else y + bias
-    return [y.astype(x.dtype), *(term.astype(_stashed(stash_type)) for term in (mean, inverse))]
+    wide, axes = widened(x), _trailing(x, axis)
+    y = normalise_layer(ctx, wide, axes, scale, bias, epsilon).astype(x.dtype)
+    if not (ctx.wants(1) or ctx.wants(2)):
+        return [y]
+    mean, variance = moments(wide, axes, ctx.real_mask)
+    return [y, *(term.astype(_stashed(stash_type)) for term in (mean, jax.lax.rsqrt(variance + epsilon)))]
 
 
 @op("RMSNormalization", axes=from_axis_on("scale"), learns=("scale",))

@@ -12,6 +12,7 @@ from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.values import PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
+from onnx2jax.kernels.finishing import Activation
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.tensor.indexing import reversed_within
 
@@ -63,10 +64,10 @@ class Layer:
             raise InvalidModel(f"there is no direction {self.direction!r}")
         return directions[self.direction]
 
-    def functions(self, index: int, *defaults: str) -> list[products.Activation]:
+    def functions(self, index: int, *defaults: str) -> list[Activation]:
         """The activations of one direction."""
         parameters = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
-        bound: list[products.Activation] = []
+        bound: list[Activation] = []
         for name in self.activations or defaults * 2:
             if name.lower() not in _ACTIVATIONS:
                 raise InvalidModel(f"there is no activation {name!r}")

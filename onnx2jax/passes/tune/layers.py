@@ -32,6 +32,27 @@ def recover_gelu(match: Match, build: Builder) -> None:
         build(activations.gelu, match[_X], approximate="tanh" if match[_BY_TANH] else "none")
 
 
+@rewrite(Terms(multiply, _X, Op(activations.sigmoid, _X)))
+def recover_swish(match: Match, build: Builder) -> None:
+    if not build.root.exact:
+        build(activations.swish, match[_X])
+
+
+def _has_hard_swish_slope(node: Node, match: Match) -> bool:
+    return math.isclose(node.get("alpha"), 1 / 6, rel_tol=1e-6) and node.get("beta") == 0.5
+
+
+_GATED = Terms(multiply, _X, Op(activations.hard_sigmoid, _X, where=_has_hard_swish_slope))
+_RAMP = Op(arithmetic.clip, Terms(add, _X, Number(3)), Number(0), Number(6))
+
+
+@rewrite(_GATED | Op(div, Terms(multiply, _X, _RAMP), Number(6)))
+def recover_hard_swish(match: Match, build: Builder) -> None:
+    is_float32 = match[_GATED] or match.stored.constants[build.root.inputs[1]].dtype == np.float32
+    if is_float32 and not build.root.exact:
+        build(activations.hard_swish, match[_X])
+
+
 def _is_over_last_axis(mean: Node, match: Match) -> bool:
     axes = match.stored.constants.get(mean.input("axes"), mean.get("axes"))
     return mean.get("keepdims") and np.array_equal(axes, [-1])

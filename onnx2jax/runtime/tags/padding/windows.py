@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from onnx2jax.core import Array, Call, Value, Window
 from onnx2jax.core.dtypes import lowest
 from onnx2jax.core.padded import filled, fitted, moved_by, sized, sizes_in
+from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import (
     Dim,
     assumed,
@@ -18,6 +19,7 @@ from onnx2jax.core.sizes import (
     is_hosted,
     padded_size,
     product,
+    same,
     true_size,
     varies,
 )
@@ -25,10 +27,10 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_symbolic, traced
 from onnx2jax.ops.math import signal
 from onnx2jax.ops.microsoft import qlinear, standard
-from onnx2jax.ops.microsoft.fused import CONVOLUTIONS
+from onnx2jax.ops.microsoft.fused import CONVOLUTIONS, finish
 from onnx2jax.ops.nn import conv, pooling
 from onnx2jax.ops.vision.sampling import col2im
-from onnx2jax.runtime.tags.padding import base, shapes
+from onnx2jax.runtime.tags.padding import base, generic, shapes
 from onnx2jax.runtime.tags.padding.base import (
     NoRule,
     code_of_zero,
@@ -60,7 +62,7 @@ def _slide(call: Call) -> list[Value]:
     is_channels_last = call.get("channels_last") or function in (standard.nhwc_conv, qlinear.nhwc_max_pool)
     spatial = range(1, x.ndim - 1) if is_channels_last else range(2, x.ndim)
     sizes = [x.shape[axis] for axis in spatial]
-    if not (varies(*sizes) or call.ctx.wants(1)):
+    if not (varies(*sizes, *sizes_in(call.given("z"))) or call.ctx.wants(1)):
         raise NoRule
     if function in _CONVOLUTIONS:
         require_fixed(x.shape[-1 if is_channels_last else 1], *sizes_in(call.given("w")))
@@ -86,11 +88,24 @@ def _slide(call: Call) -> list[Value]:
         y, *indices = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
         return [sized(y, shape), *(sized(_true_indices(call, own, array, window), shape) for own in indices)]
     if (z := call.given("z")) is not None:
-        changed = {"z": harmless(call, base.stretched(call, z, [shape[0], z.shape[1], *counts]))}
+        if not _surely_broadcasts(z.shape, [shape[0], call.given("w").shape[0], *counts]):
+            return _finished_apart(call)
+        changed = {"z": harmless(call, z)}
     (y,) = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
     channels = -1 if is_channels_last else 1
     shape[channels] = y.shape[channels]
     return [sized(y, shape)]
+
+
+def _surely_broadcasts(shape: Sequence[Dim], goal: Sequence[Dim]) -> bool:
+    pairs = zip(shape[::-1], goal[::-1], strict=False)
+    return len(shape) <= len(goal) and all(same(size, 1) or same(size, own) for size, own in pairs)
+
+
+def _finished_apart(call: Call) -> list[Value]:
+    """A fused convolution as two operators, of which the second broadcasts as any sum does."""
+    (y,) = _slide(call.replaced(z=None, activation=""))
+    return generic.follow(Call(BY_FUNCTION[finish], [y, call.given("z")], call.attributes, call.ctx))
 
 
 def _with_fixed_pads(

@@ -1,0 +1,118 @@
+"""What products and convolutions share: the layouts of their weights, and their fused finish."""
+
+import abc
+import enum
+from dataclasses import dataclass, field, replace
+
+import jax
+import numpy as np
+
+from onnx2jax.core import Array
+from onnx2jax.core.placement import aligned_empty
+from onnx2jax.core.tagged import Tagged
+from onnx2jax.kernels.finishing import Activation, Curve, KnownActivation, finished
+from onnx2jax.kernels.native.primitive import Form, Operands, Shape
+
+_PANEL = 16  # columns
+
+
+class Layout(enum.IntEnum):
+    BY_ROWS = 0
+    BY_COLUMNS = 1
+    IN_PANELS = 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Panels(Tagged):
+    """A weight matrix in the order that a kernel reads it: `[groups, panels, words, 16 columns, terms]`.
+
+    A word of 32 bits holds the terms of as many neighbouring rows as fit. Each group of columns fills whole
+    panels and words, with zeros.
+    """
+
+    rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, w: np.ndarray, groups: int = 1) -> "Panels":
+        rows, columns, terms = w.shape[0], w.shape[1] // groups, 4 // w.itemsize
+        by_group = w.reshape(rows, groups, columns)
+        if rows % terms or columns % _PANEL:
+            by_group = np.pad(by_group, [(0, -rows % terms), (0, 0), (0, -columns % _PANEL)])
+        ordered = by_group.reshape(-1, terms, groups, by_group.shape[2] // _PANEL, _PANEL).transpose(
+            2, 3, 0, 4, 1
+        )
+        array = aligned_empty(ordered.shape, w.dtype)
+        array[...] = ordered
+        return cls(array, *w.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows, self.columns
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    def plain(self) -> Array:
+        groups, panels = self.array.shape[:2]
+        by_group = self.array.transpose(2, 4, 0, 1, 3).reshape(-1, groups, panels * _PANEL)
+        return by_group[: self.rows, :, : self.columns // groups].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class FusedLayer(Form):
+    """Its operands are the input, the weights, a bias for each feature, and a residual like the result."""
+
+    activation: KnownActivation | None = field(default=None, kw_only=True)
+    is_bare: bool = field(default=True, kw_only=True)
+
+    @abc.abstractmethod
+    def sums(self, x: Array, w: Array | Panels) -> Array:
+        """The portable form of what comes before the finish."""
+
+    def fused(
+        self, x: Array, w: object, bias: Array | None, activation: Activation | None, residual: Array | None
+    ) -> Array:
+        """The layer with as much of its finish as the kernel can take. The terms broadcast as in any sum."""
+        shape, _ = self.result((x, w))
+        vector = whole = rest = None
+        for term in (term for term in (bias, residual) if term is not None):
+            is_fit = term.dtype == np.float32 and 0 < term.ndim <= len(shape)
+            if is_fit and term.size == term.shape[-1] == shape[-1]:
+                vector = term.reshape(-1) if vector is None else vector + term.reshape(-1)
+            elif is_fit and term.shape == shape and whole is None:
+                whole = term
+            else:
+                rest = term if rest is None else rest + term
+        own = activation if rest is None and isinstance(activation, KnownActivation) else None
+        is_bare = own is None and vector is None and whole is None
+        y = replace(self, activation=own, is_bare=is_bare)(x, w, vector, whole)
+        return finished(y, rest, None if own else activation)
+
+    def bare(self, x: Array, w: object) -> Array:
+        return replace(self, activation=None, is_bare=True)(x, w, None, None)
+
+    def by_row(self, operands: Operands) -> tuple[int, ...]:
+        return 0, 3
+
+    @property
+    def is_bilinear(self) -> bool:
+        return self.is_bare
+
+    def portable(self, operands: Operands) -> Array:
+        x, w, bias, residual = operands
+        return finished(self.sums(x, w), bias, self.activation, residual)
+
+    def differentiable(self, operands: Operands) -> Array:
+        x, w, bias, residual = operands
+        return finished(self.bare(x, w), bias, self.activation, residual)
+
+    @property
+    def curve(self) -> dict[str, object]:
+        """The kernel's attributes for the activation."""
+        if self.activation is None:
+            return {"curve": Curve.NONE, "alpha": 0.0, "beta": 0.0}
+        own = self.activation
+        return {"curve": own.curve, "alpha": float(own.alpha), "beta": float(own.beta)}

@@ -1,0 +1,207 @@
+"""The JAX primitive behind every native kernel.
+
+Only its lowering for one CPU calls the kernel. An export, a mesh and any other device get the portable form,
+which also gives whatever derivative and batching the kernel lacks.
+"""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from onnx2jax.core import Array, Context, Settings
+from onnx2jax.core.derivatives import standard_promotion
+from onnx2jax.core.values import is_symbolic
+from onnx2jax.kernels.native.library import Library, chosen_library
+
+ABSENT = np.zeros(0, np.float32)
+"""What a kernel gets for an operand that is None."""
+
+Shape = tuple[int, ...]
+Operands = Sequence[object]
+
+
+def in_use() -> Library:
+    library = chosen_library()
+    assert library is not None
+    return library
+
+
+@dataclass(frozen=True)
+class Form(abc.ABC):
+    """One use of a kernel. Its operands are arrays, pytrees of them, or None."""
+
+    settings: Settings
+    library: Library = field(default_factory=in_use, kw_only=True)
+
+    @property
+    def ctx(self) -> Context:
+        """For the portable form."""
+        return Context(self.settings, is_portable=True)
+
+    @abc.abstractmethod
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]: ...
+
+    @abc.abstractmethod
+    def portable(self, operands: Operands) -> Array: ...
+
+    @abc.abstractmethod
+    def native(self, operands: Operands) -> Array: ...
+
+    def by_row(self, operands: Operands) -> tuple[int, ...]:
+        """The operands whose first axis is that of the result, or broadcasts to it."""
+        return (0,)
+
+    def differentiable(self, operands: Operands) -> Array:
+        """The same result, from parts that have derivatives."""
+        return self.portable(operands)
+
+    @property
+    def is_bilinear(self) -> bool:
+        """Whether it is linear in each of its first two operands, and has no others."""
+        return False
+
+    def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
+        """The cotangent of an operand of a bilinear form, of which only the shape is given."""
+        return None
+
+    def __call__(self, *operands: object) -> Array:
+        leaves, tree = jax.tree.flatten(operands)
+        if not are_plain(*leaves):
+            with _our_options():
+                return self.portable(operands)
+        return _native_p.bind(*leaves, form=self, tree=tree)
+
+    def call(self, entry: str, shape: Shape, *operands: Array | None, **attributes: object) -> Array:
+        """For `native`."""
+        dtype = np.int32 if operands[0] is not None and operands[0].dtype == np.uint8 else np.float32
+        kernel = jax.ffi.ffi_call(self.library.target(entry), jax.ShapeDtypeStruct(shape, dtype))
+        typed = {
+            name: x if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
+            for name, x in attributes.items()
+        }
+        return kernel(*(ABSENT if x is None else x for x in operands), **typed)
+
+
+def are_plain(*operands: object) -> bool:
+    """Whether these have items, known sizes, and nothing to do with a mesh."""
+    arrays = jax.tree.leaves(operands)
+    if any(is_symbolic(size) or not size for x in arrays for size in x.shape):
+        return False
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays if isinstance(x, jax.Array))
+    return jax.sharding.get_abstract_mesh().empty and all(mesh.empty for mesh in meshes)
+
+
+@contextlib.contextmanager
+def _our_options() -> Iterator[None]:
+    """JAX applies the rules long after the model was traced, under the caller's options."""
+    with jax.default_matmul_precision("highest"), standard_promotion():
+        yield
+
+
+def portable_result(*leaves: Array, form: Form, tree: PyTreeDef) -> Array:
+    with _our_options():
+        return form.portable(tree.unflatten(leaves))
+
+
+def _native_result(*leaves: Array, form: Form, tree: PyTreeDef) -> Array:
+    with _our_options():
+        return form.native(tree.unflatten(leaves))
+
+
+def _result_type(*leaves: jax.core.ShapedArray, form: Form, tree: PyTreeDef) -> jax.core.ShapedArray:
+    shape, dtype = form.result(tree.unflatten(leaves))
+    return jax.core.ShapedArray(shape, np.dtype(dtype))
+
+
+_lower_portable = mlir.lower_fun(portable_result, multiple_results=False)
+_lower_native = mlir.lower_fun(_native_result, multiple_results=False)
+
+
+def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: object, form: Form, tree: PyTreeDef) -> object:
+    module = ctx.module_context
+    is_alone = getattr(module.axis_context, "num_devices", None) == 1
+    lower = _lower_native if is_alone and not module.lowering_parameters.for_export else _lower_portable
+    return lower(ctx, *values, form=form, tree=tree)
+
+
+def _replaced(leaves: Sequence[Array], changes: dict[int, Array]) -> list[Array]:
+    return [changes.get(index, x) for index, x in enumerate(leaves)]
+
+
+def _jvp(
+    leaves: Sequence[Array], tangents: Sequence[Array], *, form: Form, tree: PyTreeDef
+) -> tuple[Array, Array]:
+    varied = {index: dx for index, dx in enumerate(tangents) if not isinstance(dx, ad.Zero)}
+    if form.is_bilinear:
+        terms = [form(*tree.unflatten(_replaced(leaves, {index: dx}))) for index, dx in varied.items()]
+        return form(*tree.unflatten(leaves)), sum(terms[1:], terms[0])
+
+    def of_varied(changes: dict[int, Array]) -> Array:
+        return form.differentiable(tree.unflatten(_replaced(leaves, changes)))
+
+    with _our_options():
+        return jax.jvp(of_varied, ({index: leaves[index] for index in varied},), (varied,))
+
+
+def _transpose(cotangent: Array, *leaves: Array, form: Form, tree: PyTreeDef) -> list[Array | None]:
+    ((index, unknown),) = ((i, x) for i, x in enumerate(leaves) if isinstance(x, ad.UndefinedPrimal))
+    like = jax.ShapeDtypeStruct(unknown.aval.shape, unknown.aval.dtype)
+
+    def of_unknown(x: Array) -> Array:
+        return form.portable(tree.unflatten(_replaced(leaves, {index: x})))
+
+    slope = None
+    if not isinstance(cotangent, ad.Zero):
+        with _our_options():
+            slope = form.transposed(cotangent, tree.unflatten(_replaced(leaves, {index: like})), index)
+            if slope is None:
+                (slope,) = jax.vjp(of_unknown, jnp.zeros_like(like))[1](cotangent)
+    return [slope if place == index else None for place in range(len(leaves))]
+
+
+def _one_of(batch: Array, axis: int | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct([size for i, size in enumerate(batch.shape) if i != axis], batch.dtype)
+
+
+def _batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], *, form: Form, tree: PyTreeDef
+) -> tuple[Array, int]:
+    """A batch of inputs is more rows for the same weights."""
+    owners = [index for index, child in enumerate(tree.children()) for _ in range(child.num_leaves)]
+    batched = {owner for owner, axis in zip(owners, axes, strict=True) if axis is not None}
+    items = [_one_of(x, axis) for x, axis in zip(leaves, axes, strict=True)]
+    by_row = form.by_row(tree.unflatten(items))
+    if not (batched <= set(by_row) and are_plain(*leaves)):
+        return jax.vmap(lambda *xs: portable_result(*xs, form=form, tree=tree), tuple(axes))(*leaves), 0
+    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    fronted = {
+        index: batching.bdim_at_front(leaves[index], axes[index], size)
+        for index, owner in enumerate(owners)
+        if owner in by_row
+    }
+    rows = max(x.shape[1] for x in fronted.values())
+    joined = {
+        index: jnp.broadcast_to(x, (size, rows, *x.shape[2:])).reshape(size * rows, *x.shape[2:])
+        for index, x in fronted.items()
+    }
+    y = form(*tree.unflatten(_replaced(leaves, joined)))
+    return y.reshape(size, rows, *y.shape[1:]), 0
+
+
+_native_p = Primitive("onnx2jax_kernel")
+_native_p.def_impl(portable_result)
+_native_p.def_abstract_eval(_result_type)
+mlir.register_lowering(_native_p, _lower_portable)
+mlir.register_lowering(_native_p, _lower_for_cpu, platform="cpu")
+ad.primitive_jvps[_native_p] = _jvp
+ad.primitive_transposes[_native_p] = _transpose
+batching.primitive_batchers[_native_p] = _batch

@@ -1,0 +1,153 @@
+"""Native products of float, bfloat16 and low-bit matrices."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.core import Array, Context
+from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.values import is_static
+from onnx2jax.kernels import products
+from onnx2jax.kernels.finishing import Activation
+from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels
+from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain, in_use
+from onnx2jax.kernels.variants import NATIVE
+
+_SMALL_MATRIX = 2**12  # items; a smaller one stays in the nearest cache, however it lies
+_FEWEST_COLUMNS = 4  # fewer would leave most of each vector idle
+
+
+def is_worth_packing(w: Array) -> bool:
+    """Only what is packed ahead of time is. The kernels read float32 as it lies too."""
+    if not is_static(w) or w.ndim != 2 or not w.size or w.shape[1] < _FEWEST_COLUMNS:
+        return False
+    if w.dtype == jnp.bfloat16:
+        return in_use().multiplies_bfloat16
+    return w.dtype == np.float32 and w.size >= _SMALL_MATRIX
+
+
+@products.laid_out.variant(NATIVE)
+def _in_panels(ctx: Context, w: Array) -> Tensor:
+    return Panels.of(w) if is_worth_packing(w) else w
+
+
+def can_multiply(x: Array, w: Tensor) -> bool:
+    if isinstance(w, Panels) and w.dtype == jnp.bfloat16:
+        return x.dtype == np.float32 and in_use().multiplies_bfloat16
+    return x.dtype == w.dtype == np.float32
+
+
+def in_words(x: Array, w: Array | Panels) -> Array:
+    """The input as a kernel multiplies it by these weights."""
+    if w.dtype == jnp.bfloat16:
+        x = x.astype(w.dtype)
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % (4 // x.dtype.itemsize))])
+
+
+@dataclass(frozen=True)
+class MatrixProduct(FusedLayer):
+    """`a @ b`, where `b` is one matrix or has the batch axes of `a`. Either may be stored transposed."""
+
+    a_transposed: bool = False
+    b_transposed: bool = False
+
+    def by_row(self, operands: Operands) -> tuple[int, ...]:
+        a, b = operands[:2]
+        return (0, 1, 3) if b.ndim > 2 else () if self.a_transposed or a.ndim < 2 else (0, 3)
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        a, b = operands[:2]
+        rows = (*a.shape[:-2], a.shape[-1]) if self.a_transposed else a.shape[:-1]
+        return (*rows, b.shape[-1 - self.b_transposed]), np.float32
+
+    def sums(self, a: Array, b: Array | Panels) -> Array:
+        b = untagged(b)
+        return products.dense(self.ctx, a.mT if self.a_transposed else a, b.mT if self.b_transposed else b)
+
+    def native(self, operands: Operands) -> Array:
+        a, b, bias, residual = operands
+        shape, _ = self.result(operands)
+        if isinstance(b, Panels):
+            a, weights, layout = in_words(a, b), b.array, Layout.IN_PANELS
+        else:
+            weights, layout = _as_batch(b, b), Layout.BY_COLUMNS if self.b_transposed else Layout.BY_ROWS
+        batched = (len(weights), math.prod(shape[:-1]) // len(weights), shape[-1])
+        finish = bias, None if residual is None else residual.reshape(batched)
+        settings = {"transposed": self.a_transposed, "layout": layout, **self.curve}
+        return self.call("product", batched, _as_batch(a, b), weights, *finish, **settings).reshape(shape)
+
+    def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
+        a, b = operands[:2]
+        if b.dtype != np.float32 or (index == 1 and isinstance(b, Panels)):
+            return None
+
+        def times(left: Array, turns_left: bool, right: Array, turns_right: bool) -> Array:
+            return MatrixProduct(self.settings, turns_left, turns_right, library=self.library).bare(
+                left, right
+            )
+
+        if index == 0 and self.a_transposed:
+            return times(untagged(b), self.b_transposed, cotangent, True)
+        if index == 0:
+            return times(cotangent, False, untagged(b), not self.b_transposed)
+        if b.ndim == 2:
+            a, cotangent = (x.reshape(-1, x.shape[-1]) for x in (a, cotangent))
+        if self.b_transposed:
+            return times(cotangent, True, a, self.a_transposed)
+        return times(a, not self.a_transposed, cotangent, False)
+
+
+def _as_batch(x: Array, like: Array | Panels) -> Array:
+    """With as many matrices as `like` has."""
+    return x.reshape(math.prod(like.shape[:-2]), -1, x.shape[-1])
+
+
+def _is_dense(a: Array, b: Tensor, *_: object, **__: object) -> bool:
+    fits = b.ndim == 2 or (a.ndim > 2 and a.shape[:-2] == b.shape[:-2])
+    if not (fits and a.ndim and are_plain(a, b) and can_multiply(a, b)):
+        return False
+    return a.shape[-1] == b.shape[-2] and b.shape[-1] >= _FEWEST_COLUMNS
+
+
+@products.dense.variant(NATIVE, when=_is_dense)
+def _dense(
+    ctx: Context,
+    a: Array,
+    b: Tensor,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    residual: Array | None = None,
+) -> Array:
+    b = b if isinstance(b, Panels) else untagged(b)
+    return MatrixProduct(ctx.settings).fused(a, b, bias, activation, residual)
+
+
+@dataclass(frozen=True)
+class BlockwiseProduct(Form):
+    bits: int
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        a, packed, *_ = operands
+        return (a.shape[0], packed.shape[2]), np.float32
+
+    def portable(self, operands: Operands) -> Array:
+        return products.blockwise_product(self.ctx, *operands, self.bits)
+
+    def native(self, operands: Operands) -> Array:
+        a, packed, scales, zeros = operands
+        zeros = jnp.broadcast_to(zeros, scales.shape)
+        return self.call("blockwise", self.result(operands)[0], a, packed, scales, zeros, bits=self.bits)
+
+
+def _is_blockwise(a: Array, packed: Array, scales: Array, zeros: Array, bits: int) -> bool:
+    are_float32 = a.dtype == scales.dtype == zeros.dtype == np.float32
+    return are_float32 and packed.dtype == np.uint8 and are_plain(a, packed, scales, zeros)
+
+
+@products.blockwise_product.variant(NATIVE, when=_is_blockwise)
+def _blockwise(ctx: Context, a: Array, packed: Array, scales: Array, zeros: Array, bits: int) -> Array:
+    y = BlockwiseProduct(ctx.settings, bits)(a.reshape(-1, a.shape[-1]), packed, scales, zeros)
+    return y.reshape(*a.shape[:-1], -1)

@@ -1,0 +1,254 @@
+// The ways in which the two sides of a product can lie in memory.
+//
+// A left-hand side says where its rows start, and is never copied. A right-hand side gives strips.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "tile.h"
+
+namespace onnx2jax {
+
+struct Span {
+  Index first, count;
+
+  Index end() const { return first + count; }
+};
+
+// The pieces of `size` items that make up `items`.
+struct Pieces {
+  Index items, size;
+
+  Index count() const { return ceil_div(items, size); }
+  Span operator[](Index i) const { return {i * size, std::min(size, items - i * size)}; }
+
+  static Pieces even(Index items, Index largest, Index unit = 1) {
+    return {items, round_up(ceil_div(items, ceil_div(items, largest)), unit)};
+  }
+};
+
+// Where row `row` of a task finds its start for a segment, in a table of `segments` for each row tile.
+inline Index place_in_table(Index row, Index segments) {
+  return row / kTileRows * segments * kTileRows + row % kTileRows;
+}
+
+// A batch of matrices, transposed or not.
+struct Matrices {
+  const float* data;
+  Index rows, depth, row_step, step;
+  static constexpr Index segments = 1;
+
+  void locate(const float** table, Index batch, Span own, Span, Index skip) const {
+    const float* first = data + batch * rows * depth + own.first * row_step + skip * step;
+    for (Index row = 0; row < own.count; ++row) table[row] = first + row * row_step;
+  }
+};
+
+using Sizes = std::array<Index, 3>;
+
+inline Index volume(const Sizes& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
+
+inline Sizes unravelled(Index index, const Sizes& sizes) {
+  return {index / (sizes[1] * sizes[2]) % sizes[0], index / sizes[2] % sizes[1], index % sizes[2]};
+}
+
+// A window over three spatial axes. Signals and pictures have leading axes of size 1.
+struct Window {
+  Sizes input, output, kernel, strides, dilations, pads;
+
+  Index offset(const Sizes& at) const { return (at[0] * input[1] + at[1]) * input[2] + at[2]; }
+
+  Sizes corner(const Sizes& position) const {
+    Sizes at;
+    for (int axis = 0; axis < 3; ++axis) at[axis] = position[axis] * strides[axis] - pads[axis];
+    return at;
+  }
+
+  Sizes reach(Index tap) const {
+    Sizes at = unravelled(tap, kernel);
+    for (int axis = 0; axis < 3; ++axis) at[axis] *= dilations[axis];
+    return at;
+  }
+
+  bool holds(const Sizes& corner, const Sizes& reach) const {
+    auto inside = [&](int axis) {
+      return std::uint64_t(corner[axis] + reach[axis]) < std::uint64_t(input[axis]);
+    };
+    return inside(0) & inside(1) & inside(2);
+  }
+
+  bool stays_inside() const {
+    Sizes last = corner({output[0] - 1, output[1] - 1, output[2] - 1});
+    return holds(corner({}), {}) && holds(last, reach(volume(kernel) - 1));
+  }
+};
+
+// The patches of a channels-last tensor: a row for each output position, and a segment for each tap.
+// Its batch is the groups of channels.
+class Patches {
+ public:
+  Index rows, segments, depth;
+  static constexpr Index step = 1;
+
+  Patches(const float* x, Index images, Index channels, Index groups, Window window, float outside,
+          bool may_join_taps)
+      : rows(images * volume(window.output)), depth(channels / groups), x_(x), channels_(channels) {
+    // With no padding, a row of taps is one run in memory.
+    if (may_join_taps && groups == 1 && window.dilations[2] == 1 && window.stays_inside())
+      depth *= std::exchange(window.kernel[2], 1);
+    window_ = window;
+    segments = volume(window.kernel);
+    outside_.assign(depth, outside);
+    for (Index tap = 0; tap < segments; ++tap)
+      taps_.push_back({window.reach(tap), window.offset(window.reach(tap)) * channels});
+  }
+
+  void locate(const float** table, Index group, Span own, Span taps, Index skip) const {
+    Sizes position = unravelled(own.first, window_.output);
+    Index image = own.first / volume(window_.output);
+    const Tap* const first_tap = &taps_[taps.first];
+    for (Index row = 0; row < own.count; ++row) {
+      Sizes corner = window_.corner(position);
+      Index start =
+          (image * volume(window_.input) + window_.offset(corner)) * channels_ + group * depth + skip;
+      bool is_inner = window_.holds(corner, {}) && window_.holds(corner, taps_.back().reach);
+      const float** entry = table + place_in_table(row, taps.count);
+      for (const Tap* tap = first_tap; tap != first_tap + taps.count; ++tap, entry += kTileRows)
+        *entry = is_inner || window_.holds(corner, tap->reach) ? x_ + (start + tap->offset) : outside_.data();
+      int axis = 2;
+      while (axis >= 0 && ++position[axis] == window_.output[axis]) position[axis--] = 0;
+      image += axis < 0;
+    }
+  }
+
+ private:
+  struct Tap {
+    Sizes reach;
+    Index offset;
+  };
+
+  const float* x_;
+  Index channels_;
+  Window window_;
+  std::vector<Tap> taps_;
+  std::vector<float> outside_;
+};
+
+// The transposition of patches that need no padding, for the gradient of the filters: a row for each tap and
+// channel, and a segment for each line of output positions.
+struct TransposedPatches {
+  const float* x;
+  Index channels;
+  Window window;
+  Index rows, segments, depth, step;
+
+  TransposedPatches(const float* x, Index images, Index channels, const Window& window)
+      : x(x),
+        channels(channels),
+        window(window),
+        rows(volume(window.kernel) * channels),
+        segments(images * window.output[0] * window.output[1]),
+        depth(window.output[2]),
+        step(window.strides[2] * channels) {}
+
+  void locate(const float** table, Index, Span own, Span lines, Index skip) const {
+    std::vector<Index> starts(lines.count);
+    for (Index line = 0; line < lines.count; ++line) {
+      Index position = (lines.first + line) * depth + skip, image = position / volume(window.output);
+      Sizes corner = window.corner(unravelled(position, window.output));
+      starts[line] = (image * volume(window.input) + window.offset(corner)) * channels;
+    }
+    for (Index row = 0; row < own.count; ++row) {
+      Index tap = (own.first + row) / channels, channel = (own.first + row) % channels;
+      const float* first = x + window.offset(window.reach(tap)) * channels + channel;
+      const float** entry = table + place_in_table(row, lines.count);
+      for (Index line = 0; line < lines.count; ++line) entry[line * kTileRows] = first + starts[line];
+    }
+  }
+};
+
+// In the order of `Layout` in kernels/native/products.py.
+enum Layout { kByRows, kByColumns, kInPanels };
+
+// A batch of right-hand matrices. Panels are `[panels][depth][kPanel]`, and end in zeros.
+struct Weights {
+  const float* data;
+  Layout layout;
+  Index depth, columns;
+
+  Index size() const { return depth * (layout == kInPanels ? round_up(columns, kPanel) : columns); }
+
+  // Where the strip lies, if its rows are runs in memory.
+  Strip source(Index batch, Index row, Index column) const {
+    const float* own = data + batch * size();
+    if (layout == kByColumns) return {};
+    if (layout == kByRows) return {own + row * columns + column, columns, kPanel};
+    return {own + column * depth + row * kPanel, kPanel, depth * kPanel};
+  }
+
+  // Rows that are far apart crowd each other out of the cache, so a strip that is read often is copied.
+  Strip strip(Index batch, Span rows, Span own, bool is_read_often, float* copy) const {
+    Strip lying = source(batch, rows.first, own.first);
+    bool is_whole = own.count % kPanel == 0, is_scattered = is_read_often && columns > kStrip;
+    if (layout == kInPanels || (layout == kByRows && is_whole && !is_scattered)) return lying;
+    Index width = round_up(own.count, kPanel);
+    if (layout == kByColumns) {
+      const float* first = data + batch * size() + own.first * depth + rows.first;
+      transpose(first, depth, own.count, rows.count, copy, width, width);
+    } else {
+      for (Index k = 0; k < rows.count; ++k)
+        for (Index j = 0; j < width; j += kLanes)
+          store(copy + k * width + j, load(lying.data + k * columns + j, own.count - j));
+    }
+    return {copy, width, kPanel};
+  }
+};
+
+// Weights of 2, 4 or 8 bits: `[depth * bits / 8][columns]` bytes, with a scale and a zero for each block of
+// rows.
+struct BlockWeights {
+  const std::uint8_t* codes;
+  const float *scales, *zeros;
+  Index bits, block, depth, columns;
+  static constexpr Layout layout = kByRows;
+
+  Strip source(Index, Index, Index) const { return {}; }
+
+  Strip strip(Index, Span rows, Span own, bool, float* copy) const {
+    const Index per_byte = 8 / bits, mask = (1 << bits) - 1;
+    for (Index k = rows.first; k < rows.end();) {
+      const Index parameters = k / block * columns + own.first,
+                  end = std::min(round_up(k + 1, block), rows.end());
+      for (Index j = 0; j < round_up(own.count, kPanel); j += kLanes) {
+        Floats scale = load(scales + parameters + j, own.count - j),
+               zero = load(zeros + parameters + j, own.count - j);
+        const std::uint8_t* bytes = codes + k / per_byte * columns + own.first + j;
+        for (Index row = k; row < end; bytes += columns) {
+          Ints packed = widened(bytes, own.count - j);
+          for (Index i = 0; i < per_byte; ++i, ++row, packed >>= static_cast<int>(bits)) {
+            Floats code = __builtin_convertvector(packed & static_cast<int>(mask), Floats);
+            store(copy + (row - rows.first) * kStrip + j, (code - zero) * scale);
+          }
+        }
+      }
+      k = end;
+    }
+    return {copy, kStrip, kPanel};
+  }
+
+ private:
+  static Ints widened(const std::uint8_t* bytes, Index count) {
+#if defined(__AVX512F__)
+    if (count >= kLanes)
+      return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)bytes));
+#elif defined(__AVX2__)
+    if (count >= kLanes) return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)bytes));
+#endif
+    Ints x{};
+    for (int lane = 0; lane < std::min<Index>(count, kLanes); ++lane) x[lane] = bytes[lane];
+    return x;
+  }
+};
+
+}  // namespace onnx2jax

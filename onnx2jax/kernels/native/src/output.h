@@ -1,0 +1,70 @@
+// Writes sums out, with the bias, the residual and the activation applied while they are in the cache.
+#pragma once
+
+#include "vectors.h"
+
+namespace onnx2jax {
+
+// In the order of `Curve` in kernels/finishing.py.
+enum Curve { kNone, kClip, kLeaky, kSwish, kHardSwish, kGelu, kGeluByTanh, kCurves };
+
+inline Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exponential(-of)); }
+
+// The polynomial is a minimax fit to the logarithm of the normal distribution's tail.
+inline Floats gelu(Floats x) {
+  Floats size = (Floats)((Ints)x & 0x7fffffff);
+  Floats logarithm = polynomial(size, -1.44404018e-06f, 2.35323934e-05f, -0.000115424231f, -0.000294950031f,
+                                0.0072498513f, -0.0526087049f, -0.459177577f, -1.15110787f, -1.0f);
+  Floats tail = size > 6.0f ? Floats{} : power_of_two(logarithm);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+struct Output {
+  float* y;
+  Index step;  // from row to row, in `y` and in `residual`
+  const float* bias = nullptr;
+  const float* residual = nullptr;
+  Curve curve = kNone;
+  float alpha = 0, beta = 0;
+
+  void prefetch(Index row, Index rows, Index column, Index columns) const {
+    for (Index i = row; i < row + rows; ++i)
+      for (Index at = i * step + column; at < i * step + column + columns; at += 16) {
+        __builtin_prefetch(y + at, 1);
+        if (residual) __builtin_prefetch(residual + at);
+      }
+  }
+
+  // `sums` can be read up to a whole number of vectors in each row.
+  void write(const float* sums, Index sums_step, Index row, Index rows, Index column, Index columns) const {
+    auto each = [&, own = *this](auto activate) {
+      for (Index j = 0; j < columns; j += kLanes) {
+        Floats offsets = own.bias ? load(own.bias + column + j, columns - j) : Floats{};
+        for (Index i = 0, at = row * own.step + column + j; i < rows; ++i, at += own.step) {
+          Floats x = load(sums + i * sums_step + j);
+          if (own.bias) x += offsets;
+          if (own.residual) x += load(own.residual + at, columns - j);
+          store(own.y + at, activate(x), columns - j);
+        }
+      }
+    };
+    switch (const float a = alpha, b = beta; curve) {
+      case kClip:
+        return each([=](Floats x) { return clipped(x, a, b); });
+      case kLeaky:
+        return each([=](Floats x) { return x < 0.0f ? a * x : x; });
+      case kSwish:
+        return each([=](Floats x) { return times_sigmoid(x, a * x); });
+      case kHardSwish:
+        return each([=](Floats x) { return x * clipped(a * x + b, 0, 1); });
+      case kGelu:
+        return each([](Floats x) { return gelu(x); });
+      case kGeluByTanh:
+        return each([](Floats x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); });
+      default:
+        return each([](Floats x) { return x; });
+    }
+  }
+};
+
+}  // namespace onnx2jax

@@ -1,0 +1,122 @@
+// Any left-hand side times any right-hand side, in blocks that stay in the cache.
+#pragma once
+
+#include "operands.h"
+#include "output.h"
+#include "threads.h"
+
+namespace onnx2jax {
+
+constexpr Index kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 512, kBlockSegments = 128;
+constexpr Index kBlockSums = kBlockRows * kBlockColumns, kStripCopy = kBlockDepth * kStrip;
+static_assert(kBlockSums + kStripCopy + 2 * kBlockRows * kBlockSegments <= kScratchFloats);
+
+// A batch goes to rows of the output that follow each other, or for groups of channels, to columns.
+template <class Type, class Left, class Right>
+class Product {
+ public:
+  Product(const Left& left, const Right& right, const Output& output, Index batches, bool by_groups)
+      : left_(left), right_(right), output_(output), batches_(batches), by_groups_(by_groups) {}
+
+  void run(xla::ffi::ThreadPool& pool) {
+    // With few rows, the time goes on reading the weights.
+    Team team(pool, batches_ * (left_.rows + 3) * right_.depth * ceil_div(right_.columns, kLanes));
+    plan(team.tasks_wanted());
+    team.run(tasks(), [this](Index task) { multiply_block(task); });
+  }
+
+ private:
+  struct Block {
+    Index batch;
+    Span rows, columns;
+  };
+
+  Index tasks() const { return batches_ * rows_.count() * columns_.count(); }
+
+  void plan(Index tasks_wanted) {
+    // A few rows read a plain matrix where it lies, so they sweep long runs of a few of its rows at a time.
+    bool sweeps = left_.rows <= kTileRows && right_.layout == kByRows;
+    rows_ = Pieces::even(left_.rows, kBlockRows, kTileRows);
+    columns_ = Pieces::even(right_.columns, sweeps ? kBlockSums / kTileRows : kBlockColumns, kStrip);
+    while (tasks() < (sweeps ? ceil_div(tasks_wanted, 3) : tasks_wanted)) {
+      bool can_split_rows = rows_.size > 4 * kTileRows;
+      if (columns_.size > kStrip && (columns_.size >= rows_.size || !can_split_rows))
+        columns_ = Pieces::even(right_.columns, round_up(columns_.size / 2, kStrip), kStrip);
+      else if (can_split_rows)
+        rows_ = Pieces::even(left_.rows, round_up(rows_.size / 2, kTileRows), kTileRows);
+      else
+        break;
+    }
+    Index depth = sweeps && columns_.size > kStrip ? 32 : kBlockDepth;
+    words_ = left_.depth <= depth ? Pieces{left_.depth, left_.depth} : Pieces::even(left_.depth, depth, 4);
+    segments_ = Pieces::even(left_.segments, std::clamp<Index>(depth / left_.depth, 1, kBlockSegments));
+  }
+
+  // Neighbouring tasks share a part of the larger operand, so that it passes through the cache once.
+  Block block_of(Index task) const {
+    Index down = rows_.count(), across = columns_.count(), batch = task / (down * across);
+    if (left_.rows > right_.columns) return {batch, rows_[task / across % down], columns_[task % across]};
+    return {batch, rows_[task % down], columns_[task / down % across]};
+  }
+
+  Index parts() const { return segments_.count() * words_.count(); }
+  Index first_word(Index part) const {
+    return segments_[part / words_.count()].first * left_.depth + words_[part % words_.count()].first;
+  }
+
+  // The strip that follows the one at `column`, if it is known and another one.
+  Strip strip_after(Index task, const Block& block, Index part, Index column) const {
+    if (column + kStrip < block.columns.end())
+      return right_.source(block.batch, first_word(part), column + kStrip);
+    if (part + 1 < parts()) return right_.source(block.batch, first_word(part + 1), block.columns.first);
+    Block next = block_of(std::min(task + 1, tasks() - 1));
+    return right_.source(next.batch, 0, next.columns.first);
+  }
+
+  void multiply_block(Index task) const {
+    const Block block = block_of(task);
+    const Span rows = block.rows;
+    float *const sums = thread_scratch(), *const copy = sums + kBlockSums;
+    auto const table = reinterpret_cast<const float**>(copy + kStripCopy);
+    const Index first_row = rows.first + (by_groups_ ? 0 : block.batch * left_.rows);
+    const Index first_column = by_groups_ ? block.batch * right_.columns : 0;
+    for (Index part = 0, last = parts() - 1; part <= last; ++part) {
+      const Span segments = segments_[part / words_.count()], words = words_[part % words_.count()];
+      left_.locate(table, block.batch, rows, segments, words.first);
+      for (Index column = block.columns.first; column < block.columns.end(); column += kStrip) {
+        const Span own = {column, std::min<Index>(kStrip, block.columns.end() - column)};
+        const Span terms = {first_word(part), segments.count * words.count};
+        const Strip strip = right_.strip(block.batch, terms, own, rows.count > 2 * kTileRows, copy);
+        const Strip next = rows.count > kTileRows ? strip_after(task, block, part, column) : Strip{};
+        Tile tile = {table, segments.count, words.count, left_.step, strip, sums, kStrip, part > 0};
+        if (last) tile.sums += (column - block.columns.first) * rows_.size;
+        for (Index row = 0; row < rows.count; row += kTileRows) {
+          const Index count = std::min<Index>(kTileRows, rows.count - row);
+          tile.look_ahead(next, row);
+          if (part == last) output_.prefetch(first_row + row, count, first_column + column, own.count);
+          multiply<Type>(tile, count, own.count);
+          if (part == last)
+            output_.write(tile.sums, kStrip, first_row + row, count, first_column + column, own.count);
+          tile.starts += segments.count * kTileRows;
+          if (last) tile.sums += kTileRows * kStrip;
+        }
+      }
+    }
+  }
+
+  const Left& left_;
+  const Right& right_;
+  const Output& output_;
+  const Index batches_;
+  const bool by_groups_;
+  Pieces rows_{}, columns_{};    // of the output, one piece for each task
+  Pieces segments_{}, words_{};  // of the sum: several whole segments at a time, or part of one
+};
+
+template <class Type = Float32, class Left, class Right>
+void multiply_all(xla::ffi::ThreadPool& pool, const Left& left, const Right& right, const Output& output,
+                  Index batches = 1, bool by_groups = false) {
+  Product<Type, Left, Right>(left, right, output, batches, by_groups).run(pool);
+}
+
+}  // namespace onnx2jax

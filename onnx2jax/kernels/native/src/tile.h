@@ -1,0 +1,129 @@
+// The one tile routine: sums of products for a few rows and columns, held in registers.
+//
+// It sees 32-bit words. A word is one float32, or neighbouring terms of the sum: two bfloat16 or four bytes.
+#pragma once
+
+#include "vectors.h"
+
+namespace onnx2jax {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kPanel = 16;  // columns, and one cache line
+constexpr int kStrip = 64;  // the columns that are worked on together
+
+struct Float32 {
+  static Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
+};
+
+#if defined(__AVX512F__)
+// In assembly, so that the compiler is free to use these extensions nowhere else.
+struct Bfloat16 {
+  static Floats add_product(Floats sum, Floats a, Floats b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+
+struct Bytes {  // unsigned times signed, into int32
+  static Floats add_product(Floats sum, Floats a, Floats b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
+
+// Part of a right-hand matrix, which can be read up to the end of its last panel.
+struct Strip {
+  const float* data;
+  Index row_step, panel_step;
+
+  Index offset(Index column) const { return column / kPanel * panel_step + column % kPanel; }
+};
+
+// The sum runs over `segments` of `depth` words each: for a convolution, its taps and their channels.
+struct Tile {
+  const float* const* starts;  // [segments][kTileRows], where each row of the left-hand matrix is
+  Index segments, depth, step;
+  Strip right;
+  float* sums;
+  Index sums_step;
+  bool continues = false;        // it adds to `sums`
+  const float* ahead = nullptr;  // a line to prefetch for each word of the sum
+  Index ahead_step = 0;
+
+  // Each of the first few tiles of a strip fetches one panel of the strip that comes next, if that is known.
+  void look_ahead(const Strip& next, Index row) {
+    const bool fetches = next.data && row / kTileRows < kStrip / kPanel;
+    ahead = fetches ? next.data + row / kTileRows * next.panel_step : nullptr;
+    ahead_step = fetches ? next.row_step : 0;
+  }
+};
+
+template <class Type, int kRows, int kVectors>
+void multiply_tile(const Tile& tile, Index column) {
+  float* const out = tile.sums + column;
+  const Index out_step = tile.sums_step, step = tile.step, end = tile.depth * step;
+  Floats sums[kRows][kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    int row = i / kVectors, v = i % kVectors;
+    sums[row][v] = tile.continues ? load(out + row * out_step + v * kLanes) : Floats{};
+  }
+  const Strip right = tile.right;
+  const float *b = right.data + right.offset(column), *ahead = tile.ahead ? tile.ahead : b;
+  const Index ahead_step = tile.ahead_step;
+  for (auto starts = tile.starts, last = starts + tile.segments * kTileRows; starts != last;
+       starts += kTileRows) {
+    const float* a[kRows];
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) a[row] = starts[row];
+    for (Index k = 0; k != end; k += step, b += right.row_step, ahead += ahead_step) {
+      __builtin_prefetch(ahead, 0, 2);
+      Floats columns[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) columns[v] = load(b + right.offset(v * kLanes));
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        Floats item = broadcast(a[row][k]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = Type::add_product(sums[row][v], item, columns[v]);
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    int row = i / kVectors, v = i % kVectors;
+    store(out + row * out_step + v * kLanes, sums[row][v]);
+  }
+}
+
+template <class Type, int... kForm>
+void multiply(const Tile& tile, Index rows, Index columns, std::integer_sequence<int, kForm...>) {
+  static constexpr void (*kForms[])(
+      const Tile&, Index) = {multiply_tile<Type, kForm / kTileVectors + 1, kForm % kTileVectors + 1>...};
+  for (Index column = 0; column < columns; column += kTileVectors * kLanes) {
+    Index vectors = std::min<Index>(ceil_div(columns - column, kLanes), kTileVectors);
+    kForms[(std::min<Index>(rows, kTileRows) - 1) * kTileVectors + vectors - 1](tile, column);
+  }
+}
+
+// The first kTileRows of `rows`, by `columns` rounded up to whole vectors.
+template <class Type = Float32>
+void multiply(const Tile& tile, Index rows, Index columns) {
+  multiply<Type>(tile, rows, columns, std::make_integer_sequence<int, kTileRows * kTileVectors>());
+}
+
+// The same for all the rows of a matrix in memory, with one segment.
+inline void multiply_rows(Tile tile, const float* left, Index row_step, Index rows, Index columns,
+                          const Strip& next = {}) {
+  const float* starts[kTileRows];
+  tile.starts = starts;
+  tile.segments = 1;
+  for (Index row = 0; row < rows; row += kTileRows, tile.sums += kTileRows * tile.sums_step) {
+    for (int i = 0; i < kTileRows; ++i) starts[i] = left + std::min(row + i, rows - 1) * row_step;
+    tile.look_ahead(next, row);
+    multiply(tile, rows - row, columns);
+  }
+}
+
+}  // namespace onnx2jax

@@ -1,0 +1,206 @@
+"""Native convolutions and maximum pools, channels last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.core import Array, Context, Namespace, Window
+from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.traits import MAXIMUM, Monoid
+from onnx2jax.kernels import products, windows
+from onnx2jax.kernels.cpu import windows as cpu
+from onnx2jax.kernels.finishing import Activation
+from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels
+from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
+from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
+from onnx2jax.kernels.variants import NATIVE
+from onnx2jax.kernels.windows import Filters
+
+_AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
+_MOST_TAPS = 4096
+_FEW_CHANNELS = 16
+
+
+def in_three_axes(shape: Shape) -> Shape:
+    return shape[0], *(1,) * (_AXES + 2 - len(shape)), *shape[1:]
+
+
+def as_numbers(window: Window) -> list[int]:
+    befores = [before for before, _ in window.pads]
+    parts = ((1, window.kernel), (1, window.strides), (1, window.dilations), (0, befores))
+    return [n for absent, own in parts for n in (*[absent] * (_AXES - len(own)), *own)]
+
+
+def slid_shape(x: Array, window: Window, channels: int) -> Shape:
+    return x.shape[0], *window.output_sizes(x.shape[1:-1]), channels
+
+
+def padded_ahead(x: Array, window: Window, fill: Array | int = 0) -> tuple[Array, Window]:
+    return window.padded(x, range(1, x.ndim - 1), fill), replace(window, pads=((0, 0),) * len(window.pads))
+
+
+def can_slide(window: Window) -> bool:
+    are_known = all(isinstance(n, int | np.integer) and abs(n) < 2**31 for n in as_numbers(window))
+    return len(window.kernel) <= _AXES and are_known
+
+
+@cpu.pack_taps.variant(NATIVE)
+def _pack(ctx: Context, xp: Namespace, w: Array, group: int) -> Tensor:
+    matrix = products.factor(xp, ctx, cpu.taps_by_rows(xp, w))
+    fills_words = w.shape[1] * matrix.dtype.itemsize % 4 == 0
+    return Panels.of(matrix, group) if fills_words and is_worth_packing(matrix) else matrix
+
+
+@dataclass(frozen=True)
+class Convolution(FusedLayer):
+    """Its weights have a row for each tap and channel of a group, and a column for each feature."""
+
+    window: Window
+    group: int
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        x, w = operands[:2]
+        return slid_shape(x, self.window, w.shape[-1]), np.float32
+
+    def filters(self, w: Array | Panels) -> Filters:
+        taps = math.prod(self.window.kernel)
+        return Filters(w, (w.shape[1], w.shape[0] // taps, *self.window.kernel), "matrix")
+
+    def sums(self, x: Array, w: Array | Panels) -> Array:
+        return cpu.channels_last_layer(self.ctx, x, self.filters(untagged(w)), self.window, self.group)
+
+    def native(self, operands: Operands) -> Array:
+        x, w, bias, residual = operands
+        (shape, _), window = self.result(operands), self.window
+        if x.shape[-1] < _FEW_CHANNELS:  # the kernel can then read a row of taps as one run
+            x, window = padded_ahead(x, window)
+        if isinstance(w, Panels):
+            weights, layout = w.array, Layout.IN_PANELS
+        else:
+            weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), Layout.BY_ROWS
+        x, volumes = x.astype(w.dtype).reshape(in_three_axes(x.shape)), in_three_axes(shape)
+        finish = bias, None if residual is None else residual.reshape(volumes)
+        settings = {"window": as_numbers(window), "layout": layout, **self.curve}
+        return self.call("convolution", volumes, x, weights, *finish, **settings).reshape(shape)
+
+    def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
+        x, w = operands[:2]
+        if w.dtype != np.float32:
+            return None
+        if index == 0:
+            return _input_gradient(self, cotangent, x.shape, self.filters(untagged(w)))
+        if self.group > 1 or isinstance(w, Panels):
+            return None
+        return FilterGradient(self.settings, self.window, library=self.library)(x, cotangent)
+
+
+def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Filters) -> Array:
+    """The transposed convolution with the same filters, cropped or filled to the input's size."""
+    window, group, ctx = form.window, form.group, Context(form.settings)
+    features, channels, *kernel = w.shape
+    by_group = untagged(w.array).reshape(*kernel, channels, group, features // group)
+    swapped = jnp.moveaxis(jnp.flip(by_group, range(len(kernel))), (-2, -3, -1), (0, 1, 2))
+    mirrored = windows.pack_mirrored(ctx, jnp, swapped.reshape(shape[-1], -1, *kernel), window, group)
+    unread = np.subtract(shape[1:-1], window.spanned_sizes(cotangent.shape[1:-1])).tolist()
+    crops = tuple((before, after - n) for (before, after), n in zip(window.pads, unread, strict=True))
+    return cpu.by_phases(ctx, cotangent, mirrored, replace(window, pads=crops), group)
+
+
+@dataclass(frozen=True)
+class FilterGradient(Form):
+    """From an input and the cotangent of its convolution's result."""
+
+    window: Window
+
+    def by_row(self, operands: Operands) -> tuple[int, ...]:
+        return ()
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        x, cotangent = operands
+        return (math.prod(self.window.kernel) * x.shape[-1], cotangent.shape[-1]), np.float32
+
+    def portable(self, operands: Operands) -> Array:
+        x, cotangent = operands
+        convolution = Convolution(self.settings, self.window, 1, library=self.library)
+        _, pull_back = jax.vjp(lambda w: convolution.sums(x, w), jnp.zeros(*self.result(operands)))
+        return pull_back(cotangent)[0]
+
+    def native(self, operands: Operands) -> Array:
+        x, window = padded_ahead(operands[0], self.window)
+        volumes = (y.reshape(in_three_axes(y.shape)) for y in (x, operands[1]))
+        return self.call("filter_gradient", self.result(operands)[0], *volumes, window=as_numbers(window))
+
+
+@dataclass(frozen=True)
+class Depthwise(FusedLayer):
+    """Its weights are `[*kernel, 1, channels]`. With none, it takes the maximum of each window."""
+
+    window: Window
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        return slid_shape(operands[0], self.window, operands[0].shape[-1]), np.float32
+
+    def sums(self, x: Array, w: Array | Panels | None) -> Array:
+        if w is None:
+            return windows.pool(self.ctx, x, range(1, x.ndim - 1), self.window, MAXIMUM)
+        return cpu.depthwise(x, untagged(w), self.window, x.shape[-1])
+
+    @property
+    def is_bilinear(self) -> bool:
+        return False
+
+    def differentiable(self, operands: Operands) -> Array:
+        return self.portable(operands)
+
+    def native(self, operands: Operands) -> Array:
+        x, w, bias, residual = operands
+        shape, _ = self.result(operands)
+        x, volumes = x.reshape(in_three_axes(x.shape)), in_three_axes(shape)
+        weights = None if w is None else w.reshape(-1, shape[-1])
+        finish = bias, None if residual is None else residual.reshape(volumes)
+        settings = {"window": as_numbers(self.window), **self.curve}
+        return self.call("channelwise", volumes, x, weights, *finish, **settings).reshape(shape)
+
+
+def _is_convolution(x: Array, w: Filters, window: Window, *_: object) -> bool:
+    return can_slide(window) and are_plain(x, w.array) and can_multiply(x, w.array)
+
+
+@cpu.channels_last_layer.variant(NATIVE, when=_is_convolution)
+def _convolve(
+    ctx: Context,
+    x: Array,
+    w: Filters,
+    window: Window,
+    group: int,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    residual: Array | None = None,
+) -> Array:
+    weights = w.array if isinstance(w.array, Panels) else untagged(w.array)
+    form: FusedLayer
+    if w.form == "depthwise" and group > 1:
+        form, x = Depthwise(ctx.settings, window), cpu.per_output(x, weights, group)
+    elif w.form == "depthwise":
+        form, weights = Convolution(ctx.settings, window, 1), weights.reshape(-1, weights.shape[-1])
+    elif group == 1 and window == Window.of([1] * len(window.kernel)):
+        form = MatrixProduct(ctx.settings)
+    else:
+        form = Convolution(ctx.settings, window, group)
+    return form.fused(x, weights, bias, activation, residual)
+
+
+def _is_maximum(x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> bool:
+    is_channels_last = list(axes) == list(range(1, x.ndim - 1)) and x.dtype == np.float32
+    is_small = math.prod(window.kernel) <= _MOST_TAPS
+    return monoid is MAXIMUM and is_channels_last and is_small and can_slide(window) and are_plain(x)
+
+
+@windows.pool.variant(NATIVE, when=_is_maximum)
+def _maximum(ctx: Context, x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> Array:
+    return Depthwise(ctx.settings, window).bare(x, None)

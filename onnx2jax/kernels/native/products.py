@@ -16,7 +16,6 @@ from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels
 from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain, in_use
 from onnx2jax.kernels.variants import NATIVE
 
-_SMALL_MATRIX = 2**12  # items; a smaller one stays in the nearest cache, however it lies
 _FEWEST_COLUMNS = 4  # fewer would leave most of each vector idle
 
 
@@ -24,9 +23,7 @@ def is_worth_packing(w: Array) -> bool:
     """Only what is packed ahead of time is. The kernels read float32 as it lies too."""
     if not is_static(w) or w.ndim != 2 or not w.size or w.shape[1] < _FEWEST_COLUMNS:
         return False
-    if w.dtype == jnp.bfloat16:
-        return in_use().multiplies_bfloat16
-    return w.dtype == np.float32 and w.size >= _SMALL_MATRIX
+    return w.dtype == np.float32 or (w.dtype == jnp.bfloat16 and in_use().multiplies_bfloat16)
 
 
 @products.laid_out.variant(NATIVE)

@@ -23,6 +23,8 @@ struct Pieces {
   Index count() const { return ceil_div(items, size); }
   Span operator[](Index i) const { return {i * size, std::min(size, items - i * size)}; }
 
+  Span after(Span last) const { return {last.end(), std::min(size, items - last.end())}; }
+
   static Pieces even(Index items, Index largest, Index unit = 1) {
     return {items, round_up(ceil_div(items, ceil_div(items, largest)), unit)};
   }

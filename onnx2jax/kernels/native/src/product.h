@@ -8,6 +8,7 @@
 namespace onnx2jax {
 
 constexpr Index kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 512, kBlockSegments = 128;
+constexpr Index kCachedWords = 64 * 1024;
 constexpr Index kBlockSums = kBlockRows * kBlockColumns, kStripCopy = kBlockDepth * kStrip;
 static_assert(kBlockSums + kStripCopy + 2 * kBlockRows * kBlockSegments <= kScratchFloats);
 
@@ -37,10 +38,15 @@ class Product {
     // A few rows read a plain matrix where it lies, so they sweep long runs of a few of its rows at a time.
     bool sweeps = left_.rows <= kTileRows && right_.layout == kByRows;
     rows_ = Pieces::even(left_.rows, kBlockRows, kTileRows);
-    columns_ = Pieces::even(right_.columns, sweeps ? kBlockSums / kTileRows : kBlockColumns, kStrip);
+    // Weights that stay in the cache meet each tile of rows in turn, so memory is written in its own order.
+    is_tall_ = left_.rows > 2 * right_.depth && left_.segments <= kBlockSegments &&
+               right_.depth <= kBlockDepth && right_.depth * right_.columns <= kCachedWords &&
+               right_.layout == kInPanels;
+    Index widest = is_tall_ ? right_.columns : sweeps ? kBlockSums / kTileRows : kBlockColumns;
+    columns_ = Pieces::even(right_.columns, widest, kStrip);
     while (tasks() < (sweeps ? ceil_div(tasks_wanted, 3) : tasks_wanted)) {
       bool can_split_rows = rows_.size > 4 * kTileRows;
-      if (columns_.size > kStrip && (columns_.size >= rows_.size || !can_split_rows))
+      if (columns_.size > kStrip && (!can_split_rows || (columns_.size >= rows_.size && !is_tall_)))
         columns_ = Pieces::even(right_.columns, round_up(columns_.size / 2, kStrip), kStrip);
       else if (can_split_rows)
         rows_ = Pieces::even(left_.rows, round_up(rows_.size / 2, kTileRows), kTileRows);
@@ -83,24 +89,26 @@ class Product {
     for (Index part = 0, last = parts() - 1; part <= last; ++part) {
       const Span segments = segments_[part / words_.count()], words = words_[part % words_.count()];
       left_.locate(table, block.batch, rows, segments, words.first);
-      for (Index column = block.columns.first; column < block.columns.end(); column += kStrip) {
-        const Span own = {column, std::min<Index>(kStrip, block.columns.end() - column)};
-        const Span terms = {first_word(part), segments.count * words.count};
-        const Strip strip = right_.strip(block.batch, terms, own, rows.count > 2 * kTileRows, copy);
-        const Strip next = rows.count > kTileRows ? strip_after(task, block, part, column) : Strip{};
-        Tile tile = {table, segments.count, words.count, left_.step, strip, sums, kStrip, part > 0};
-        if (last) tile.sums += (column - block.columns.first) * rows_.size;
-        for (Index row = 0; row < rows.count; row += kTileRows) {
-          const Index count = std::min<Index>(kTileRows, rows.count - row);
-          tile.look_ahead(next, row);
-          if (part == last) output_.prefetch(first_row + row, count, first_column + column, own.count);
-          multiply<Type>(tile, count, own.count);
-          if (part == last)
-            output_.write(tile.sums, kStrip, first_row + row, count, first_column + column, own.count);
-          tile.starts += segments.count * kTileRows;
-          if (last) tile.sums += kTileRows * kStrip;
+      const Span terms = {first_word(part), segments.count * words.count};
+      const Pieces bands = {rows.count, is_tall_ ? kTileRows : rows.count};
+      for (Span band = bands[0]; band.count > 0; band = bands.after(band))
+        for (Index column = block.columns.first; column < block.columns.end(); column += kStrip) {
+          const Span own = {column, std::min<Index>(kStrip, block.columns.end() - column)};
+          const Strip strip = right_.strip(block.batch, terms, own, rows.count > 2 * kTileRows, copy);
+          const Strip next = band.count > kTileRows ? strip_after(task, block, part, column) : Strip{};
+          Tile tile = {nullptr, segments.count, words.count, left_.step, strip, sums, kStrip, part > 0};
+          for (Index row = band.first; row < band.end(); row += kTileRows) {
+            const Index count = std::min<Index>(kTileRows, rows.count - row);
+            tile.starts = table + row * segments.count;
+            if (last) tile.sums = sums + (column - block.columns.first) * rows_.size + row * kStrip;
+            tile.look_ahead(next, row);
+            if (part == last)
+              output_.prefetch(first_row + row + kTileRows, count, first_column + column, own.count);
+            multiply<Type>(tile, count, own.count);
+            if (part == last)
+              output_.write(tile.sums, kStrip, first_row + row, count, first_column + column, own.count);
+          }
         }
-      }
     }
   }
 
@@ -109,6 +117,7 @@ class Product {
   const Output& output_;
   const Index batches_;
   const bool by_groups_;
+  bool is_tall_ = false;
   Pieces rows_{}, columns_{};    // of the output, one piece for each task
   Pieces segments_{}, words_{};  // of the sum: several whole segments at a time, or part of one
 };

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import jax
 import pytest
@@ -9,6 +10,9 @@ from onnx2jax.core.registry import OPERATORS
 from tests import code_generation
 
 jax.config.update("jax_num_cpu_devices", 2)
+# The commands would fill the user's cache, both in this process and in those that it starts.
+jax.config.update("jax_enable_compilation_cache", False)
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 gc.set_threshold(50_000, 20, 100)  # tracing makes many short-lived objects
 
 settings.register_profile(

@@ -55,6 +55,9 @@ def _command(work: Callable[..., Report]) -> Callable[..., None]:
 
     @functools.wraps(work)
     def command(**given: object) -> None:
+        from onnx2jax.cli.cache import use_cache
+
+        use_cache()
         deliver(lambda: work(**given), bool(given["as_json"]))
 
     return app.command()(command)
@@ -174,6 +177,9 @@ def bench(
     runs: Annotated[
         int | None, Option(min=1, help="Timed runs. By default, about two seconds' worth.")
     ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Also list the costliest nodes and operators.")
+    ] = False,
     dim: Dims = None,
     shape: Shapes = None,
     precision: Precision = "float32",
@@ -188,12 +194,13 @@ def bench(
     Examples:
       onnx2jax bench model.onnx
       onnx2jax bench model.onnx --dim batch=16 --precision bfloat16
+      onnx2jax bench model.onnx --profile
     """
     from onnx2jax.cli.bench import bench_model
     from onnx2jax.cli.samples import InputMaker
 
     maker = InputMaker([*(inputs or []), *(more or [])], dim, shape, seed)
-    return bench_model(model, maker, runs, precision)
+    return bench_model(model, maker, runs, precision, profile)
 
 
 @_command

@@ -8,22 +8,42 @@ from typing import TypeVar
 
 import jax
 
-from onnx2jax.api.model import compile
-from onnx2jax.cli import oracle, samples
-from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.api.model import compile, program_of
+from onnx2jax.cli import cache, oracle, samples, timings
+from onnx2jax.cli.profile import profile_report
+from onnx2jax.cli.terminal import Report, progress, span, table
 
 T = TypeVar("T")
 Figures = dict[str, float]
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
+_MOST_PROFILED_RUNS = 10
+_FROM_CACHE = (
+    "The compile time is with programs from JAX's cache. To time the compiler, set "
+    "JAX_ENABLE_COMPILATION_CACHE=false."
+)
 
 
-def bench_model(path: Path, maker: samples.InputMaker, runs: int | None, precision: str) -> Report:
+def bench_model(
+    path: Path, maker: samples.InputMaker, runs: int | None, precision: str, profile: bool
+) -> Report:
     device = jax.devices()[0].device_kind  # starts the backend, which is no part of loading
+    if profile:  # the profiler does not describe a program that comes from the cache
+        jax.config.update("jax_enable_compilation_cache", False)
     with progress("Loading"):
         model, load = _timed(lambda: compile(path, precision=precision))
     feeds = maker.feeds(model)
-    with feeds.advising():
-        ours = _measure("onnx2jax", lambda: jax.block_until_ready(model.run(feeds.values)), load, runs)
+
+    def run() -> object:
+        return jax.block_until_ready(model.run(feeds.values))
+
+    with feeds.advising(), cache.hits() as cached:
+        ours = _measure("onnx2jax", run, load, runs)
+    program, profiled_runs = program_of(model), min(int(ours["runs"]), _MOST_PROFILED_RUNS)
+    our_nodes = their_nodes = None
+    if profile:
+        tuned = program.lowered(frozenset(feeds.values.keys() - model.inputs.keys())).stages.graph
+        with progress("Profiling onnx2jax"):
+            our_nodes = timings.time_ours(run, tuned, profiled_runs)
     theirs, remark = None, oracle.INSTALL
     if oracle.is_installed():
         try:
@@ -31,13 +51,20 @@ def bench_model(path: Path, maker: samples.InputMaker, runs: int | None, precisi
             native, names = oracle.for_oracle(feeds.values), list(model.outputs)
             theirs = _measure("ONNX Runtime", lambda: reference.run(native, names), load, runs)
             remark = f"onnx2jax takes {ours['median_s'] / theirs['median_s']:.2f} times as long per run."
+            if profile:
+                with progress("Profiling ONNX Runtime"):
+                    their_nodes = timings.time_theirs(path, native, names, profiled_runs)
         except oracle.OracleFailed as error:
             remark = str(error)
     rows = [("", "load", "compile", "median run", "fastest run", "runs"), _row(f"onnx2jax ({device})", ours)]
     rows += [_row("ONNX Runtime (cpu)", theirs)] if theirs else []
     setting = {"device": device, "precision": precision, "inputs": feeds.listing()}
-    data = {**setting, "onnx2jax": ours, "onnxruntime": theirs}
-    return Report(data, [f"Inputs: {feeds}", *table(rows), remark])
+    data = {**setting, "onnx2jax": ours, "onnxruntime": theirs, "cached_programs": len(cached)}
+    lines = [f"Inputs: {feeds}", *table(rows), remark, *([_FROM_CACHE] if cached else [])]
+    if our_nodes is None:
+        return Report(data, lines)
+    by_node = profile_report(program.graph, our_nodes, their_nodes)
+    return Report({**data, "profile": by_node.data}, [*lines, *by_node.lines])
 
 
 def _timed(function: Callable[[], T]) -> tuple[T, float]:
@@ -61,11 +88,5 @@ def _measure(title: str, run: Callable[[], object], load: float, runs: int | Non
 
 
 def _row(title: str, figures: Figures) -> tuple[object, ...]:
-    spans = (_span(figures[key]) for key in ("load_s", "compile_s", "median_s", "min_s"))
+    spans = (span(figures[key]) for key in ("load_s", "compile_s", "median_s", "min_s"))
     return (title, *spans, figures["runs"])
-
-
-def _span(seconds: float) -> str:
-    if seconds >= 0.9995:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"

@@ -1,7 +1,7 @@
 """ONNX Runtime, which `verify` and `bench` compare with. It never computes a result for the user."""
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,14 @@ def is_installed() -> bool:
 
 
 class Oracle:
-    """The model on the CPU. `exposed` names inner tensors that become outputs too."""
+    """The model on the CPU. `exposed` names inner tensors that become outputs too.
 
-    def __init__(self, path: Path, *, optimise: bool, exposed: Sequence[str] = ()) -> None:
+    With a folder to `profile_in`, it records the time of each node.
+    """
+
+    def __init__(
+        self, path: Path, *, optimise: bool, exposed: Sequence[str] = (), profile_in: Path | None = None
+    ) -> None:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
@@ -33,13 +38,21 @@ class Oracle:
         if not optimise:  # its rewrites can change results, those of quantised models above all
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         source: str | bytes = str(path)
-        if exposed:
+        if exposed or profile_in:
             proto = onnx.ModelProto.FromString(path.read_bytes())
+            _name_nodes(proto.graph)
             present = {value.name for value in proto.graph.output}
             proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in exposed if n not in present)
             source = proto.SerializeToString()
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+            )
+        if profile_in:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "profile")
+            options.optimized_model_filepath = str(profile_in / "optimised.onnx")
+            # Without this a graph of over 2 GB cannot be written.
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights"
             )
         try:
             self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -52,6 +65,28 @@ class Oracle:
             return dict(zip(outputs, self._session.run(outputs, feeds), strict=True))
         except Exception as error:
             raise _failed("run the model on these inputs", error) from None
+
+    def end_profile(self) -> tuple[onnx.GraphProto, Path]:
+        """The graph that it ran, and the file of the times."""
+        optimised = Path(self._session.get_session_options().optimized_model_filepath)
+        return onnx.ModelProto.FromString(optimised.read_bytes()).graph, Path(self._session.end_profiling())
+
+
+def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Every node, each after the nodes of its subgraphs."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            yield from nodes_in(attribute.g)
+        yield node
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    """The profile knows a node only by its name, which it writes into JSON with no escapes."""
+    taken = set()
+    for index, node in enumerate(nodes_in(graph)):
+        if not node.name or node.name in taken or not set(node.name).isdisjoint('"\\'):
+            node.name = f"node {index}"
+        taken.add(node.name)
 
 
 def for_oracle(feeds: Mapping[str, object]) -> dict[str, object]:

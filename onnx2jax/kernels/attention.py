@@ -81,18 +81,23 @@ def grouped_product(ctx: Context, a: Array, b: Array, product: Callable[..., Arr
     return y.reshape(y.shape[0], heads, rows, b.shape[3])
 
 
+def visible_keys(scoring: Scoring, queries: int, keys: int) -> Array | None:
+    """The mask, the band and the lengths as one mask, if there is any."""
+    masks = [] if scoring.mask is None else [scoring.mask]
+    if scoring.band is not None:
+        masks.append(scoring.band.mask(queries, keys))
+    if scoring.lengths is not None:
+        masks.append(jnp.arange(keys) < scoring.lengths.reshape(-1, 1, 1, 1))
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
 def scores_of(ctx: Context, query: Array, key: Array, scoring: Scoring) -> Scores:
     """Each stage on the way to the weights, for an operator that gives one out."""
     scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
     scaled = grouped_product(ctx, query, key, against_keys) * scale
     capped = scoring.softcap * jnp.tanh(scaled / scoring.softcap) if scoring.softcap > 0 else scaled
     biased = capped if scoring.bias is None else capped + scoring.bias.astype(capped.dtype)
-    masks = [] if scoring.mask is None else [scoring.mask]
-    if scoring.band is not None:
-        masks.append(scoring.band.mask(*biased.shape[-2:]))
-    if scoring.lengths is not None:
-        masks.append(jnp.arange(biased.shape[-1]) < scoring.lengths.reshape(-1, 1, 1, 1))
-    visible = functools.reduce(jnp.logical_and, masks) if masks else None
+    visible = visible_keys(scoring, *biased.shape[-2:])
     if visible is not None:
         biased = jnp.where(jnp.broadcast_to(visible, biased.shape), biased, -np.inf)
     weights = _weights(biased.astype(jnp.promote_types(biased.dtype, scoring.softmax_type)), visible, scoring)

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import MICROSOFT, Array, Context, flow, forwards, lacks, op
+from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import surely_at_most
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.exponentials import softmax
+from onnx2jax.kernels.halves import as_factor
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
 
@@ -35,9 +37,10 @@ class _Layer(NamedTuple):
     zero_points: Array | None = None
     bits: int = 0
 
-    def apply(self, ctx: Context, expert: Array, x: Array) -> Array:
+    def apply(self, ctx: Context, expert: Array, x: Array, dtype: np.dtype) -> Array:
+        """`x` is float32, and `dtype` is that of the operator's input."""
         w = self.weights[expert] if self.scales is None else self._dequantised(expert, self.scales[expert])
-        y = products.dense(ctx, x, as_float(jnp, w).T)
+        y = products.dense(ctx, x, as_factor(ctx, w, dtype if is_half(dtype) else np.float32).T)
         return y if self.bias is None else y + self.bias[expert]
 
     def _dequantised(self, expert: Array, scales: Array) -> Array:
@@ -81,7 +84,8 @@ def _mixture(
 
     def add_expert(total: Array, expert: Array) -> tuple[Array, None]:
         """Every token goes through it, which keeps shapes static; those that chose it keep the result."""
-        y, mine = second.apply(ctx, expert, activate(first.apply(ctx, expert, tokens))), chosen == expert
+        hidden = activate(first.apply(ctx, expert, tokens, x.dtype))
+        y, mine = second.apply(ctx, expert, hidden, x.dtype), chosen == expert
         share = jnp.where(mine, shares, 0).sum(1, keepdims=True)
         return total + share * jnp.where(mine.any(1, keepdims=True), y, 0), None
 

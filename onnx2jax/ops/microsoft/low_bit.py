@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import MICROSOFT, Array, Call, Context, Namespace, normalise, op
-from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.dtypes import is_float, is_half
 from onnx2jax.core.labels import Axes, across
 from onnx2jax.core.values import PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
 from onnx2jax.kernels import products
+from onnx2jax.kernels.halves import as_factor
 from onnx2jax.kernels.products import blockwise_product, split_rows
 from onnx2jax.ops.quantised.bits import split_words
 from onnx2jax.ops.quantised.codes import as_float
@@ -81,7 +82,10 @@ def matmul_n_bits(
     else:
         zeros = as_float(jnp, zero_points) if is_float(zero_points.dtype) else split_rows(zero_points, bits)
     if g_idx is None:
-        wide = jnp.pad(as_float(jnp, a), [(0, 0)] * (a.ndim - 1) + [(0, blocks * block_size - K)])
+        wide = jnp.pad(
+            as_factor(ctx, a, a.dtype if is_half(a.dtype) else np.float32),
+            [(0, 0)] * (a.ndim - 1) + [(0, blocks * block_size - K)],
+        )
         packed = jnp.asarray(b).reshape(blocks, -1, N)
         y = blockwise_product(ctx, wide, packed, scales, zeros[:blocks], bits).astype(a.dtype)
     else:

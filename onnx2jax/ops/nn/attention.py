@@ -15,6 +15,7 @@ from onnx2jax.core.values import AsIs, is_symbolic, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.attention import Band, Scores, Scoring, attend, grouped_product, scores_of
 from onnx2jax.kernels.exponentials import masked_softmax
+from onnx2jax.kernels.halves import as_factor
 from onnx2jax.ops.tensor.indexing import gather
 
 
@@ -45,7 +46,7 @@ def appended(ctx: Context, past: Array, new: Array, length: Array | int) -> Arra
 
 
 class Heads:
-    """Attention by heads, in float32 or wider. There may be fewer key and value heads than query heads."""
+    """Attention by heads, with scores in float32 or wider. Query heads may share a key and a value."""
 
     def __init__(self, ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> None:
         if query.shape[3] == 0 and scoring.scale is None:
@@ -56,8 +57,9 @@ class Heads:
         if scoring.bias is not None:
             scoring = replace(scoring, bias=jnp.broadcast_to(scoring.bias, (*query.shape[:3], key.shape[2])))
         self.ctx, self.dtype, self.scoring = ctx, query.dtype, scoring
-        working = jnp.promote_types(query.dtype, np.float32)
-        self.query, self.key, self.value = (x.astype(working) for x in (query, key.mT, value))
+        self.query = query.astype(jnp.promote_types(query.dtype, np.float32))
+        shared_type = query.dtype if key.dtype == value.dtype == query.dtype else self.query.dtype
+        self.key, self.value = (as_factor(ctx, x, shared_type) for x in (key.mT, value))
 
     def output(self) -> Array:
         return attend(self.ctx, self.query, self.key, self.value, self.scoring).astype(self.dtype)

@@ -18,6 +18,7 @@ from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Static
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
+from onnx2jax.kernels.halves import as_factor
 
 Taps = list[tuple[Array, Array | int]]
 """Whole positions along one axis, still as floats, each with its weight."""
@@ -132,7 +133,6 @@ def _window_positions(window: Window, counts: Sequence[int]) -> list[Array]:
 @op(
     "DeformConv",
     since=19,
-    upcast=True,
     ranks={"x": at_least(3)},
     positive=("group", "offset_group"),
     axes=leading(1, "offset", "mask"),
@@ -155,6 +155,8 @@ def deform_conv(
 ) -> Array:
     if kernel_shape is not None and tuple(kernel_shape) != weight.shape[2:]:
         raise InvalidModel(f"kernel_shape is {list(kernel_shape)}, which is not the weight's")
+    dtype, working = x.dtype, jnp.promote_types(x.dtype, np.float32)
+    x, offset = x.astype(working), offset.astype(working)
     (batch, channels, *sizes), window = x.shape, Window.of(weight.shape[2:], strides, dilations, pads)
     counts, area = window.output_sizes(sizes), math.prod(window.kernel)
     if offset.shape != (expected := (batch, offset_group * area * len(sizes), *counts)):
@@ -167,8 +169,9 @@ def deform_conv(
     patches = patches if mask is None else patches * mask.reshape(*points, 1)
     patches = jnp.moveaxis(patches, -1, 1).reshape(batch, group, weight.shape[1] * area, math.prod(counts))
     filters = weight.reshape(group, weight.shape[0] // group, weight.shape[1] * area)
-    y = products.einsum(ctx, "gok,ngkp->ngop", filters, patches).reshape(batch, weight.shape[0], *counts)
-    return y if bias is None else y + spread(bias, 1, y.ndim)
+    y = products.einsum(ctx, "gok,ngkp->ngop", as_factor(ctx, filters, dtype), as_factor(ctx, patches, dtype))
+    y = y.reshape(batch, weight.shape[0], *counts)
+    return (y if bias is None else y + spread(bias, 1, y.ndim)).astype(dtype)
 
 
 @op(

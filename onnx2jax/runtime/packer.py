@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,8 +17,19 @@ from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.runtime.interpreter import Interpreter, onnx_semantics
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Unchanged:
+    """Stands for an argument of the packing program among its results, where `jax.jit` would give a copy."""
+
+    name: str
+
+
 class Packer:
-    """A differentiable function of the params, whose result is concrete whenever they are."""
+    """A differentiable function of the params, whose result is concrete whenever they are.
+
+    A weight that packing leaves as it is, or only wraps, is the param itself and no copy.
+    """
 
     def __init__(self, graph: Graph, stored: Stored, settings: Settings) -> None:
         self._graph, self._settings = graph, settings
@@ -45,7 +57,12 @@ class Packer:
             packed |= self._on_host(wanted, sources, placement_of(sources.values()))
         else:
             buffers = {name: self._buffers[name] for name in graph.captures if name in self._buffers}
-            packed |= self._traced(tuple(wanted), jax.tree.map(to_device, sources | buffers))
+            arguments = jax.tree.map(to_device, sources | buffers)
+            packed |= jax.tree.map(
+                lambda x: arguments[x.name] if isinstance(x, _Unchanged) else x,
+                self._traced(tuple(wanted), arguments),
+                is_leaf=lambda x: isinstance(x, _Unchanged),
+            )
         return packed | self._from_buffers[key]
 
     def _on_host(self, outputs: list[str], params: Weights, place: Sharding | None) -> dict[str, object]:
@@ -53,13 +70,24 @@ class Packer:
         graph = self._graph.behind(outputs)
         values: dict[str, object] = {**self._constants, **self._buffers}
         values |= {name: np.asarray(x) for name, x in params.items()}
-        packed = {name: to_device(values[name], place) for name in outputs if name in values}
+        sources = {id(values[name]): (name, values[name]) for name in graph.captures}
+        on_device = {name: x for name, x in params.items() if isinstance(x, jax.Array)}
+
+        def placed(leaf: object) -> object:
+            if id(leaf) not in sources:
+                return to_device(leaf, place)
+            name, _ = sources[id(leaf)]
+            if name not in on_device:
+                on_device[name] = to_device(leaf, place)
+            return on_device[name]
+
+        packed = {name: placed(values[name]) for name in outputs if name in values}
         readers = Counter(name for node in graph.nodes for name in node.reads)
         interpreter = Interpreter(self._settings, frozenset(graph.producers))
         for node in graph.nodes:
             for name, value in _results(interpreter, node, values).items():
                 if None in graph.readers.get(name, ()):
-                    packed[name] = jax.tree.map(lambda leaf: to_device(leaf, place), value)
+                    packed[name] = jax.tree.map(placed, value)
                 if readers[name]:
                     values[name] = value
             for name in node.reads:
@@ -73,7 +101,10 @@ class Packer:
         with onnx_semantics(self._settings):
             for node in self._graph.behind(outputs).nodes:
                 values |= _results(interpreter, node, values)
-        return {name: jax.tree.map(traced, values[name]) for name in outputs}
+        unchanged = {id(x): _Unchanged(name) for name, x in sources.items()}
+        return {
+            name: jax.tree.map(lambda x: unchanged.get(id(x)) or traced(x), values[name]) for name in outputs
+        }
 
 
 def _results(interpreter: Interpreter, node: Node, values: Weights) -> Weights:

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.support import assert_close, graph, normal
+from onnx2jax.api.model import packed_weights, program_of
+from tests.support import assert_close, graph, normal, reference
 
 W, X = normal(3), normal(3, seed=1)
 FAILING = {
@@ -32,3 +33,15 @@ def test_work_on_weights_fails_only_in_a_branch_that_runs(nodes):
 def test_text_is_not_packed_with_its_stored_indices():
     proto = graph("y = Gather(words, at)", words=np.array(["no", "yes"], object), at=np.arange(2000) % 2)
     assert onnx2jax.compile(proto)().tolist() == ["no", "yes"] * 1000
+
+
+@pytest.mark.parametrize("devices", [1, 2], ids=["in NumPy", "under jit"])
+def test_a_weight_that_needs_no_packing_is_held_once(devices):
+    body = "c = Conv(x, k) m = MatMul(c, w) y = Add(m, b)"
+    proto = graph(body, x="float[1,2,4]", k=normal(2, 2, 1), w=normal(4, 3), b=normal(3))
+    place = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:devices], "all"), jax.P())
+    model = jax.device_put(onnx2jax.compile(proto, platform="cuda"), place)
+    packed = packed_weights(model, program_of(model).lowered())
+
+    assert set(map(id, jax.tree.leaves(packed))) == set(map(id, model.params.values()))
+    assert_close([model(normal(1, 2, 4))], reference(proto, {"x": normal(1, 2, 4)}))

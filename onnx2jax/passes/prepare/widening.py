@@ -5,13 +5,16 @@ from collections.abc import Container, Iterator, Mapping
 import numpy as np
 import onnx
 
-from onnx2jax.core import ML, Graph, Node
+from onnx2jax.core import ML, Graph, Node, derived, make_node
 from onnx2jax.core.schemas import input_type, output_type
-from onnx2jax.core.values import fits_32_bits, is_wide
+from onnx2jax.core.values import Role, fits_32_bits, is_wide
 from onnx2jax.errors import InvalidModel
 from onnx2jax.ops.control.loop import loop
+from onnx2jax.ops.math.arithmetic import add, multiply, subtract
+from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.generators import constant_of_shape, range_
-from onnx2jax.passes.analysis.static import find_static
+from onnx2jax.passes.analysis.ranges import small_integers
+from onnx2jax.passes.analysis.static import content_inputs, find_static
 from onnx2jax.passes.analysis.stored import Stored
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -20,7 +23,12 @@ _INT64 = {"tensor(int64)", "tensor(uint64)"}
 
 def mark_wide(graph: Graph, stored: Stored) -> Graph:
     """Marks int64 arithmetic on run-time values."""
-    return graph.with_replaced({node: [node.replace(widens=True)] for node, _ in _wide_nodes(graph, stored)})
+    wide = dict(_wide_nodes(graph, stored))
+    if any(wide.values()) and not _may_overflow(graph, stored, wide):
+        # A marked node makes its own, rougher estimate, and would warn of a value that is known to fit.
+        small = small_integers(graph, stored)
+        wide = {node: risk for node, risk in wide.items() if node.outputs[0] not in small}
+    return graph.with_replaced({node: [node.replace(widens=True)] for node in wide})
 
 
 def needs_64_bits(graph: Graph, stored: Stored) -> bool:
@@ -30,8 +38,55 @@ def needs_64_bits(graph: Graph, stored: Stored) -> bool:
         any(dtype is not None and is_wide(dtype) and dtype.kind in "fc" for dtype in types)
         or not _huge_tensors(graph, stored).isdisjoint(graph.outputs)
         or any(map(_mentions_64_bits, graph.walk()))
-        or any(may_overflow for _, may_overflow in _wide_nodes(graph, stored))
+        or _may_overflow(graph, stored, dict(_wide_nodes(graph, stored)))
     )
+
+
+def narrow_outputs(graph: Graph, stored: Stored) -> Graph:
+    """Casts to int32 each int64 output that is sure to fit, so that the host need not fetch it to look."""
+    small = small_integers(graph, stored).intersection(graph.outputs).intersection(graph.producers)
+    on_device = sorted(name for name in small if not (op := graph.producers[name].op).bounded and not op.host)
+    narrowed = {name: derived(name, "int32") for name in on_device}
+    casts = [
+        make_node(cast, [old], new, name=old, to=onnx.TensorProto.INT32) for old, new in narrowed.items()
+    ]
+    outputs = tuple(narrowed.get(name, name) for name in graph.outputs)
+    return Graph(graph.inputs, (*graph.nodes, *casts), outputs) if casts else graph
+
+
+def _may_overflow(graph: Graph, stored: Stored, wide: Mapping[Node, bool]) -> bool:
+    """Past 32 bits an index is out of range either way: a cast saturates, and sizes do not reach so far."""
+    if not any(wide.values()):
+        return False
+    small = small_integers(graph, stored)
+    suspects = [node for node, is_suspect in wide.items() if is_suspect and node.outputs[0] not in small]
+    if not _only_indices(graph).issuperset(node.outputs[0] for node in suspects):
+        return True
+    results = [node.outputs[0] for node in suspects if not node.is_a(cast)]
+    if not results:
+        return False
+    origins, sources = find_static(graph, stored.constants).origins, graph.ancestors(results, _reads_content)
+    huge = _huge_tensors(graph, stored)
+    return any(origins[name].is_computed for name in results) or any(
+        node.inputs[index] in huge for node in sources for index in node.op.data_places(len(node.inputs))
+    )
+
+
+def _reads_content(node: Node) -> bool:
+    return bool(content_inputs(node))
+
+
+def _only_indices(graph: Graph) -> set[str]:
+    """The values that only pick items of other tensors, once they have been moved, added or multiplied."""
+    others = {name for level in graph.levels() for name in level.outputs}
+    for node in reversed(list(graph.walk())):
+        count = len(node.inputs)
+        passes_on = (node.op.moves or node.is_a(add, subtract, multiply)) and others.isdisjoint(node.outputs)
+        spared = node.op.places(node.op.positions, count) if node.op.moves else []
+        spared += node.op.data_places(count) if passes_on else []
+        spared += [index for index in range(count) if node.op.parameter(index).role is Role.SHAPED]
+        others.update(name for index, name in enumerate(node.inputs) if name and index not in spared)
+    return graph.producers.keys() - others
 
 
 def _source_types(graph: Graph, stored: Stored) -> dict[str, np.dtype | None]:

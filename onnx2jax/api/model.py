@@ -175,6 +175,8 @@ class Model:
         exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
         if not (exact and not x64_enabled() and is_top_level()):
             return [presented(y) for y in self._run(lowered, inputs, rng)]
+        if inputs.keys() <= program.inputs.keys():
+            lowered = program.lowered_with_narrow_outputs
         # With no transformation around it, the whole program can be traced and lowered with x64 on.
         with jax.enable_x64(True):
             results = self._run(lowered, convert_all(program.inputs, program.optional_inputs, feeds), rng)

@@ -8,7 +8,7 @@ from onnx2jax.core import Graph
 from onnx2jax.files import Loaded
 from onnx2jax.passes.analysis.stored import Stored, classify
 from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, select_graph
-from onnx2jax.passes.prepare.widening import needs_64_bits
+from onnx2jax.passes.prepare.widening import narrow_outputs, needs_64_bits
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune.packing import split_packing
 from onnx2jax.runtime.buckets import Buckets
@@ -61,6 +61,15 @@ class Program:
     @cached_property
     def lowered_for_streams(self) -> Lowered:
         return self._lower(self.prepared, self.stored, TUNE_STREAMS)
+
+    @cached_property
+    def lowered_with_narrow_outputs(self) -> Lowered:
+        """For a call that turns x64 on itself. An int32 output need not be fetched to see if it fits."""
+        lowered = self.lowered()
+        graph = narrow_outputs(lowered.stages.graph, self.prepared, self.stored)
+        if graph is lowered.stages.graph:
+            return lowered
+        return replace(lowered, stages=lowered.stages.part(graph, lambda: graph))
 
     def _lower(self, prepared: Graph, stored: Stored, tuning: Iterable[Pass]) -> Lowered:
         packing, graph = split_packing(run_passes(tuning, prepared, stored), stored)

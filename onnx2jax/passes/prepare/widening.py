@@ -42,9 +42,9 @@ def needs_64_bits(graph: Graph, stored: Stored) -> bool:
     )
 
 
-def narrow_outputs(graph: Graph, stored: Stored) -> Graph:
-    """Casts to int32 each int64 output that is sure to fit, so that the host need not fetch it to look."""
-    small = small_integers(graph, stored).intersection(graph.outputs).intersection(graph.producers)
+def narrow_outputs(graph: Graph, prepared: Graph, stored: Stored) -> Graph:
+    """Casts to int32 each int64 output that is sure to fit. `graph` is the tuned form of `prepared`."""
+    small = small_integers(prepared, stored).intersection(graph.outputs).intersection(graph.producers)
     on_device = sorted(name for name in small if not (op := graph.producers[name].op).bounded and not op.host)
     narrowed = {name: derived(name, "int32") for name in on_device}
     casts = [

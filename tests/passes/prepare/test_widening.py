@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2jax
+from onnx2jax.api import outputs
 from onnx2jax.api.model import program_of
+from onnx2jax.core.values import fits_32_bits
 from onnx2jax.passes.analysis.ranges import small_integers
 from tests.support import assert_close, assert_matches, graph, ints, reference
 
@@ -52,3 +54,14 @@ def test_what_is_called_small_fits(steps):
     assert "v0" in small
     for name, y in zip(names, reference(proto, {"b": np.array([False, True])}), strict=True):
         assert name not in small or np.abs(y.astype(float)).max() < 2**31
+
+
+def test_under_x64_only_an_output_that_may_not_fit_is_fetched(monkeypatch):
+    checked = []
+    monkeypatch.setattr(outputs, "fits_32_bits", lambda x: checked.append(x.shape) or fits_32_bits(x))
+    proto = graph("i = ArgMax<axis=1>(x) y = Cast<to=7>(x)", "i, y", x="float[2,3]")
+    model = assert_matches(proto, {"x": X * 1e10})
+
+    assert checked == [(2, 3)] and model(X)["i"].dtype == np.int32
+    with jax.enable_x64(True):
+        assert model(X)["i"].dtype == np.int64

@@ -42,6 +42,12 @@ def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Permutable:
     return laid_out(ctx, factor(xp, ctx, w))
 
 
+@Kernel
+def pack_transposed(ctx: Context, xp: Namespace, w: Array) -> Permutable:
+    """As `pack_matrix`, for the transposition of `w`."""
+    return pack_matrix(xp, ctx, w.T)
+
+
 def unfused(product: Callable[..., Array], *factors: Array) -> Array:
     """`product(*factors)`, which jaxlib 0.10.2 must not fuse with a reduction on the CPU.
 

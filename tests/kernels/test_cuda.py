@@ -117,6 +117,7 @@ HALF_LAYERS = {
         (3, 4),
         {"s": half(3, 2), "w": half(2, 8, 4), "v": half(2, 4, 8)},
     ),
+    "y = GroupedMatMul(x, w, i)": ((3, 4), {"w": half(2, 4, 5), "i": np.int64([[0], [1], [1]])}),
     "y = DeformConv(x, w, o)": ((1, 2, 3, 3), {"w": half(2, 2, 2, 2), "o": half(1, 8, 2, 2)}),
 }
 
@@ -125,7 +126,7 @@ HALF_LAYERS = {
 def test_float16_layers_multiply_in_float16(body):
     shape, stored = HALF_LAYERS[body]
     x = half(*shape)
-    proto = graph(body, opset=23, x=declared(x), **stored)
+    proto = graph(body, opset=29, x=declared(x), **stored)
     model = onnx2jax.compile(proto, platform="cuda")
     text = jax.export.export(jax.jit(model), platforms=["cuda"])(x).mlir_module()
     types = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)

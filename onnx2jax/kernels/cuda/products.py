@@ -1,14 +1,29 @@
-"""Half-precision factors stay so, with sums in float32. Tensor cores take no true float32 product."""
+"""Products on a GPU. Half-precision factors stay so, since tensor cores take no true float32 product."""
 
+from dataclasses import dataclass, field
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core import Array, Context
+from onnx2jax.core import Array, Context, Namespace
 from onnx2jax.core.dtypes import is_half
-from onnx2jax.core.tagged import Permutable, untagged
+from onnx2jax.core.tagged import Permutable, Permuted, untagged
 from onnx2jax.kernels import products
 from onnx2jax.kernels.halves import as_factor
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _AsStored(Permuted):
+    axes: tuple[int, ...] = field(default=(1, 0), metadata={"static": True})
+
+
+@products.pack_transposed.variant("cuda", when=lambda xp, w: w.ndim == 2)
+def _left_as_it_is(ctx: Context, xp: Namespace, w: Array) -> Permutable:
+    """A GPU reads either layout as fast, so a transposed copy would only take memory."""
+    return _AsStored(products.factor(xp, ctx, w))
 
 
 @as_factor.variant("cuda")

@@ -50,7 +50,7 @@ def activated_gemm(
 
 
 def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Permutable:
-    return products.pack_matrix(xp, ctx, b.T if transB else b)
+    return products.pack_transposed(ctx, xp, b) if transB else products.pack_matrix(xp, ctx, b)
 
 
 GemmFactor = Annotated[Array, PackedBy(_pack_gemm_matrix)]
@@ -94,7 +94,6 @@ def det(x: Array) -> Array:
 @op(
     "GroupedMatMul",
     since=29,
-    upcast=True,
     axes=leading(1, "group_indices"),
     positions=("group_indices",),
     learns=("weights", "bias"),

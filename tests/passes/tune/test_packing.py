@@ -37,8 +37,8 @@ def test_text_is_not_packed_with_its_stored_indices():
 
 @pytest.mark.parametrize("devices", [1, 2], ids=["in NumPy", "under jit"])
 def test_a_weight_that_needs_no_packing_is_held_once(devices):
-    body = "c = Conv(x, k) m = MatMul(c, w) y = Add(m, b)"
-    proto = graph(body, x="float[1,2,4]", k=normal(2, 2, 1), w=normal(4, 3), b=normal(3))
+    body = "c = Conv(x, k) m = MatMul(c, w) f = Flatten(m) y = Gemm<transB=1>(f, g, b)"
+    proto = graph(body, x="float[1,2,4]", k=normal(2, 2, 1), w=normal(4, 3), g=normal(3, 6), b=normal(3))
     place = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:devices], "all"), jax.P())
     model = jax.device_put(onnx2jax.compile(proto, platform="cuda"), place)
     packed = packed_weights(model, program_of(model).lowered())

@@ -21,7 +21,7 @@ _FREE = ("parameter", "constant", "broadcast", "bitcast", "reshape", "tuple", "g
 _ENCLOSING = ("while", "conditional", "call")
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """The scopes of each step that shares an operation's time, and whether it runs other operations."""
 
     paths: tuple[str, ...]
@@ -55,9 +55,9 @@ class _Message:
                 number = shift = 0
 
 
-def operations(trace: bytes, programs: Collection[int]) -> dict[tuple[int, str], Origin]:
+def operations(trace: bytes, programs: Collection[int]) -> dict[tuple[int, str], Provenance]:
     """By the number of a program and the name of an operation in it."""
-    found: dict[tuple[int, str], Origin] = {}
+    found: dict[tuple[int, str], Provenance] = {}
     for program in _Message(trace).within(_PLANES, _EVENT_METADATA, _VALUE):
         titled = re.fullmatch(r".*\((\d+)\)", program.text(_TITLE))  # such as jit_stage(4)
         if titled and (number := int(titled[1])) in programs:
@@ -66,7 +66,7 @@ def operations(trace: bytes, programs: Collection[int]) -> dict[tuple[int, str],
     return found
 
 
-def _origins(module: _Message) -> Iterator[tuple[str, Origin]]:
+def _origins(module: _Message) -> Iterator[tuple[str, Provenance]]:
     bodies = {x.number(_COMPUTATION_ID): list(x.within(_INSTRUCTIONS)) for x in module.within(_COMPUTATIONS)}
 
     def paths(steps: list[_Message]) -> tuple[str, ...]:
@@ -82,4 +82,4 @@ def _origins(module: _Message) -> Iterator[tuple[str, Origin]]:
             # What XLA adds, such as a change of layout, has no scope. It is done for its reader.
             found = paths(heavy) or paths(costly) or paths([step]) or of_reader.get(step.number(_ID), ())
             of_reader |= dict.fromkeys(step.numbers(_OPERANDS) if found else (), found)
-            yield step.text(_NAME), Origin(found, opcode in _ENCLOSING)
+            yield step.text(_NAME), Provenance(found, opcode in _ENCLOSING)

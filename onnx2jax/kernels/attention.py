@@ -82,7 +82,7 @@ def grouped_product(ctx: Context, a: Array, b: Array, product: Callable[..., Arr
 
 
 def visible_keys(scoring: Scoring, queries: int, keys: int) -> Array | None:
-    """The mask, the band and the lengths as one mask."""
+    """The mask, the band and the lengths as one mask, if there is any."""
     masks = [] if scoring.mask is None else [scoring.mask]
     if scoring.band is not None:
         masks.append(scoring.band.mask(queries, keys))

@@ -216,7 +216,9 @@ def test_attention_with_shared_keys_has_the_portable_derivatives():
 
 CURVES = {
     "Gelu(t)": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
-    'Gelu<approximate="tanh">(t)': lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    'Gelu<approximate="tanh">(t)': lambda x: (
+        x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    ),
     "Mul(t, gate)": lambda x: x / (1 + np.exp(-x)),
     "HardSwish(t)": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
 }

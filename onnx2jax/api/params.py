@@ -8,6 +8,7 @@ import numpy as np
 from onnx2jax.api.signature import as_array, without_stale_width
 from onnx2jax.core import Array
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.placement import to_device
 from onnx2jax.core.values import is_static, is_wide, x64_enabled
 from onnx2jax.errors import InvalidInput, listed
@@ -31,7 +32,8 @@ def checked_leaves(params: Mapping[str, object], stored: Mapping[str, np.ndarray
     if any(faults.values()):
         found = "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names)
         hint = ". To change only some, pass model.params | changed" if faults["missing"] else ""
-        raise InvalidInput(f"the params do not fit the model. {found}{hint}")
+        near = did_you_mean(faults["unknown"], stored)
+        raise InvalidInput(f"the params do not fit the model. {found}{near or hint}")
     return [as_leaf(_cast(values[name], x.dtype)) for name, x in stored.items()]
 
 

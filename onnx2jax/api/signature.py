@@ -13,6 +13,7 @@ from onnx2jax.api.outputs import Padded, stays_padded
 from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.dtypes import is_float, is_integer
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.placement import placement_of, private_copy, to_device
 from onnx2jax.core.values import (
@@ -46,7 +47,8 @@ def bind(specs: Specs, positional: Sequence[object], named: Mapping[str, object]
 def convert_all(specs: Specs, optional: Specs, feeds: Mapping[str, object]) -> dict[str, Value]:
     if feeds.keys() != specs.keys():
         if unknown := [name for name in feeds if name not in specs and name not in optional]:
-            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}")
+            hint = did_you_mean(unknown, [*specs, *optional])
+            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {_expected(specs)}{hint}")
         empty = [name for name, spec in specs.items() if spec.containers[:1] == ("optional",)]
         feeds = {**dict.fromkeys(empty), **feeds}
         if missing := [name for name in specs if name not in feeds]:

@@ -18,6 +18,7 @@ from onnx2jax.cells.running import Runner
 from onnx2jax.cells.state import State, initial_state, require_keys
 from onnx2jax.cells.step import advance
 from onnx2jax.core import Array, Spec
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, Weights, concrete, is_static, is_tracer, narrowed, traced
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files.saving import STREAM_KEY
@@ -190,7 +191,8 @@ def _checked_fixed(inputs: Specs, fixed: object) -> dict[str, Array]:
     if not isinstance(fixed, Mapping):
         raise InvalidInput(f"fixed must be a dict from input names to values, not {type(fixed).__name__}")
     if unknown := [name for name in fixed if name not in inputs]:
-        raise InvalidInput(f"fixed names {listed(unknown)}, but the model takes {listed(inputs)}")
+        hint = did_you_mean(unknown, inputs)
+        raise InvalidInput(f"fixed names {listed(unknown)}, but the model takes {listed(inputs)}{hint}")
     _require_numbers({name: inputs[name] for name in fixed})
     return {name: convert(name, inputs[name], x) for name, x in fixed.items()}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from onnx2jax.api.signature import Specs
 from onnx2jax.core import Spec
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.errors import InvalidInput, listed
 
 _ADVICE = "Pair them with state={input: output}"
@@ -40,7 +41,8 @@ def _checked(inputs: Specs, outputs: Specs, given: object) -> dict[str, str]:
         raise InvalidInput(f"state must be a dict from input names to output names, not {given!r}")
     for side, names, known in (("input", given.keys(), inputs), ("output", given.values(), outputs)):
         if unknown := [name for name in names if name not in known]:
-            raise InvalidInput(f"state names the {side} {listed(unknown)}; the model has {listed(known)}")
+            choices = listed(known) + did_you_mean(unknown, known)
+            raise InvalidInput(f"state names the {side} {listed(unknown)}; the model has {choices}")
     return {name: given[name] for name in inputs if name in given}
 
 

@@ -16,6 +16,7 @@ from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
 from onnx2jax.core import Spec, Value
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, describe
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.math.cast import cast
@@ -63,11 +64,13 @@ class InputMaker:
         symbols = dict.fromkeys(n for spec in specs.values() for n in spec.shape or () if isinstance(n, str))
         for option, names, known in (("--dim", self.dims, symbols), ("--shape", self.shapes, specs)):
             if unknown := [name for name in names if name not in known]:
-                raise InvalidInput(f"{option} names {listed(unknown)}, but the model has {listed(known)}")
+                choices = listed(known) + did_you_mean(unknown, known)
+                raise InvalidInput(f"{option} names {listed(unknown)}, but the model has {choices}")
         known_specs = program.optional_inputs | specs
         read = read_inputs(model, self.entries)
         if unknown := [name for name in read if name not in known_specs]:
-            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(specs)}")
+            hint = did_you_mean(unknown, known_specs)
+            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(specs)}{hint}")
         feeds = {name: convert(name, known_specs[name], x) for name, x in read.items()}
         wanted = [name for name in specs if name not in feeds and specs[name].containers[:1] != ("optional",)]
         given = {name: x.shape for name, x in feeds.items() if name in specs and hasattr(x, "shape")}

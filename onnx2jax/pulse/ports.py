@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax.api.signature import convert
 from onnx2jax.core import Array, Graph, Namespace, Spec, along
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, is_static, narrowed
 from onnx2jax.errors import InvalidInput, NotStreamable, listed
 from onnx2jax.ops.nn import conv, recurrent
@@ -124,7 +125,8 @@ def _given_axes(shapes: Mapping[str, Shape], axis: Mapping[str, int]) -> dict[st
     if not isinstance(axis, Mapping) or not axis:
         raise InvalidInput("axis must be the name of a dimension, or a dict from input names to axes")
     if unknown := [name for name in axis if name not in shapes]:
-        raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(shapes)}")
+        hint = did_you_mean(unknown, shapes)
+        raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(shapes)}{hint}")
     for name, index in axis.items():
         if not isinstance(index, int | np.integer) or not -len(shapes[name]) <= index < len(shapes[name]):
             raise InvalidInput(f"input {name!r} has rank {len(shapes[name])}, and no axis {index!r}")

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from numbers import Integral
 
 from onnx2jax.core import Graph, Node, derived, make_node
+from onnx2jax.core.names import did_you_mean, tensors_of
 from onnx2jax.core.values import Role
 from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.ops.tensor.selection import at_most, compress
@@ -36,10 +37,20 @@ def assign_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
         elif held := _size_tensors(graph, name, meant, origins):
             sizes |= dict.fromkeys(held, int(bound))
         else:
-            known = listed(node.name for node in graph.walk() if node in varying)
-            raise InvalidInput(f"bounds= names {name!r}, which has no size to bound; these nodes do: {known}")
+            raise _nothing_to_bound(name, graph, varying)
     graph = graph.with_replaced({node: [node.replace(bound=n)] for node, n in (inherited | direct).items()})
     return _limit_sizes(graph, sizes) if sizes else graph
+
+
+def _nothing_to_bound(name: str, graph: Graph, varying: Container[Node]) -> InvalidInput:
+    names = [*tensors_of(graph), *graph.producers, *(node.name for node in graph.walk())]
+    known = listed(node.name for node in graph.walk() if node in varying)
+    if name in names:
+        return InvalidInput(f"bounds= names {name!r}, which has no size to bound; these nodes do: {known}")
+    return InvalidInput(
+        f"bounds= names {name!r}, but the graph has no such node or tensor; these nodes have a size to "
+        f"bound: {known}{did_you_mean([name], names)}"
+    )
 
 
 def provable_bounds(graph: Graph, hidden: Container[str]) -> frozenset[Node]:

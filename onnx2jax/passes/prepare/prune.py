@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from onnx2jax.core import Graph, Node
-from onnx2jax.errors import InvalidInput, listed
+from onnx2jax.core.names import tensors_of, unknown_tensors
+from onnx2jax.errors import InvalidInput
 from onnx2jax.ops.tensor.shape import identity
 
 
@@ -36,11 +37,10 @@ def remove_identities(graph: Graph, aliases: dict[str, str] | None = None) -> Gr
 
 def cut(graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Graph:
     """The part between the named tensors. Inputs of the whole graph that it still needs come last."""
-    results = (name for node in graph.nodes for name in node.outputs if name)
-    tensors = {*graph.inputs, *graph.captures, *results}
+    tensors = tensors_of(graph)
     for option, names in (("inputs", inputs), ("outputs", outputs)):
         if unknown := [name for name in names or () if name not in tensors]:
-            raise InvalidInput(f"{option}= names {listed(unknown)}, but the main graph has no such tensor")
+            raise unknown_tensors(option, unknown, graph, tensors)
         if names is not None and len(set(names)) < len(names):
             raise InvalidInput(f"{option}= names a tensor twice")
     if outputs is not None and not outputs:

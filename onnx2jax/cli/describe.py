@@ -3,15 +3,18 @@
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onnx2jax.api.model import compile
+from onnx2jax.api.nodes import find_nodes
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
 from onnx2jax.cli.terminal import Report, progress, table
 from onnx2jax.core import Graph, Node, Spec
+from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, Role
-from onnx2jax.errors import Error, listed
+from onnx2jax.errors import Error, InvalidInput, listed
 from onnx2jax.files import Loaded, load
 from onnx2jax.files.opsets import read_opsets
 from onnx2jax.passes.analysis.static import Origin, content_inputs, find_static
@@ -53,6 +56,28 @@ def describe_model(path: Path, pulsing: Pulsing) -> Report:
         data["stream"] = describe_stream(compile(path), pulsing)
         lines += ["", *stream_lines(data["stream"])]
     return Report(data, lines)
+
+
+def describe_nodes(path: Path, pattern: str, pulsing: Pulsing) -> Report:
+    if pulsing.axis:
+        raise InvalidInput("give either --nodes or --axis")
+    with progress("Loading"):
+        loaded = load(path)
+    nodes = find_nodes(loaded, pattern, None)
+
+    def tensor(name: str) -> str:
+        return f"{name} {list(loaded.tensors[name].shape)}" if name in loaded.tensors else name
+
+    lines = []
+    for node in nodes:
+        rows = [("module", node.module)] * bool(node.module)
+        rows += [("input", tensor(name)) for name in node.inputs] + [("output", y) for y in node.outputs]
+        lines += [f"{node.name} ({node.op})", *table(rows)]
+    if not nodes:
+        names = [name for node in find_nodes(loaded, "*", None) for name in (node.module, node.name)]
+        hint = did_you_mean([pattern.strip("*")], filter(None, names))
+        lines = [f"No node's name or module matches the whole of {pattern!r}{hint}"]
+    return Report({"file": str(path), "nodes": list(map(asdict, nodes))}, lines)
 
 
 def _spec(spec: Spec) -> dict[str, object]:

@@ -93,10 +93,14 @@ class Context:
         """Whether anything reads this output. For one that nothing reads, return None or leave it out."""
         return index < len(self.outputs) and bool(self.outputs[index])
 
-    def key(self, seed: float | None) -> Key:
-        """This node's random key. A `seed` replaces its names, so nodes with one seed draw alike."""
+    def key(self, seed: float | tuple[str, ...] | None) -> Key:
+        """This node's random key. A `seed` replaces its names, so nodes with one seed draw alike.
+
+        A pass may give other names as the seed, to draw as the node with those outputs does.
+        """
         assert self.rng is not None
-        own = "\0".join(self.outputs).encode() if seed is None else np.float64(seed).tobytes()
+        source = tuple(self.outputs) if seed is None else seed
+        own = "\0".join(source).encode() if isinstance(source, tuple) else np.float64(source).tobytes()
         return jax.random.fold_in(self.rng, np.uint32(zlib.crc32(own)))
 
     def content(self, value: object) -> np.ndarray:

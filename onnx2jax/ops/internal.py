@@ -12,7 +12,7 @@ from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import zero
-from onnx2jax.core.values import AsIs, rank_of
+from onnx2jax.core.values import AsIs, NeedsHost, PreferStatic, Value, rank_of
 from onnx2jax.errors import Unsupported
 from onnx2jax.kernels import products
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend
@@ -48,6 +48,24 @@ def refuse_gradient(xp: Namespace, codes: Array, carrier: Array, *, reader: str)
 def guard(xp: Namespace, x: Array, condition: Array, *, when: int) -> Array:
     """`x`, broadcast against `condition`, with a derivative only where that equals `when`."""
     return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))
+
+
+@op("Patch", domain=INTERNAL, axes="it runs a caller's function")
+def patch(
+    x: AsIs[Value],
+    functions: AsIs[Value],
+    previous: AsIs[Value] = None,
+    size: PreferStatic[Array] | None = None,
+    *seen: AsIs[Value],
+    tensor: str,
+    names: tuple[str, ...],
+) -> NoReturn:
+    """The place of a function given to `Model.tap`, which `runtime.patches` applies.
+
+    Its second output is the `previous` of the next one, which keeps them in order. `size` is `x` again
+    if a shape or a branch depends on it. `names` are the file's for `seen`.
+    """
+    raise NeedsHost("it runs a caller's function")
 
 
 @op("FoldBatchNorm", domain=INTERNAL, upcast=True, axes="it works on weights")

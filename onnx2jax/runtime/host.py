@@ -12,13 +12,17 @@ from onnx2jax.core import Array, Graph, Node, Value, values
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.padded import PaddedTensor, Uncut, padded_in
 from onnx2jax.core.tagged import Pinned, Wide, untagged
-from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_static, is_tracer
+from onnx2jax.core.values import Key, Weights, concrete, is_host_only, is_static, is_top_level, is_tracer
 from onnx2jax.errors import InvalidInput, NotStatic
+from onnx2jax.ops.internal import patch
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.prepare.bounds import padded_to_the_most, provable_bounds
 from onnx2jax.passes.prepare.prune import prune
+from onnx2jax.passes.prepare.taps import FUNCTIONS
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known
+from onnx2jax.runtime.patches import Patches, apply_patch
+from onnx2jax.runtime.programs import Results
 from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.stages import Stages, together
@@ -59,7 +63,7 @@ def _has_padding(values: Iterable[object]) -> bool:
     return any(any(padded_in(x)) for x in values)
 
 
-def _asks_for_padding(graph: Graph, inputs: Mapping[str, Value]) -> bool:
+def _asks_for_padding(graph: Graph, inputs: Mapping[str, object]) -> bool:
     return _has_padding(inputs.values()) or any(node.bound is not None for node in graph.walk())
 
 
@@ -83,8 +87,7 @@ class _Run:
             arguments = {
                 k: _as_argument(x) for k, x in self.values.items() if k in read and not stays_on_host(x)
             }
-            request = Request(self.known, arguments)
-            computed, progress = self.stages.programs(pending).run(request, self.weights, self.rng)
+            computed, progress = self._run_stage(pending, Request(self.known, arguments))
             self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
             self.known = Known(progress.known)  # a copy, since jit's cache keeps `progress`
             if pending := progress.pending:
@@ -93,6 +96,12 @@ class _Run:
                     k: x for k, x in self.values.items() if k in read or k in self.stages.graph.outputs
                 }
         return list(map(self._output, self.stages.graph.outputs))
+
+    def _run_stage(self, pending: tuple[Node, ...] | None, request: Request) -> Results:
+        if FUNCTIONS in self.values and self._patches_inside_stages:
+            held = {name: x for name, x in self.values.items() if isinstance(x, Patches)}
+            return self.stages.run_once(pending, request, held, self.weights, self.rng)
+        return self.stages.programs(pending).run(request, self.weights, self.rng)
 
     def _output(self, name: str) -> Value:
         y = self._find(name, self.values, self.known)
@@ -106,6 +115,14 @@ class _Run:
         leaves = jax.tree.leaves([*self.inputs.values(), *self.weights.values()])
         return any(is_tracer(x) and is_tracer(jax.lax.stop_gradient(x)) for x in leaves)
 
+    @cached_property
+    def _patches_inside_stages(self) -> bool:
+        """A traced true size loses its formula at the end of a stage, and the host cannot fetch it."""
+        if is_top_level() or not (self._is_staged_out or is_tracer(jax.lax.neg(np.float32(0)))):
+            return False
+        graph = self.stages.graph
+        return _asks_for_padding(graph, self.inputs) or any(node.pads for node in graph.walk())
+
     def _find(self, name: str, *first: Mapping[str, Any]) -> Value:
         return next(table[name] for table in (*first, self.weights, self.stages.constants) if name in table)
 
@@ -113,12 +130,31 @@ class _Run:
         """Clears a stage's obstacles on the host, and returns the nodes that are left."""
         for wanted, obstacle in {o.wanted: o for o in reversed(progress.obstacles) if o.wanted}.items():
             self._fetch(wanted, obstacle)
-        for obstacle in progress.obstacles:
+        obstacles = [obstacle for obstacle in progress.obstacles if not obstacle.node.is_a(patch)]
+        for obstacle in obstacles:
             for name in obstacle.node.reads:
                 if (padded := list(padded_in(self.values.get(name)))) and all(x.is_concrete for x in padded):
                     self.values[name] = self._trimmed(name, obstacle)
-        done = {self._run_on_host(obstacle) for obstacle in progress.obstacles if obstacle.wanted is None}
+        done = {self._run_on_host(obstacle) for obstacle in obstacles if obstacle.wanted is None}
+        if FUNCTIONS in self.values:
+            done |= {node for node in progress.pending if node.is_a(patch) and self._patched(node)}
         return tuple(node for node in progress.pending if node not in done)
+
+    def _patched(self, node: Node) -> bool:
+        """Applies a patch if all that it reads is there, so that several in a row need no stage between."""
+        tables = self.values, self.known, self.weights, self.stages.constants
+        if not all(any(name in table for table in tables) for name in node.reads):
+            return False
+        for name in (name for name in node.reads if any(padded_in(self.values.get(name)))):
+            if _is_uncut(self.values[name]) or not _asks_for_padding(self.stages.graph, self.inputs):
+                self.values[name] = self._trimmed(name, None)
+        read = {name: _settled(self._find(name, self.values, self.known)) for name in node.reads}
+        for name, y in apply_patch(node, read).items():
+            if node.input("size") and isinstance(y, Array) and not (is_tracer(y) or is_host_only(y)):
+                self.known[name] = np.array(y)
+            else:
+                self.values[name] = y
+        return True
 
     def _fetch(self, name: str, obstacle: Blocked) -> None:
         """Makes a value known, or trims it if it is padded."""
@@ -201,7 +237,12 @@ def _trimmed_item(x: Value) -> Value:
 
 
 def _with_tracers(values: Mapping[str, object]) -> dict[str, object]:
-    return {name: x for name, x in values.items() if any(map(is_tracer, jax.tree.leaves(x)))}
+    """A patch counts, since it may close over one."""
+    return {
+        name: x
+        for name, x in values.items()
+        if isinstance(x, Patches) or any(map(is_tracer, jax.tree.leaves(x)))
+    }
 
 
 def _depending_on(graph: Graph, inputs: Mapping[str, object]) -> set[str]:
@@ -223,8 +264,10 @@ def _stays_on_host(value: object) -> bool:
     return (isinstance(value, tuple) and len(value) > _LONGEST_TRACED_SEQUENCE) or is_host_only(value)
 
 
-def _stand_in(value: Array) -> Array:
+def _stand_in(value: Array | Patches) -> Array | Patches:
     """Zeros for a tracer of which only the shape is read."""
+    if isinstance(value, Patches):
+        return value.unchanged()
     return np.zeros(value.shape, value.dtype) if is_tracer(value) else value
 
 

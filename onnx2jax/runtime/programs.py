@@ -31,7 +31,7 @@ Traced: TypeAlias = tuple[dict[str, Value], Array | None, Progress]
 """A stage's results, and between them the flags of its checks."""
 
 
-class _Cache(Generic[T]):
+class Recent(Generic[T]):
     """Keeps what was used last. Several threads may share it."""
 
     def __init__(self) -> None:
@@ -78,16 +78,16 @@ class Programs:
 
     def __init__(self, nodes: Sequence[Node], trace: Callable[..., Traced], buckets: Buckets | None) -> None:
         self._nodes, self._trace, self._buckets = nodes, trace, buckets
-        self._exact = _Cache[Callable[..., Traced]]()
-        self._bucketed = _Cache[_Bucketed]()
-        self._histories = _Cache[SizeHistory]()
+        self._exact = Recent[Callable[..., Traced]]()
+        self._bucketed = Recent[_Bucketed]()
+        self._histories = Recent[SizeHistory]()
         self._last_form: Form = {}
         self._blamed: set[Hashable] = set()
         self._compiling = threading.RLock()  # so that threads wait for one program, and do not each make it
 
     def run(self, request: Request, weights: Weights, rng: Key | None) -> Results:
         if (program := self._exact.get(request.key)) is not None:
-            return _checked(*program(request.arguments, None, weights, rng))
+            return checked(*program(request.arguments, None, weights, rng))
         if self._buckets is None or not _host_can_pad(request, weights):
             return self._run_exact(request, weights, rng)
         history, cause = self._history(self._buckets, request)
@@ -113,7 +113,7 @@ class Programs:
             program = self._exact.get(request.key) or self._jitted(request)
             traced = program(request.arguments, None, weights, rng)
             self._exact.add(request.key, program)
-        return _checked(*traced)
+        return checked(*traced)
 
     def _history(self, buckets: Buckets, request: Request) -> tuple[SizeHistory, _Cause | None]:
         """That of the request's form, and, if the form is new, what has changed."""
@@ -147,7 +147,7 @@ class Programs:
         # For other types or settings `jax.jit` traces again, and may assume otherwise.
         if progress is not program.progress and (objection := progress.objection(values)) is not None:
             raise objection
-        return _at_true_sizes(values, *_checked(computed, flags, progress))
+        return _at_true_sizes(values, *checked(computed, flags, progress))
 
     def _find(self, history: SizeHistory, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
         """A program that serves these sizes, and the values of its variables."""
@@ -174,7 +174,7 @@ class Programs:
                 continue
             program = _Bucketed(run, history, sizing, traced[-1])
             self._bucketed.add(program, program)
-            return _at_true_sizes(values, *_checked(*traced))
+            return _at_true_sizes(values, *checked(*traced))
         return None
 
     def _limit_variants(self, history: SizeHistory, sizing: Sizing, values: Sequence[int]) -> None:
@@ -222,7 +222,7 @@ def _host_can_pad(request: Request, weights: Weights) -> bool:
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)
 
 
-def _checked(computed: dict[str, Value], flags: Array | None, progress: Progress) -> Results:
+def checked(computed: dict[str, Value], flags: Array | None, progress: Progress) -> Results:
     if flags is not None:
         enforce(flags, progress.messages)
     return computed, progress

@@ -22,13 +22,15 @@ from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, sizes
 from onnx2jax.core.sizes import Size, Variable, variables_of
 from onnx2jax.core.tagged import Pinned, Wide, untagged
 from onnx2jax.core.values import Key, Weights, is_host_only, traced
+from onnx2jax.ops.internal import patch
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.buckets import Buckets
 from onnx2jax.runtime.interpreter import Blocked, Interpreter, onnx_semantics
 from onnx2jax.runtime.known import Known, can_be_known, hosted_values
-from onnx2jax.runtime.programs import Programs, Traced
+from onnx2jax.runtime.patches import apply_patch
+from onnx2jax.runtime.programs import Programs, Results, Traced, checked
 from onnx2jax.runtime.progress import Progress
-from onnx2jax.runtime.request import Formulas, Twins
+from onnx2jax.runtime.request import Formulas, Request, Twins
 
 
 class Stages:
@@ -52,6 +54,24 @@ class Stages:
         nodes = self.graph.nodes if pending is None else pending
         return self._programs.setdefault(pending, Programs(nodes, partial(self._trace, nodes), self._buckets))
 
+    def run_once(
+        self,
+        pending: tuple[Node, ...] | None,
+        request: Request,
+        held: Weights,
+        weights: Weights,
+        rng: Key | None,
+    ) -> Results:
+        """A stage whose program is not kept, so that it may close over the values in `held`."""
+        nodes = self.graph.nodes if pending is None else pending
+
+        def stage(arguments: Weights, weights: Weights, rng: Key | None) -> Traced:
+            return self._trace(
+                nodes, request.known, request.twins, None, {**arguments, **held}, None, weights, rng
+            )
+
+        return checked(*jax.jit(stage)(request.arguments, weights, rng))
+
     def part(self, key: Hashable, make: Callable[[], Graph]) -> "Stages":
         """The stages of a subgraph, of the nodes behind one value, or of another form of the graph."""
         if key not in self._parts:
@@ -65,13 +85,13 @@ class Stages:
         twins: Twins,
         formulas: Formulas | None,
         arguments: dict[str, Any],
-        sizes: Array,
+        sizes: Array | None,
         weights: Weights,
         rng: Key | None,
     ) -> Traced:
         """Traces each of the nodes that it can."""
         arguments, known, variables = _with_shared_sizes(arguments, twins), dict[str, Any](static), []
-        if formulas is not None:
+        if formulas is not None and sizes is not None:
             variables = formulas.variables(sizes)
             arguments, known = formulas.tagged(variables, arguments, known)
         stage = _Stage(Checks(is_bucketed=formulas is not None), known, variables)
@@ -107,9 +127,8 @@ class _Stage:
             if self.waiting.isdisjoint(node.reads):
                 if not all(name in values for name in node.reads):
                     raise Blocked(node, "it works on values that only the host holds")
-                self.fresh |= {
-                    k: x for k, x in interpreter.apply(node, values).items() if k not in self.known
-                }
+                results = (apply_patch if node.is_a(patch) else interpreter.apply)(node, values)
+                self.fresh |= {k: x for k, x in results.items() if k not in self.known}
                 return
         except Blocked as blocked:
             wanted = values.get(blocked.wanted or "")

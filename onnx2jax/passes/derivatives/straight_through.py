@@ -12,7 +12,7 @@ from onnx import TensorProto
 from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.core.schemas import output_type
 from onnx2jax.core.values import Holds
-from onnx2jax.ops.internal import carry, refuse_gradient
+from onnx2jax.ops.internal import carry, patch, refuse_gradient
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.math.cast import cast, cast_like
 from onnx2jax.ops.microsoft.integer_products import quantised_gemm
@@ -92,6 +92,11 @@ class _Carrying:
             yield node.replace(outputs=node.outputs[:1])
             outputs = (self._carrier(node.outputs[0]), *node.outputs[1:])
             yield node.replace(outputs=outputs, carried=True)
+        elif node.is_a(patch):  # it gets the integers, and counts as one more rounding
+            yield node
+            if node.outputs[0] and node.inputs[0] in self.carriers:
+                output = node.outputs[0]
+                yield _carry(node, output, self.carriers[node.inputs[0]], self._carrier(output))
         elif codes:
             yield _with_inputs(node, codes)
         elif any(node.inputs[index] in self.carriers for index in data):

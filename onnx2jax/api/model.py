@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ import onnx
 from jax.sharding import AbstractMesh, Sharding
 
 from onnx2jax.api import sharding
+from onnx2jax.api.nodes import FileNode, find_nodes
 from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.api.signature import bind, convert_all, convert_key
@@ -113,6 +114,26 @@ class Model:
             raise InvalidInput(f"run takes a dict with the keys {listed(self._program.inputs)}")
         # JAX sorts the keys of a plain dict that passes through a transformation.
         return OrderedDict(zip(self._program.graph.outputs, self._evaluate(inputs, rng), strict=True))
+
+    def nodes(self, pattern: str = "*", op: str | Iterable[str] | None = None) -> list[FileNode]:
+        """The nodes of the file's main graph, in order, whose `name` or `module` matches the glob."""
+        return find_nodes(self._program.loaded, pattern, op)
+
+    def tap(
+        self,
+        inputs: Mapping[str, object],
+        read: Iterable[str] | str = (),
+        patch: Mapping[str, Callable[..., object]] | None = None,
+        rng: Key | None = None,
+    ) -> Any:
+        """`y, seen`: what a call gives for these inputs by name, and the tensors in `read` by name.
+
+        `patch[name](value, seen)` replaces a tensor for all its readers, `read` among them, and keeps its
+        shape and type. It runs at every call, and its `seen` has what comes earlier in the file.
+        """
+        from onnx2jax.api.tap import tap  # which builds on this class
+
+        return tap(self, inputs, read, patch, rng)
 
     def with_params(self, params: Mapping[str, object]) -> "Model":
         """The same model with other weights, under all the names and shapes of `params`."""

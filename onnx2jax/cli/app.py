@@ -85,6 +85,9 @@ def onnx2jax(
 @_command
 def inspect(
     model: ModelFile,
+    nodes: Annotated[
+        str | None, Option(metavar="PATTERN", help="List the nodes whose name or module matches this glob.")
+    ] = None,
     axis: Axis = None,
     size: Size = None,
     dim: Dims = None,
@@ -99,12 +102,14 @@ def inspect(
     \b
     Examples:
       onnx2jax inspect model.onnx
+      onnx2jax inspect model.onnx --nodes '*.attention.*'
       onnx2jax inspect model.onnx --axis T --size 160
     """
-    from onnx2jax.cli.describe import describe_model
+    from onnx2jax.cli.describe import describe_model, describe_nodes
     from onnx2jax.cli.pulsing import Pulsing
 
-    return describe_model(model, Pulsing(axis or [], size, options.size("--dim", dim), max_context))
+    pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
+    return describe_model(model, pulsing) if nodes is None else describe_nodes(model, nodes, pulsing)
 
 
 @_command

@@ -84,7 +84,7 @@ class Importer:
         self.loaded = Loaded(skeleton)
         self.functions = LocalFunctions(skeleton.proto.functions)
         # The main graph's names are the user's, so they are claimed before any subgraph's.
-        self.taken = dict.fromkeys(map(_escaped, defined_names(skeleton.proto.graph)), 1)
+        self.taken = dict.fromkeys(map(escaped, defined_names(skeleton.proto.graph)), 1)
         self.node_count = self.inlined_bytes = 0
         self.decoded: dict[Hashable, tuple[object, Any]] = {}
 
@@ -97,7 +97,7 @@ class Importer:
         self._count(self.functions.expanded_size(model.graph.node)[""])
         scope = _Scope(ChainMap(), opsets.read_opsets(model.opset_import))
         self.loaded.graph = self._graph(model.graph, scope)
-        names = (_escaped(value.name) for value in model.graph.input)
+        names = (escaped(value.name) for value in model.graph.input)
         self.loaded.optional_inputs = [name for name in names if name in self.loaded.initializers]
         return self.loaded
 
@@ -127,7 +127,7 @@ class Importer:
             return ""
         if name in scope.names.maps[0]:
             raise InvalidModel(f"the name {name!r} is defined twice")
-        unique = stem = _escaped(self._qualified(name, scope))
+        unique = stem = escaped(self._qualified(name, scope))
         if scope.depth or scope.calls:
             while unique in self.taken:
                 self.taken[stem] += 1
@@ -311,7 +311,7 @@ def _shortened(name: str) -> str:
     return f"{name[:64]}...{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     """Without the separator that `graph.derived` keeps for the passes."""
     return text(name).replace("\x1f", "\\x1f")
 

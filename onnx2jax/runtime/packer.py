@@ -29,6 +29,10 @@ class Packer:
                 self._trained.update(node.outputs)
         self._traced = jax.jit(self._trace, static_argnums=0)
 
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
     def __call__(self, params: Mapping[str, Any], place: Sharding | None = None) -> dict[str, Any]:
         """The weights that are no leaves go where the params were put, or else to `place`."""
         place = placement_of(params.values()) or place

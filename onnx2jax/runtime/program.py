@@ -14,6 +14,7 @@ from onnx2jax.passes.tune.packing import split_packing
 from onnx2jax.runtime.buckets import Buckets
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.packer import Packer
+from onnx2jax.runtime.programs import Recent
 from onnx2jax.runtime.stages import Stages
 
 
@@ -43,6 +44,7 @@ class Program:
         self.calls_back = self.settings.check or bool(options.bounds)
         self.buckets = Buckets.of(options.buckets, self.inputs | self.optional_inputs)
         self._lowered: dict[frozenset[str], Lowered] = {}
+        self.taps = Recent[Program]()
 
     def lowered(self, overridden: frozenset[str] = frozenset()) -> Lowered:
         """`overridden` names the inputs that a call gives in place of their initializers."""

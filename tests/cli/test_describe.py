@@ -40,3 +40,14 @@ def test_whether_it_streams(cli):
     assert (facts["inputs"]["x"]["size"], facts["outputs"]["y"]) == (3, {"axis": 2, "size": 1, "delay": 1})
     softmax = graph("y = Softmax(x)", x="float[1,T]")
     assert "does not stream: node 'y' (Softmax)" in cli("inspect m.onnx --axis x=1", softmax).stdout
+
+
+def test_nodes_are_listed_by_pattern_even_if_the_model_cannot_run(cli):
+    body = '["/block/dense/MatMul"] t = MatMul(x, w) y = local.Frob(t)'
+    model = graph(body, x="float[1,4]", w=normal(4, 2))
+    node = {"name": "/block/dense/MatMul", "op": "MatMul", "module": "block.dense"}
+    assert described(cli, model, "--nodes *.dense")["nodes"] == [
+        node | {"inputs": ["x", "w"], "outputs": ["t"]}
+    ]
+    assert "w [4, 2]" in cli("inspect m.onnx --nodes *.dense").stdout
+    assert "Did you mean 'block.dense'" in cli("inspect m.onnx --nodes dense").stdout

@@ -149,6 +149,27 @@ def distilgpt2():
 
 
 @cached
+def minilm_q4():
+    """all-MiniLM-L6-v2 with its matrices in 4 bits, symmetric in blocks of 32, as `MatMulNBits` nodes."""
+    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in (node for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in stored):
+        name, matrix = node.input[1], onnx.numpy_helper.to_array(stored[node.input[1]])
+        blocks = matrix.T.reshape(matrix.shape[1], -1, 32)
+        scales = np.abs(blocks).max(-1) / 7
+        codes = np.uint8(np.rint(blocks / scales[..., None]) + 8)
+        stored[name].CopyFrom(onnx.numpy_helper.from_array(codes[..., ::2] | codes[..., 1::2] << 4, name))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(scales, f"{name}_scales"))
+        sizes = {"K": matrix.shape[0], "N": matrix.shape[1], "bits": 4, "block_size": 32}
+        inputs, domain = [*node.input, f"{name}_scales"], "com.microsoft"
+        node.CopyFrom(
+            onnx.helper.make_node("MatMulNBits", inputs, node.output, node.name, None, domain, **sizes)
+        )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model.SerializeToString()
+
+
+@cached
 def silero_vad():
     """Silero's own export, out of their wheel. Installing the wheel would bring PyTorch along."""
     return from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")

@@ -43,12 +43,19 @@ def test_fine_tuning_raises_held_out_accuracy_in_onnx_runtime(example, tmp_path)
     assert before < 0.7 and after > 0.85
 
 
-def test_saliency_lies_on_the_object(example, tmp_path):
+def test_adapters_raise_the_four_bit_models_held_out_accuracy(example):
+    lora = example("lora", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    before, after = lora.main(steps=10, pattern="*.[45].attention.self.value")
+    assert after > before + 0.2
+
+
+def test_saliency_and_grad_cam_lie_on_the_object(example, tmp_path):
     saliency = example("saliency", "microsoft/resnet-50", "model.safetensors")
     assert "traffic light" in saliency.main(target=str(tmp_path / "map.png"), copies=2)
 
-    heat = np.asarray(Image.open(tmp_path / "map.png").convert("L"))[:, 224:]
-    assert heat[:, 140:190].mean() > 2 * heat[:, :112].mean()
+    _, *maps = np.split(np.asarray(Image.open(tmp_path / "map.png").convert("L")), 3, axis=1)
+    for heat in maps:
+        assert heat[:, 140:190].mean() > 2 * heat[:, :112].mean()
 
 
 def test_voice_activity_finds_both_phrases(example, tmp_path):

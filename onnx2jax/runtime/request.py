@@ -88,7 +88,7 @@ class Request:
             form[name] = (x.dtype, x.shape) if name in self.counts else (form.get(name), Known({name: x}))
         return form
 
-    def padded_arguments(self, sizing: Sizing) -> dict[str, Any]:
+    def padded_arguments(self, sizing: Sizing) -> dict[str, object]:
         lengths = iter(sizing.largest)
         padded = {name: _padded(x, tuple(islice(lengths, x.ndim))) for name, x in self.tensors.items()}
         return {**self.arguments, **padded}

@@ -180,6 +180,9 @@ def test_padded_inputs():
 
     for y, seen in (run(padded, centred), jax.jit(run, static_argnums=1)(padded, masked)):
         assert_close([np.asarray(y), np.asarray(seen["h"])], [want, want - x])
+    with jax.checking_leaks():
+        slope = jax.jit(jax.grad(lambda gain: run(padded, lambda h, _: gain * h.array)[0].array.sum()))(1.0)
+    assert_close(slope, np.tanh(x).sum())
     with pytest.raises(AttributeError, match="since a true size is traced"):
         jax.jit(run, static_argnums=1)(padded, centred)
 

@@ -42,7 +42,7 @@ def pack_matrix(xp: Namespace, ctx: Context, w: Array) -> Tensor:
 
 
 @Kernel
-def pack_transposed(ctx: Context, xp: Namespace, w: Array) -> Permutable:
+def pack_transposed(ctx: Context, xp: Namespace, w: Array) -> Tensor:
     """As `pack_matrix`, for the transposition of `w`."""
     return pack_matrix(xp, ctx, w.T)
 

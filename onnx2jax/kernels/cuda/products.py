@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context, Namespace
 from onnx2jax.core.dtypes import is_half
-from onnx2jax.core.tagged import Permutable, Permuted, untagged
+from onnx2jax.core.tagged import Permutable, Permuted, Tensor, untagged
 from onnx2jax.kernels import products
+from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.kernels.halves import as_factor
 
 
@@ -35,16 +36,17 @@ def _in_its_own_type(ctx: Context, x: Array, dtype: DTypeLike) -> Array:
 def _in_the_weights_type(
     ctx: Context,
     a: Array,
-    b: Permutable,
+    b: Tensor,
     bias: Array | None = None,
-    activation: products.Activation | None = None,
+    activation: Activation | None = None,
+    residual: Array | None = None,
 ) -> Array:
     right = products.factor(jnp, ctx, untagged(b))
 
     def product(left: Array, right: Array) -> Array:
         return jnp.matmul(left, right, preferred_element_type=np.float32)
 
-    return products.finished(products.unfused(product, a.astype(right.dtype), right), bias, activation)
+    return finished(products.unfused(product, a.astype(right.dtype), right), bias, activation, residual)
 
 
 @products.blockwise_product.variant("cuda", when=lambda a, *_: is_half(a.dtype))

@@ -64,5 +64,13 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
+def _unpickle(version: int, content: object) -> "Model":
+    """Pickles name this function, so it keeps its name and its place."""
+    from onnx2jax.api.model import Model
+    from onnx2jax.api.pickling import unpickled
+
+    return Model(*unpickled(version, content))
+
+
 def __dir__() -> list[str]:
     return [*__all__, "backend"]

@@ -4,31 +4,33 @@ import copy
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any, Literal
 
 import jax
 import onnx
 from jax.sharding import AbstractMesh, Sharding
 
+import onnx2jax
 from onnx2jax.api import sharding
 from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
+from onnx2jax.api.pickling import FORMAT_VERSION, Pickled, pickled
 from onnx2jax.api.signature import bind, convert_all, convert_key
-from onnx2jax.core import Array, Settings, Spec, Value
+from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.checks import FAILED_CHECK
 from onnx2jax.core.padded import with_padding
 from onnx2jax.core.placement import placement_of
 from onnx2jax.core.values import Key, Weights, fits_32_bits, is_static, is_top_level, x64_enabled
 from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
 from onnx2jax.files import ModelSource, load, saving
+from onnx2jax.files.cutting import cut_file
+from onnx2jax.files.skeleton import Skeleton
+from onnx2jax.runtime.choosing import mistakable, program_for
 from onnx2jax.runtime.host import run_stages
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Lowered, Program
-
-_PLATFORMS = ("cpu", "cuda", "tpu")
-_PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 def compile(
@@ -36,6 +38,7 @@ def compile(
     *,
     inputs: Sequence[str] | str | None = None,
     outputs: Sequence[str] | str | None = None,
+    params: Iterable[str] | Literal["learnt"] | None = None,
     precision: str = "float32",
     platform: str | None = None,
     bounds: Mapping[str, int] | None = None,
@@ -48,8 +51,10 @@ def compile(
         model: A path, bytes, an open file or an `onnx.ModelProto`.
         inputs: Tensors at which to cut the graph; they become its first inputs.
         outputs: Tensors to return. What they do not need is pruned, and need not be supported.
-        precision: "float32" (true float32 on every device), "tf32", or "bfloat16" (products in
-            bfloat16, sums in float32).
+        params: Which tensors are the model's leaves. "learnt" gives those that the exporting framework
+            would train, and a list exactly those. By default they are all float weights, statistics included.
+        precision: "float32" (true float32 on every device), "tf32", "bfloat16" (products in bfloat16,
+            sums in float32), or "float64" (all that is float32 in the file; it needs `jax_enable_x64`).
         platform: Whose lowerings to use: "cpu", "cuda" or "tpu"; by default JAX's default backend's.
             Any of them is correct on any device.
         bounds: Upper bounds by node or tensor name, which make value-dependent sizes and trip
@@ -59,12 +64,18 @@ def compile(
             two to a doubling, so that a new size seldom compiles. No result shows it. A dict gives the
             sizes for named dimensions, from the first call on; False compiles each shape exactly.
     """
-    platform = platform or {"cpu": "cpu", "tpu": "tpu"}.get(jax.default_backend(), "cuda")
-    for option, value, choices in (("platform", platform, _PLATFORMS), ("precision", precision, _PRECISIONS)):
-        if value not in choices:
-            raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
-    settings = Settings(platform, precision, bool(check))
-    program = Program(load(model), Options(settings, _names(inputs), _names(outputs), bounds or {}, buckets))
+    options = Options.of(
+        inputs=inputs,
+        outputs=outputs,
+        params=params,
+        precision=precision,
+        platform=platform,
+        bounds=bounds,
+        check=check,
+        buckets=buckets,
+    )
+    options.settings.require_x64()
+    program = program_for(load(model), options)
     return Model(program, map(as_leaf, program.stored.params.values()))
 
 
@@ -72,7 +83,8 @@ def compile(
 class Model:
     """An ONNX model as a function, and as a pytree whose leaves are exactly its `params`.
 
-    Made by `compile`. It never changes, and several threads may call it at once.
+    Made by `compile`. It never changes, and several threads may call it at once. Two have the same tree
+    structure if their options are the same, and their files are but for the values of the params.
     """
 
     def __init__(self, program: Program, leaves: Iterable[Array]) -> None:
@@ -115,8 +127,12 @@ class Model:
         return OrderedDict(zip(self._program.graph.outputs, self._evaluate(inputs, rng), strict=True))
 
     def with_params(self, params: Mapping[str, object]) -> "Model":
-        """The same model with other weights, under all the names and shapes of `params`."""
-        return Model(self._program, checked_leaves(params, self._program.stored.params))
+        """The same model with other weights, under all the names and shapes of `params`.
+
+        A cut model takes those of the whole one, and ignores the ones that it does not read.
+        """
+        program = self._program
+        return Model(program, checked_leaves(params, program.stored.params, program.cut_away))
 
     def apply(
         self, params: Mapping[str, object], /, *inputs: object, rng: Key | None = None, **named: object
@@ -130,13 +146,22 @@ class Model:
             self._applied = model
         return model(*inputs, rng=rng, **named)
 
-    def to_onnx(self) -> onnx.ModelProto:
-        """The original graph, uncut, with the current weights."""
-        return saving.to_proto(self._program.loaded, self._checked_params())
+    def to_onnx(self, *, cut: bool = False) -> onnx.ModelProto:
+        """The original graph with the current weights; with `cut`, as `inputs=` and `outputs=` cut it."""
+        return saving.inline(self._file(cut))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, cut: bool = False) -> None:
         """Writes `to_onnx()`; past 2 GB, with the weights in a file beside it. A failure changes no file."""
-        saving.save(self._program.loaded, self._checked_params(), path)
+        saving.write(self._file(cut), path)
+
+    def _file(self, cut: bool) -> Skeleton:
+        program, loaded = self._program, self._program.loaded
+        hosted = {name: saving.on_host(x) for name, x in self._checked_params().items()}
+        params = {name: x.astype(loaded.tensors[name].dtype, copy=False) for name, x in hosted.items()}
+        whole = saving.refilled(loaded, params, mistakable(program, params))
+        if not (cut and program.options.is_cut):
+            return whole
+        return cut_file(loaded, whole, program.graph.inputs, program.graph.outputs)
 
     def __repr__(self) -> str:
         count = sum(x.size for x in self._program.stored.params.values())
@@ -151,11 +176,8 @@ class Model:
     def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return Model(self._program, copy.deepcopy(self._leaves, memo))
 
-    def __reduce__(self) -> NoReturn:
-        raise Unsupported(
-            "a Model holds compiled programs, so it cannot be pickled. Use model.save(path) and compile "
-            "that file, or pickle model.params and restore them with with_params."
-        )
+    def __reduce__(self) -> tuple[Callable[[int, object], "Model"], tuple[int, Pickled]]:
+        return onnx2jax._unpickle, (FORMAT_VERSION, pickled(self._program, self._leaves))
 
     def tree_flatten(self) -> tuple[tuple[Array, ...], Program]:
         return self._leaves, self._program
@@ -169,6 +191,7 @@ class Model:
 
     def _evaluate(self, feeds: Mapping[str, object], rng: Key | None) -> list[object]:
         program = self._program
+        program.settings.require_x64()
         inputs = convert_all(program.inputs, program.optional_inputs, feeds)
         lowered = program.lowered(frozenset(inputs.keys() - program.inputs.keys()))
         rng = convert_key(rng) if program.is_random else None
@@ -215,6 +238,7 @@ class Model:
         self, lowered: Lowered, mesh: AbstractMesh | None = None, place: Sharding | None = None
     ) -> Weights:
         """The packed weights, which are kept when the params are concrete and cannot change."""
+        self._program.settings.require_x64()
         key = lowered, x64_enabled(), mesh, place
         if key in self._packed:
             return self._packed[key]
@@ -236,10 +260,6 @@ def program_of(model: Model) -> Program:
 
 def packed_weights(model: Model, lowered: Lowered) -> Weights:
     return model._weights(lowered)
-
-
-def _names(names: Sequence[str] | str | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 def _needs_64_bits(value: Value) -> bool:

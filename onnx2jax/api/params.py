@@ -1,6 +1,6 @@
 """Checks a caller's weights, and turns them into the leaves of a `Model`."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import jax
 import numpy as np
@@ -14,14 +14,16 @@ from onnx2jax.core.values import is_static, is_wide, x64_enabled
 from onnx2jax.errors import InvalidInput, listed
 
 
-def checked_leaves(params: Mapping[str, object], stored: Mapping[str, np.ndarray]) -> list[Array]:
+def checked_leaves(
+    params: Mapping[str, object], stored: Mapping[str, np.ndarray], ignored: Container[str] = ()
+) -> list[Array]:
     """`params` in the order and types of `stored`. The error lists everything that does not fit."""
     if not isinstance(params, Mapping):
         raise InvalidInput(f"params must be a dict by name, like model.params, not {type(params).__name__}")
     values = {name: x for name in stored if name in params and (x := _floats(params[name])) is not None}
     faults = {
         "missing": [name for name in stored if name not in params],
-        "unknown": [name for name in params if name not in stored],
+        "unknown": [name for name in params if name not in stored and name not in ignored],
         "not arrays of floats": [name for name in stored if name in params and name not in values],
         "of the wrong shape": [
             f"{name}: {list(x.shape)}, expected {list(stored[name].shape)}"

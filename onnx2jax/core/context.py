@@ -13,7 +13,16 @@ from jax.typing import ArrayLike
 from onnx2jax.core.checks import Checks, enforce
 from onnx2jax.core.padded import PaddedTensor, Uncut, fitted
 from onnx2jax.core.sizes import Dim, Size, Variable, is_hosted, surely
-from onnx2jax.core.values import Array, Key, NeedsHost, NeedsValue, concrete, is_static, surely_at_most
+from onnx2jax.core.values import (
+    Array,
+    Key,
+    NeedsHost,
+    NeedsValue,
+    concrete,
+    is_static,
+    surely_at_most,
+    x64_enabled,
+)
 from onnx2jax.errors import InvalidInput
 
 
@@ -24,6 +33,18 @@ class Settings:
     platform: str = "cpu"
     precision: str = "float32"
     check: bool = False
+
+    @property
+    def float_type(self) -> np.dtype:
+        """The type that stands for float32, for an operator whose results are that whatever its inputs."""
+        return np.dtype(np.float64 if self.precision == "float64" else np.float32)
+
+    def require_x64(self) -> None:
+        if self.precision == "float64" and not x64_enabled():
+            raise InvalidInput(
+                'precision="float64" needs jax.config.update("jax_enable_x64", True), or a '
+                "`with jax.enable_x64(True)` around `compile` and every call"
+            )
 
 
 class Subgraph(Protocol):

@@ -58,6 +58,7 @@ class Traits:
         positions: The inputs that are indices or counts.
         sized_by: The input whose values are the sizes of its result.
         learns: The inputs that are trained when they are stored in the file.
+        untrained: The inputs that never are, such as statistics and tables.
         gives_codes: Its first output is quantised, and comes as floats if `ctx.carried`.
         grows: From the inputs and attributes, the shape of a result that can dwarf its inputs.
         upcast: float16 and bfloat16 inputs arrive as float32, and float32 results go back.
@@ -82,6 +83,7 @@ class Traits:
     positions: tuple[str, ...] = ()
     sized_by: str = ""
     learns: tuple[str, ...] = ()
+    untrained: tuple[str, ...] = ()
     gives_codes: bool = False
     grows: Callable[..., Sequence[int]] | None = None
     upcast: bool = False

@@ -14,6 +14,7 @@ from onnx import AttributeProto
 
 from onnx2jax import limits
 from onnx2jax.core import Graph, Node, Spec, make_node
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.schemas import schema_of
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidModel, plain
@@ -21,7 +22,7 @@ from onnx2jax.files import opsets
 from onnx2jax.files.declared import inferred_types, read_spec
 from onnx2jax.files.functions import LocalFunctions, standard_function
 from onnx2jax.files.order import defined_names, in_order
-from onnx2jax.files.skeleton import Skeleton, slot_of
+from onnx2jax.files.skeleton import Skeleton, is_marked_trained, slot_of
 from onnx2jax.files.tensors import decode, text
 from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.control.scan import batched_scan, scan
@@ -47,6 +48,10 @@ class Loaded:
     specs: dict[str, Spec] = field(default_factory=dict)
     """What is declared of the inputs and outputs of every graph."""
     optional_inputs: list[str] = field(default_factory=list)
+    scalars: dict[str, onnx.TensorProto | AttributeProto] = field(default_factory=dict)
+    """Where the skeleton holds each of the float tensors that have no slot."""
+    trained: set[str] = field(default_factory=set)
+    """What `save` marked as weights, because their values would not pass for such."""
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -281,6 +286,8 @@ class Importer:
         if literal is not None:
             array = self._once(attributes[kind].proto, kind, lambda: np.array(values[kind], literal))
             self.loaded.tensors[outputs[0]] = array
+            if kind == attributes[kind].proto.name == "value_float":  # and no attribute of a caller
+                self.loaded.scalars[outputs[0]] = attributes[kind].proto
         elif (stored := self._store(outputs[0], attributes[kind].proto.t)) != outputs[0]:
             return [make_node(identity, [stored], outputs[0], name=name)]
         return []
@@ -289,7 +296,11 @@ class Importer:
         """The tensor's name in the table. A function's weight is one weight, however many calls it has."""
         if name and (slot := slot_of(tensor)) is not None:
             name = self.loaded.slots.setdefault(slot, name)
-        self.loaded.tensors[name] = self._array(tensor)
+        self.loaded.tensors[name] = array = self._array(tensor)
+        if slot_of(tensor) is None and is_float(array.dtype):
+            self.loaded.scalars[name] = tensor
+        if is_marked_trained(tensor):
+            self.loaded.trained.add(name)
         return name
 
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:

@@ -22,7 +22,7 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     done: dict[int, None] = {}
     for start in range(len(nodes)):
-        path = {} if start in done else {start: _reads(nodes[start])}
+        path = {} if start in done else {start: reads(nodes[start])}
         while path:
             index = next(reversed(path))
             name = next((n for n in path[index] if n in producers and producers[n] not in done), None)
@@ -31,13 +31,13 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
             elif producers[name] in path:
                 raise InvalidModel(f"the graph has a cycle: {name!r} depends on itself")
             else:
-                path[producers[name]] = _reads(nodes[producers[name]])
+                path[producers[name]] = reads(nodes[producers[name]])
     return [nodes[index] for index in done]
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         own = defined_names(graph)
-        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+        yield from (name for inner in graph.node for name in reads(inner) if name not in own)
         yield from (value.name for value in graph.output if value.name not in own)

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -22,24 +22,31 @@ from onnx2jax.core.placement import ALIGNMENT
 from onnx2jax.core.values import concrete
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.files import Loaded
-from onnx2jax.files.skeleton import Skeleton
+from onnx2jax.files.skeleton import Skeleton, make_stub, mark_trained
 
 STREAM_KEY = "onnx2jax.stream"  # in the metadata of a saved step
 PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
 _LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
 
 
-def to_proto(loaded: Loaded, params: Mapping[str, Array]) -> onnx.ModelProto:
-    return inline(loaded.skeleton, _current_arrays(loaded, params))
+def refilled(loaded: Loaded, params: Mapping[str, np.ndarray], marked: Container[str] = ()) -> Skeleton:
+    """The file with these values. Those `marked` say that they are weights, since they do not look it."""
+    proto, stubs = loaded.skeleton.with_stubs()
+    arrays = list(loaded.skeleton.arrays)
+    for tensor, slot in stubs:
+        make_stub(tensor, slot)
+        if (name := loaded.slots.get(slot, "")) in params:
+            arrays[slot] = params[name]
+            mark_trained(tensor, name in marked)
+    slotless = params.keys() - loaded.slots.values()
+    if lost := [name for name in sorted(slotless) if not np.array_equal(params[name], loaded.tensors[name])]:
+        raise Unsupported(f"the file holds {listed(lost)} as a plain attribute, which cannot take new values")
+    return Skeleton(proto, arrays)
 
 
-def save(loaded: Loaded, params: Mapping[str, Array], path: str | os.PathLike[str]) -> None:
-    write(loaded.skeleton, _current_arrays(loaded, params), path)
-
-
-def write(skeleton: Skeleton, arrays: list[np.ndarray], path: str | os.PathLike[str]) -> None:
+def write(skeleton: Skeleton, path: str | os.PathLike[str]) -> None:
     """Renaming the model file into place is the one step that changes what a reader sees."""
-    target = Path(path)
+    target, arrays = Path(path), skeleton.arrays
     # Else the error would name the partial file, and for a folder come only after all is written.
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "Give a file to save to, not a folder", str(target))
@@ -49,12 +56,12 @@ def write(skeleton: Skeleton, arrays: list[np.ndarray], path: str | os.PathLike[
     try:
         with replacing(target) as file:
             if skeleton.proto.ByteSize() + sum(array.nbytes for array in arrays) <= PROTOBUF_LIMIT:
-                proto = inline(skeleton, arrays)
+                proto = inline(skeleton)
             else:
                 # Named by content, so the file that the old model needs is never changed.
                 weights = target.with_name(f"{target.name}.{_digest(arrays)}.data")
                 ours |= set() if weights.exists() else {weights}
-                proto = _external(skeleton, arrays, weights)
+                proto = _external(skeleton, weights)
             file.write(proto.SerializeToString())
     finally:
         # An interruption can come at any line, so the file itself says which model is in place.
@@ -99,19 +106,19 @@ def _digest(arrays: list[np.ndarray]) -> str:
     return digest.hexdigest()[:12]
 
 
-def inline(skeleton: Skeleton, arrays: list[np.ndarray]) -> onnx.ModelProto:
+def inline(skeleton: Skeleton) -> onnx.ModelProto:
     proto, stubs = skeleton.with_stubs()
     for tensor, slot in stubs:
-        tensor.raw_data = _content(arrays[slot])
+        tensor.raw_data = _content(skeleton.arrays[slot])
     return proto
 
 
-def _external(skeleton: Skeleton, arrays: list[np.ndarray], weights: Path) -> onnx.ModelProto:
+def _external(skeleton: Skeleton, weights: Path) -> onnx.ModelProto:
     """Writes the large tensors to `weights`, and returns the model that refers to them."""
     proto, stubs = skeleton.with_stubs()
     with replacing(weights) as file:
         for tensor, slot in stubs:
-            _write_tensor(tensor, _content(arrays[slot]), file, weights.name)
+            _write_tensor(tensor, _content(skeleton.arrays[slot]), file, weights.name)
     return proto
 
 
@@ -126,17 +133,7 @@ def _write_tensor(tensor: onnx.TensorProto, content: bytes, file: IO[bytes], loc
     file.write(content)
 
 
-def _current_arrays(loaded: Loaded, params: Mapping[str, Array]) -> list[np.ndarray]:
-    arrays, values = list(loaded.skeleton.arrays), {name: _on_host(x) for name, x in params.items()}
-    for slot, name in loaded.slots.items():
-        if name in values:
-            arrays[slot] = values.pop(name).astype(arrays[slot].dtype, copy=False)
-    if lost := [name for name, x in values.items() if not np.array_equal(x, loaded.tensors[name])]:
-        raise Unsupported(f"the file holds {listed(lost)} as a plain attribute, which cannot take new values")
-    return arrays
-
-
-def _on_host(param: Array) -> np.ndarray:
+def on_host(param: Array) -> np.ndarray:
     on_devices = None if isinstance(param, np.ndarray | jax.core.Tracer) else param
     if on_devices is not None and not (on_devices.is_fully_addressable or on_devices.is_fully_replicated):
         raise InvalidInput(

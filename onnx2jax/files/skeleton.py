@@ -20,6 +20,7 @@ from onnx2jax.files.external import ExternalData
 from onnx2jax.files.lifting import Lifted
 from onnx2jax.files.tensors import decode, densify, text
 
+TRAINED_KEY = "onnx2jax.trained"  # in a tensor's metadata: it is a weight, whatever its values look like
 _LARGEST_INLINE = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
@@ -35,11 +36,18 @@ class Skeleton:
         """A copy of the proto, and its emptied tensors, each with its index into `arrays`."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        stubs = [(tensor, slot) for tensor in _tensors(proto) if (slot := slot_of(tensor)) is not None]
+        stubs = [(tensor, slot) for tensor in tensors_in(proto) if (slot := slot_of(tensor)) is not None]
         for tensor, _ in stubs:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
         return proto, stubs
+
+    def compacted(self) -> "Skeleton":
+        """A copy with only the arrays that its stubs stand for."""
+        proto, stubs = self.with_stubs()
+        for place, (tensor, _) in enumerate(stubs):
+            make_stub(tensor, place)
+        return Skeleton(proto, [self.arrays[slot] for _, slot in stubs])
 
 
 def slot_of(tensor: onnx.TensorProto) -> int | None:
@@ -51,9 +59,30 @@ def stub(name: str, array: np.ndarray, slot: int) -> onnx.TensorProto:
     """Stands for the skeleton's array of that index."""
     kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
+    make_stub(tensor, slot)
+    return tensor
+
+
+def make_stub(tensor: onnx.TensorProto, slot: int) -> None:
+    clear_data(tensor)
     tensor.data_location = tensor.EXTERNAL
     tensor.external_data.add(key="location", value=str(slot))
-    return tensor
+
+
+def clear_data(tensor: onnx.TensorProto) -> None:
+    for field in (*_DATA_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)
+
+
+def is_marked_trained(tensor: onnx.TensorProto) -> bool:
+    return any(entry.key == TRAINED_KEY for entry in tensor.metadata_props)
+
+
+def mark_trained(tensor: onnx.TensorProto, marked: bool) -> None:
+    others = [(entry.key, entry.value) for entry in tensor.metadata_props if entry.key != TRAINED_KEY]
+    tensor.ClearField("metadata_props")
+    for key, value in [*others, (TRAINED_KEY, "1")] if marked else others:
+        tensor.metadata_props.add(key=key, value=value)
 
 
 def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> Skeleton:
@@ -62,13 +91,10 @@ def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> 
     limits.enforce(sum(sizes), limits.FOLDED_ELEMENTS, "the items of sparse tensors")
     for graph in _graphs(proto):
         _normalise(graph, external)
-    for index, tensor in enumerate(_tensors(proto)):  # the main graph's initializers come first
+    for index, tensor in enumerate(tensors_in(proto)):  # the main graph's initializers come first
         if _is_weight(tensor):
             arrays.append(decode(tensor, external, lifted.pop(index, None)))
-            for field in (*_DATA_FIELDS, "external_data"):
-                tensor.ClearField(field)
-            tensor.data_location = tensor.EXTERNAL
-            tensor.external_data.add(key="location", value=str(len(arrays) - 1))
+            make_stub(tensor, len(arrays) - 1)
     # A proto frees its memory only as a whole.
     return Skeleton(onnx.ModelProto.FromString(proto.SerializeToString()), arrays)
 
@@ -91,7 +117,7 @@ def _graphs(proto: onnx.ModelProto) -> Iterator[_Level]:
     return nested([proto.graph, *proto.functions], 0)
 
 
-def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in _graphs(proto):
         yield from getattr(graph, "initializer", ())
         for attribute in _attributes(graph):

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -46,6 +46,12 @@ class Source:
     contents: Arrays
     packed: Weights
     max_context: int | None
+    consulted: set[str] = field(default_factory=set)
+    """The weights whose values a plan has looked at."""
+
+    def content(self, name: str) -> np.ndarray | None:
+        self.consulted.add(name)
+        return concrete(self.contents[name])
 
     @cached_property
     def required(self) -> frozenset[str]:
@@ -99,9 +105,7 @@ class Plan:
         return Plan(self.source, self.ports, self.first_size * count, self.round_up, under_way=under_way)
 
     def _plan(self, weights: Arrays, inputs: Arrays) -> None:
-        readable = {
-            name: Readable(x, partial(concrete, self.source.contents[name])) for name, x in weights.items()
-        }
+        readable = {name: Readable(x, partial(self.source.content, name)) for name, x in weights.items()}
         step, results = self._trace(readable, None, inputs, Clock(jnp.int32(0), jnp.int32(0)), planning=True)
         self.timeline, self.priming_steps, self._widest = step.timeline, step.priming_steps, step.widest
         self.lengths = [y.length if isinstance(y, Signal) else None for y in results]

@@ -15,6 +15,7 @@ import onnx
 from onnx2jax.api.model import Model, packed_weights, program_of
 from onnx2jax.api.outputs import one_or_many
 from onnx2jax.core import Array, Spec
+from onnx2jax.core.checks import enforce
 from onnx2jax.core.values import Weights, is_static, is_top_level, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.pulse import saving
@@ -23,6 +24,7 @@ from onnx2jax.pulse.live import Driver, Live, run_whole
 from onnx2jax.pulse.opening import Phases, at_least_delay, phases_of
 from onnx2jax.pulse.plan import Plan, Source, State, StepResult
 from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
+from onnx2jax.pulse.rules.bounds import HIDDEN
 
 
 def pulsify(
@@ -70,7 +72,23 @@ def pulsify(
     contents = program.stored.params | program.stored.buffers | params
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
     source = Source(program, contents, types, max_context and int(max_context))
-    return Stream(Plans(make_plan(source, ports, first, rates_given=isinstance(size, Mapping))), weights)
+    plans = Plans(make_plan(source, ports, first, rates_given=isinstance(size, Mapping)))
+    for name, traced in model.params.items():
+        if name in source.consulted and name not in params:
+            _require_same_mask(name, traced, program.stored.params[name])
+    return Stream(plans, weights)
+
+
+def _require_same_mask(name: str, traced: Array, stored: np.ndarray) -> None:
+    """The plan follows the file's mask, but `jit` runs it for every model that differs only in its params."""
+    if len(levels := np.unique(stored)) == 2 and 0 in levels:
+        hides = levels[0] <= HIDDEN
+        same = (traced <= HIDDEN) == (stored <= HIDDEN) if hides else (traced == 0) == (stored == 0)
+        message = (
+            f"the stream was planned for another mask than the param {name!r} holds. Call pulsify outside "
+            'jit and grad, or compile with params="learnt"'
+        )
+        enforce(same.all()[None], [message])
 
 
 class Plans:

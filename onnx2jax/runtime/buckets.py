@@ -2,7 +2,7 @@
 
 import bisect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -37,23 +37,21 @@ class Buckets:
         return self._warned.acquire(blocking=False)
 
     @classmethod
-    def of(cls, option: object, specs: Mapping[str, Spec]) -> "Buckets | None":
+    def of(cls, option: bool | Iterable[tuple[str, object]], specs: Mapping[str, Spec]) -> "Buckets | None":
         if isinstance(option, bool):
             return cls({}) if option else None
-        if not isinstance(option, Mapping):
-            raise InvalidInput(f"buckets must be True, False or a dict of sizes by dimension, not {option!r}")
         axes = {
             (name, axis): size
             for name, spec in specs.items()
             for axis, size in enumerate(spec.shape or ())
             if isinstance(size, str)
         }
-        if unknown := [name for name in option if name not in axes.values()]:
+        if unknown := [name for name, _ in option if name not in axes.values()]:
             known = listed(dict.fromkeys(axes.values()))
             raise InvalidInput(
                 f"buckets= names {listed(unknown)}, but the inputs' named dimensions are {known}"
             )
-        ladders = {name: _ladder(name, sizes) for name, sizes in option.items()}
+        ladders = {name: _ladder(name, sizes) for name, sizes in option}
         return cls({place: ladders[name] for place, name in axes.items() if name in ladders})
 
 

@@ -21,7 +21,7 @@ from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.runtime.blame import Located, is_located, located
 from onnx2jax.runtime.tags import propagate
 
-_MATMUL_PRECISION = {"float32": "highest", "tf32": "high", "bfloat16": "default"}
+_MATMUL_PRECISION = {"float32": "highest", "tf32": "high", "bfloat16": "default", "float64": "highest"}
 
 
 class Blocked(NeedsHost):
@@ -174,6 +174,7 @@ def _outer_cause(node: Node, inner: Blocked, values: Mapping[str, object]) -> st
 @contextlib.contextmanager
 def onnx_semantics(settings: Settings) -> Iterator[None]:
     """Sets the JAX options that operators rely on, whatever the caller's are."""
+    settings.require_x64()
     with jax.default_matmul_precision(_MATMUL_PRECISION[settings.precision]), standard_promotion():
         yield
 

@@ -1,13 +1,16 @@
 """A loaded graph, taken through the passes: everything about a model but the values of its params."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from onnx2jax.core import Graph
+from onnx2jax.core import Graph, Spec
+from onnx2jax.core.registry import is_custom
 from onnx2jax.files import Loaded
+from onnx2jax.files.fingerprint import Fingerprint
 from onnx2jax.passes.analysis.stored import Stored, classify
 from onnx2jax.passes.pipeline import PREPARE, TUNE, TUNE_STREAMS, run_passes, select_graph
+from onnx2jax.passes.prepare.doubling import doubled, doubled_spec
 from onnx2jax.passes.prepare.widening import needs_64_bits
 from onnx2jax.passes.rewrite import Pass
 from onnx2jax.passes.tune.packing import split_packing
@@ -27,22 +30,41 @@ class Lowered:
 
 
 class Program:
-    """The static data of a `Model`'s pytree. It never holds a tracer, and compares by identity."""
+    """The static data of a `Model`'s pytree. It never holds a tracer.
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    Two are equal if they differ at most in the values that their files hold for the params. So nothing
+    that is made from one may depend on those values.
+    """
+
+    def __init__(self, loaded: Loaded, options: Options, params: Collection[str] | None = None) -> None:
         self.loaded, self.options, self.settings = loaded, options, options.settings
-        self.graph = select_graph(loaded, options.inputs, options.outputs, options.bounds)
-        self.stored = classify(self.graph, loaded)
+        self.selected = select_graph(loaded, options.inputs, options.outputs, dict(options.bounds))
+        self.graph, self.stored = self.selected, classify(self.selected, loaded, params)
+        if self.settings.precision == "float64":
+            self.graph, self.stored = doubled(self.graph, self.stored)
         self.param_names = tuple(self.stored.params)
-        self.inputs = {name: loaded.spec(name) for name in self.graph.inputs}
+        self.inputs = {name: self.spec(name) for name in self.graph.inputs}
         self.optional_inputs = {
-            name: loaded.specs[name] for name in loaded.optional_inputs if name not in self.inputs
+            name: self.spec(name) for name in loaded.optional_inputs if name not in self.inputs
         }
-        self.outputs = {name: loaded.spec(name) for name in self.graph.outputs}
+        self.outputs = {name: self.spec(name) for name in self.graph.outputs}
         self.is_random = any(node.op.random for node in self.graph.walk())
         self.calls_back = self.settings.check or bool(options.bounds)
         self.buckets = Buckets.of(options.buckets, self.inputs | self.optional_inputs)
         self._lowered: dict[frozenset[str], Lowered] = {}
+        self._fingerprint = Fingerprint(loaded, self.stored.params)
+
+    def spec(self, name: str) -> Spec:
+        """A tensor's declared or inferred type, at this precision."""
+        spec = self.loaded.spec(name)
+        return doubled_spec(spec) if self.settings.precision == "float64" else spec
+
+    @cached_property
+    def cut_away(self) -> frozenset[str]:
+        """The file's stored tensors that the cut does not read."""
+        return frozenset(
+            self.loaded.tensors.keys() - self.stored.tensors.keys() if self.options.is_cut else ()
+        )
 
     def lowered(self, overridden: frozenset[str] = frozenset()) -> Lowered:
         """`overridden` names the inputs that a call gives in place of their initializers."""
@@ -67,6 +89,30 @@ class Program:
         packer = Packer(packing, stored, self.settings)
         stages = Stages(graph, stored.constants, self.settings, self.buckets)
         return Lowered(stages, packer, needs_64_bits(prepared, stored))
+
+    @cached_property
+    def _summary(self) -> tuple[object, ...]:
+        """What its file does not say. A user's operator may be registered again, as another function."""
+        custom = (node.op for node in self.graph.walk() if is_custom(node.op))
+        functions = tuple((id(vars(op.function)["__wrapped__"]), op.elementwise) for op in custom)
+        return self.options, self.param_names, functions
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._summary)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, Program):
+            return self is other
+        return self._summary == other._summary and self._fingerprint.matches(other._fingerprint)
+
+    def __repr__(self) -> str:
+        """JAX prints it when two pytrees do not match."""
+        options = {key: x for key, x in self.options.keywords().items() if x and key != "params"}
+        return f"<graph {self._fingerprint}, {len(self.param_names)} params, {options}>"
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self

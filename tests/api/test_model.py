@@ -1,6 +1,5 @@
 import copy
 import gc
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -239,13 +238,6 @@ def test_a_copy_has_the_same_tree_and_answers(duplicate):
     want = model(X)
     assert jax.tree.structure(duplicate(model)) == jax.tree.structure(model)
     assert_close(duplicate(model)(X), want)
-
-
-def test_pickling_says_what_to_do_instead():
-    model = onnx2jax.compile(dense())
-    with pytest.raises(onnx2jax.Unsupported, match=r"model\.save"):
-        pickle.dumps(model)
-    assert_close(model.with_params(pickle.loads(pickle.dumps(model.params)))(X), model(X))
 
 
 def test_a_model_runs_where_its_params_are():

@@ -29,7 +29,7 @@ def test_every_element_type_loads_and_saves_bit_for_bit(name, count):
 
     for tensor in (raw, typed):
         want, model = onnx.numpy_helper.to_array(tensor), loaded(tensor)
-        saved = onnx.numpy_helper.to_array(saving.to_proto(model, {}).graph.initializer[0])
+        saved = onnx.numpy_helper.to_array(saving.inline(model.skeleton).graph.initializer[0])
         for got in (model.tensors["w"], saved):
             assert (got.dtype, got.tobytes()) == (dtype, want.tobytes())
 

@@ -159,5 +159,5 @@ def test_traits_name_real_inputs(name):
     for op in FORMS[name]:
         inputs = {parameter.name for parameter in (*op.inputs, op.variadic) if parameter}
         named = {*op.moves, *op.selects, *op.singular, *op.positions, *op.learns, *op.integers, *op.ranks}
-        assert named | {op.sized_by} - {""} <= inputs
+        assert named | {*op.untrained, op.sized_by} - {""} <= inputs
         assert op.elementwise or op.axes

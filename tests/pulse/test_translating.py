@@ -143,7 +143,7 @@ def translated(function):
     writer = Writer({"": 18}, Names([*inputs, *outputs]))
     opsets = [onnx.helper.make_opsetid("", 18)]
     proto = onnx.helper.make_model(writer.main("g", inputs, outputs), opset_imports=opsets, ir_version=8)
-    return saving.inline(Skeleton(proto, writer.arrays), writer.arrays)
+    return saving.inline(Skeleton(proto, writer.arrays))
 
 
 @pytest.mark.parametrize("function", CASES.values(), ids=CASES)

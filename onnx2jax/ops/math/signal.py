@@ -90,7 +90,7 @@ def _frames(signal: Array, length: int, step: int) -> Array:
     return frame(starts)
 
 
-@op("STFT", upcast=True, ranks={"window": 1}, axes=leading(1))
+@op("STFT", upcast=True, ranks={"window": 1}, axes=leading(1), untrained=("window",))
 def stft(
     signal: Array,
     frame_step: Static[int],

@@ -16,15 +16,15 @@ def _unary(name: str, function: str = "", **traits: object) -> Callable[..., Arr
     return unary
 
 
-for _name in ("Asinh", "Atan", "Cos", "Sin"):
-    _unary(_name)
+asinh, atan, cos, sin = map(_unary, ("Asinh", "Atan", "Cos", "Sin"))
 ceil, floor, round_ = (_unary(_name, steps=True) for _name in ("Ceil", "Floor", "Round"))
-for _name in ("Acos", "Asin", "Atanh", "Cosh", "Expm1", "Log1p", "Reciprocal", "Sinh", "Tan"):
+for _name in ("Acos", "Asin", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan"):
     _unary(_name, singular={"x": 0.5})
 _unary("Acosh", singular={"x": 1.5})
 absolute = _unary("Abs", arithmetic="adds")
 exp = _unary("Exp", singular={"x": 0.5})
 log = _unary("Log", singular={"x": 0.5})
+reciprocal = _unary("Reciprocal", singular={"x": 0.5})
 tanh = _unary("Tanh")
 sign = _unary("Sign", steps=True)
 is_nan = _unary("IsNaN")

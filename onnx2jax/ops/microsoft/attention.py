@@ -277,7 +277,8 @@ def rotated_at(
     ctx: Context, heads: Array, positions: Array, cos: Array, sin: Array, interleaved: int
 ) -> Array:
     """`positions` is `[batch or 1, sequence]`, and picks the rows of the tables."""
-    cos, sin = (gather(jnp, ctx, table, positions)[:, None].astype(np.float32) for table in (cos, sin))
+    wide = jnp.promote_types(heads.dtype, np.float32)
+    cos, sin = (gather(jnp, ctx, table, positions)[:, None].astype(wide) for table in (cos, sin))
     return rotate(heads, cos, sin, interleaved=interleaved)
 
 
@@ -287,6 +288,7 @@ def rotated_at(
     ranks={"x": at_least(3), "cos_cache": at_least(2)},
     axes=rotary_axes,
     positions=("position_ids",),
+    untrained=("cos_cache", "sin_cache"),
 )
 def rotary_embedding(
     ctx: Context,

@@ -37,7 +37,7 @@ class _Layer(NamedTuple):
 
     def apply(self, ctx: Context, expert: Array, x: Array) -> Array:
         w = self.weights[expert] if self.scales is None else self._dequantised(expert, self.scales[expert])
-        y = products.dense(ctx, x, as_float(jnp, w).T)
+        y = products.dense(ctx, x, w.astype(x.dtype).T)
         return y if self.bias is None else y + self.bias[expert]
 
     def _dequantised(self, expert: Array, scales: Array) -> Array:
@@ -67,10 +67,11 @@ def _mixture(
     gated = activation_type == "swiglu" and swiglu_fusion == 1
     if not (gated or activation_type in _ACTIVATIONS):
         raise Unsupported(f"it supports {', '.join(_ACTIVATIONS)} and interleaved swiglu")
-    tokens, count = as_float(jnp, x).reshape(-1, x.shape[-1]), len(first.weights)
+    wide = jnp.promote_types(x.dtype, np.float32)
+    tokens, count = x.astype(wide).reshape(-1, x.shape[-1]), len(first.weights)
     if logits.shape != (tokens.shape[0], count):
         raise InvalidInput(f"the router must score {count} experts for each token")
-    shares, chosen = jax.lax.top_k(softmax(as_float(jnp, logits)), k)
+    shares, chosen = jax.lax.top_k(softmax(logits.astype(wide)), k)
     shares = shares / shares.sum(1, keepdims=True) if normalize_routing_weights else shares
 
     def activate(h: Array) -> Array:
@@ -88,7 +89,7 @@ def _mixture(
     # A step of decoding needs only a few experts. The filling, -1, is nobody's choice.
     few = surely_at_most(chosen.size, count - 1)
     experts = jnp.unique(chosen, size=chosen.size, fill_value=-1) if few else jnp.arange(count)
-    y, _ = flow.scan(add_expert, jnp.zeros(tokens.shape, np.float32), experts)
+    y, _ = flow.scan(add_expert, jnp.zeros(tokens.shape, wide), experts)
     return y.reshape(x.shape).astype(x.dtype)
 
 

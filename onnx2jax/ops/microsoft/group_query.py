@@ -50,7 +50,8 @@ def _evicted(total: Array, capacity: int, window: int) -> Array:
 def _normalised(ctx: Context, x: Array, weight: Array | None, epsilon: float) -> Array:
     if weight is None:
         return x
-    y, _ = rms_normalization(ctx, x.astype(np.float32), weight.astype(np.float32), epsilon=epsilon)
+    wide = jnp.promote_types(x.dtype, np.float32)
+    y, _ = rms_normalization(ctx, x.astype(wide), weight.astype(wide), epsilon=epsilon)
     return y.astype(x.dtype)
 
 
@@ -59,6 +60,7 @@ def _normalised(ctx: Context, x: Array, weight: Array | None, epsilon: float) ->
     domain=MICROSOFT,
     axes=PACKS_SEQUENCES,
     learns=("head_sink", "q_norm_weight", "k_norm_weight"),
+    untrained=("cos_cache", "sin_cache", "k_scale", "v_scale"),
 )
 def group_query_attention(
     ctx: Context,

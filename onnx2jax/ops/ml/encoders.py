@@ -155,7 +155,7 @@ def one_hot_encoder(
     if x.dtype != TEXT and not isinstance(keys.keys, OnHost):
         x = traced(x).astype(int64())
     positions = keys.find(x)
-    hot = (positions[..., None] == np.arange(keys.count, dtype=np.int32)).astype(np.float32)
+    hot = (positions[..., None] == np.arange(keys.count, dtype=np.int32)).astype(ctx.settings.float_type)
     if zeros:
         return hot
     known = positions < keys.count

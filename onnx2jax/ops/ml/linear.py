@@ -33,8 +33,8 @@ def columns(name: str, values: Floats, count: int) -> np.ndarray:
     return floats(values).reshape(count, -1).T
 
 
-def features(x: Array, weights: Array) -> Array:
-    x = tables.as_rows(x).astype(np.float32)
+def features(ctx: Context, x: Array, weights: Array) -> Array:
+    x = tables.as_rows(x).astype(ctx.settings.float_type)
     if x.shape[1] != weights.shape[0]:
         raise InvalidInput(f"it takes {weights.shape[0]} features, but the input has {x.shape[1]}")
     return x
@@ -67,8 +67,8 @@ def _classifier(
 
 
 def _scores(ctx: Context, x: Array, linear: Linear) -> Array:
-    linear = tables.on_device(linear)
-    return matmul(ctx, features(x, linear.weights), linear.weights) + linear.bias
+    linear = tables.at_precision(ctx, linear)
+    return matmul(ctx, features(ctx, x, linear.weights), linear.weights) + linear.bias
 
 
 @op("LinearRegressor", domain=ML, axes=by_row)

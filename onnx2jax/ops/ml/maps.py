@@ -71,9 +71,10 @@ def dict_vectorizer(
 
 @op("CastMap", domain=ML, host=True, axes=NO_TENSORS)
 def cast_map(
-    mapping: AsIs[Map], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+    ctx: Context, mapping: AsIs[Map], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Array:
     dtype, values = choice("cast_to", cast_to, _CASTS), _values(mapping, int)
+    dtype = ctx.settings.float_type if dtype == np.float32 else dtype
     if dtype == TEXT and values.dtype != TEXT:
         if (known := concrete(values)) is None:
             raise NeedsHost("it makes text, which XLA cannot hold")

@@ -45,16 +45,18 @@ def _scaling(*, offset: Floats = (), scale: Floats = ()) -> tuple[np.ndarray, np
 
 
 @op("Scaler", domain=ML, axes=_feature_axes)
-def scaler(x: Array, scaling: Annotated[tuple[Array, Array], from_attributes(_scaling)]) -> Array:
+def scaler(
+    ctx: Context, x: Array, scaling: Annotated[tuple[Array, Array], from_attributes(_scaling)]
+) -> Array:
     offset, scale = (_per_feature(values, x) for values in traced(scaling))
-    return ((x - offset) * scale).astype(np.float32)
+    return ((x - offset) * scale).astype(ctx.settings.float_type)
 
 
 @op("Normalizer", domain=ML, axes=across(-1), divides=True)
 def normalizer(ctx: Context, x: Array, *, norm: str = "MAX") -> Array:
     if x.ndim not in (1, 2):
         raise InvalidModel(f"the input must have rank 1 or 2, not {x.ndim}")
-    x = x.astype(np.float32)
+    x = x.astype(ctx.settings.float_type)
     size = choice("norm", norm, _NORMS)(x)
     size = jnp.where(size == 0, 1, size)
     return quotient(ctx, x, jnp.sqrt(size) if norm == "L2" else size)
@@ -95,12 +97,12 @@ def _rows_of_all(call: Call) -> Axes | None:
 
 
 @op("FeatureVectorizer", domain=ML, ranks={"inputs": at_least(1)}, axes=_rows_of_all)
-def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
+def feature_vectorizer(ctx: Context, *inputs: Array, inputdimensions: Ints) -> Array:
     """Each input is cut or padded to its declared width."""
     require_same_length(inputs=inputs, inputdimensions=inputdimensions)
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
         rows = x[None] if x.ndim == 1 else x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        rows = rows[:, :width].astype(np.float32)
+        rows = rows[:, :width].astype(ctx.settings.float_type)
         parts.append(jnp.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
     return jnp.concatenate(parts, 1)

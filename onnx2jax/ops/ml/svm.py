@@ -80,9 +80,9 @@ def _classifier(
 def _kernel(ctx: Context, x: Array, machine: Machine, kernel_type: str, kernel_params: Floats) -> Array:
     choice("kernel_type", kernel_type, _KERNELS)
     if machine.vectors is None:
-        return features(x, machine.coefficients)
+        return features(ctx, x, machine.coefficients)
     gamma, offset, degree = _leading("kernel_params", kernel_params or [0.0] * 3, 3).tolist()
-    x = features(x, machine.vectors)
+    x = features(ctx, x, machine.vectors)
     if kernel_type == "RBF":
         return jnp.exp(-gamma * _squared_distances(x, machine.vectors))
     products = matmul(ctx, x, machine.vectors)
@@ -109,10 +109,10 @@ def svm_regressor(
     post_transform: str = "NONE",
 ) -> Array:
     choice("post_transform", post_transform, TRANSFORMS)  # ONNX Runtime applies none of them here
-    machine = tables.on_device(machine)
+    machine = tables.at_precision(ctx, machine)
     kernels = _kernel(ctx, x, machine, kernel_type, kernel_params)
     scores = matmul(ctx, kernels, machine.coefficients) + machine.rho
-    return jnp.where(scores > 0, np.float32(1), np.float32(-1)) if one_class else scores
+    return jnp.where(scores > 0, 1, -1).astype(scores.dtype) if one_class else scores
 
 
 @op("SVMClassifier", domain=ML, axes=by_row)
@@ -125,7 +125,7 @@ def svm_classifier(
     kernel_params: Floats = (),
     post_transform: str = "NONE",
 ) -> list[Array | None]:
-    machine, labels = tables.on_device(classifier)
+    machine, labels = tables.at_precision(ctx, classifier)
     kernels = _kernel(ctx, x, machine, kernel_type, kernel_params)
     if machine.vectors is None:
         scores = matmul(ctx, kernels, machine.coefficients) + machine.rho

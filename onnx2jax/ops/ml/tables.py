@@ -58,7 +58,7 @@ def as_items(items: np.ndarray) -> Items:
 
 def take(ctx: Context, items: Items, index: Array) -> Array:
     if not isinstance(items, OnHost):
-        return traced(items)[index]
+        return at_precision(ctx, items)[index]
     reason = "it gives text, which XLA cannot hold"
     if not ctx.on_host:
         raise NeedsHost(reason)
@@ -70,6 +70,12 @@ def take(ctx: Context, items: Items, index: Array) -> Array:
 def on_device(arrays: T) -> T:
     """A table has NumPy arrays when it was built during tracing, and not ahead of it."""
     return jax.tree.map(traced, arrays)
+
+
+def at_precision(ctx: Context, arrays: T) -> T:
+    """`on_device`, with the floats of attributes in the type that the model computes in."""
+    floats = ctx.settings.float_type
+    return jax.tree.map(lambda x: x.astype(floats) if x.dtype == np.float32 else x, on_device(arrays))
 
 
 def one_of(**alternatives: Ints | Floats | Strings | np.ndarray | None) -> np.ndarray:

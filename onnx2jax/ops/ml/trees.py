@@ -100,6 +100,7 @@ def _regressor(
 
 @op("TreeEnsembleRegressor", domain=ML, axes=by_row, steps=True)
 def tree_ensemble_regressor(
+    ctx: Context,
     x: Array,
     forest: Annotated[Forest, from_attributes(_regressor)],
     *,
@@ -112,7 +113,7 @@ def tree_ensemble_regressor(
     base = floats(base_values, base_values_as_tensor)
     if len(base) not in (0, forest.target_count):
         raise InvalidModel(f"it has {len(base)} base values for {forest.target_count} targets")
-    return transformed(scores + base if len(base) else scores, post_transform).astype(np.float32)
+    return transformed(scores + base if len(base) else scores, post_transform).astype(ctx.settings.float_type)
 
 
 @tables.table
@@ -168,7 +169,7 @@ def tree_ensemble_classifier(
         eligible = voted | (np.arange(classes) < len(base))
         index = jnp.where(eligible, scores, -np.inf).argmax(1)
         scores = transformed(scores, post_transform)
-    return [predicted_labels(ctx, classifier.labels, index), scores.astype(np.float32)]
+    return [predicted_labels(ctx, classifier.labels, index), scores.astype(ctx.settings.float_type)]
 
 
 def _binary(

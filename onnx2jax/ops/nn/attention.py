@@ -161,7 +161,14 @@ def rotary_axes(call: Call) -> Axes | None:
     return Axes(labelled(call, x=x, position_ids=tokens), [x]) if call.rank("position_ids") == 2 else None
 
 
-@op("RotaryEmbedding", since=23, upcast=True, axes=rotary_axes, positions=("position_ids",))
+@op(
+    "RotaryEmbedding",
+    since=23,
+    upcast=True,
+    axes=rotary_axes,
+    positions=("position_ids",),
+    untrained=("cos_cache", "sin_cache"),
+)
 def rotary_embedding(
     ctx: Context,
     x: Array,

@@ -63,7 +63,13 @@ def _batch_normalization_axes(call: Call) -> Axes | None:
     return working_across(call, range(1, min(1 + call.rank("scale"), call.rank("x"))))
 
 
-@op("BatchNormalization", upcast=True, axes=_batch_normalization_axes, learns=("scale", "bias"))
+@op(
+    "BatchNormalization",
+    upcast=True,
+    axes=_batch_normalization_axes,
+    learns=("scale", "bias"),
+    untrained=("mean", "variance"),
+)
 def batch_normalization(
     ctx: Context,
     x: Permutable,

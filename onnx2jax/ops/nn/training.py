@@ -98,7 +98,7 @@ def gradient(
     return list(jax.grad(total, tuple(range(len(xs))))(*inputs[: len(xs)]))
 
 
-@op("NegativeLogLikelihoodLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
+@op("NegativeLogLikelihoodLoss", since=12, upcast=True, axes=_WHOLE_BATCH, untrained=("weight",))
 def negative_log_likelihood(
     ctx: Context,
     x: Array,
@@ -122,7 +122,7 @@ def negative_log_likelihood(
     return losses.sum() if reduction == "sum" else quotient(ctx, losses.sum(), weights.sum())
 
 
-@op("SoftmaxCrossEntropyLoss", since=12, upcast=True, axes=_WHOLE_BATCH)
+@op("SoftmaxCrossEntropyLoss", since=12, upcast=True, axes=_WHOLE_BATCH, untrained=("weights",))
 @forwards(to=negative_log_likelihood)
 def softmax_cross_entropy(
     ctx: Context, scores: Array, labels: Array, weights: Array | None = None, **options: Any

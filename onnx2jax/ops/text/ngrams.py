@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import limits
-from onnx2jax.core import Array, Namespace, op
+from onnx2jax.core import Array, Context, Namespace, op
 from onnx2jax.core.labels import by_row
 from onnx2jax.core.values import AsIs, is_symbolic, is_text, traced
 from onnx2jax.errors import InvalidInput, InvalidModel
@@ -98,6 +98,7 @@ def _states(xp: Namespace, trie: Trie, tokens: Array, lengths: range, max_skip: 
 
 @op("TfIdfVectorizer", axes=by_row)
 def tf_idf_vectorizer(
+    ctx: Context,
     x: AsIs[Array],
     trie: Annotated[Trie, from_attributes(_trie)],
     *,
@@ -115,7 +116,7 @@ def tf_idf_vectorizer(
     trie = jax.tree.map(np.asarray if xp is np else traced, trie)
     tokens = xp.atleast_2d(trie.vocabulary.find(x))
     states = _states(xp, trie, tokens, range(min_gram_length, max_gram_length + 1), max_skip_count)
-    counts = xp.zeros((tokens.shape[0], trie.width + 1), np.float32)
+    counts = xp.zeros((tokens.shape[0], trie.width + 1), ctx.settings.float_type)
     index = (xp.arange(tokens.shape[0])[:, None], trie.columns[states])
     amounts = trie.weights[states] if weighted else 1
     if xp is not np:

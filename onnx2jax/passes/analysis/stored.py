@@ -1,10 +1,9 @@
 """Sorts a model's stored tensors into constants, parameters and buffers."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import ml_dtypes
 import numpy as np
 
 from onnx2jax.core import MICROSOFT, Graph, Node, Operator
@@ -15,10 +14,10 @@ from onnx2jax.ops.math.arithmetic import add, multiply
 from onnx2jax.ops.math.generators import one_hot
 from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.ops.tensor.shape import reshape
+from onnx2jax.passes.analysis.formulas import is_literal, is_mask
 from onnx2jax.passes.analysis.static import find_static
 
 _LARGEST_CONSTANT = 1024
-_INSPECTED_ITEMS = 2**20  # enough to tell a mask, and a large mapped file stays unread
 
 # Checkpoints depend on the set of params. When it was fixed, these and all contrib operators were no layers.
 _NO_LAYERS = ("DeformConv", "CausalConvWithState", "GroupedMatMul", "SimplifiedLayerNormalization")
@@ -36,6 +35,13 @@ class Stored:
     """Float weights: the leaves of a `Model`."""
     buffers: dict[str, np.ndarray]
     """Other weights: arguments of the program, but not trained."""
+    frozen: frozenset[str] = frozenset()
+    """The buffers that are float weights, which `params=` left out."""
+
+    @cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The float weights, trained or not. Tuning treats them alike."""
+        return self.params | {name: x for name, x in self.buffers.items() if name in self.frozen}
 
     @cached_property
     def tensors(self) -> dict[str, np.ndarray]:
@@ -44,12 +50,37 @@ class Stored:
     def without(self, names: Container[str]) -> "Stored":
         tables = self.constants, self.params, self.buffers
         kept = ({name: x for name, x in table.items() if name not in names} for table in tables)
-        return Stored(self.input_types, *kept)
+        constants, params, buffers = kept
+        return Stored(self.input_types, constants, params, buffers, self.frozen)
 
 
-def classify(graph: Graph, loaded: Loaded) -> Stored:
+def classify(graph: Graph, loaded: Loaded, params: Collection[str] | None = None) -> Stored:
+    """`params` are by default all float weights. One that a shape needs becomes a constant all the same."""
     captured = set(graph.captures)
     used = {name: x for name, x in loaded.tensors.items() if name in captured}
+    trained = set(params or ())
+    weights = float_weights(graph, used, loaded.initializers, loaded.trained, used.keys() - trained)
+    trained = weights if params is None else trained
+    large = {name for name, x in used.items() if x.size > _LARGEST_CONSTANT and not is_text(x)}
+    small = used.keys() - trained - weights - large
+    required = find_static(graph, small, weights_may_fold=True).required
+    specs = loaded.specs | {name: loaded.spec(name) for name in graph.inputs}
+    types = {name: spec.dtype for name, spec in specs.items()}
+    stored = Stored(types, {}, {}, {}, frozenset(weights - trained - required))
+    for name, x in used.items():
+        is_constant = name in small or name in required
+        (stored.constants if is_constant else stored.params if name in trained else stored.buffers)[name] = x
+    return stored
+
+
+def float_weights(
+    graph: Graph,
+    used: Mapping[str, np.ndarray],
+    initializers: Container[str],
+    trained: Container[str],
+    among: Iterable[str],
+) -> set[str]:
+    """The default params. Checkpoints depend on this set. The values of those `trained` do not count."""
     readers: dict[str, list[Node]] = {name: [] for name in used}
     for node in graph.walk():
         for name in readers.keys() & node.inputs:
@@ -62,20 +93,13 @@ def classify(graph: Graph, loaded: Loaded) -> Stored:
         if any(_is_layer(node.op) for node in readers[name]):
             return True
         if x.size > 1:
-            return kinds != {one_hot} and not _is_mask(x)
-        if name in loaded.initializers and kinds <= {add, multiply, reshape} and not _is_literal(x):
+            return kinds != {one_hot} and (name in trained or not is_mask(x))
+        is_drawn = name in trained or not is_literal(x)
+        if name in initializers and kinds <= {add, multiply, reshape} and is_drawn:
             return True  # a gain or an offset
         return any(_adds_bias(node, graph, used) for node in readers[name])
 
-    params = {name for name, x in used.items() if is_param(name, x)}
-    buffers = {name for name, x in used.items() if x.size > _LARGEST_CONSTANT and not is_text(x)} - params
-    required = find_static(graph, used.keys() - params - buffers, weights_may_fold=True).required
-    specs = loaded.specs | {name: loaded.spec(name) for name in graph.inputs}
-    stored = Stored({name: spec.dtype for name, spec in specs.items()}, {}, {}, {})
-    for name, x in used.items():
-        table = stored.params if name in params else stored.buffers if name in buffers else stored.constants
-        (stored.constants if name in required else table)[name] = x
-    return stored
+    return {name for name in among if is_param(name, used[name])}
 
 
 def _is_layer(op: Operator) -> bool:
@@ -88,23 +112,3 @@ def _adds_bias(node: Node, graph: Graph, tensors: Mapping[str, np.ndarray]) -> b
     products = [graph.producers.get(name) for name in node.inputs] if node.is_a(add) else []
     matrices = [tensors.get(p.inputs[1]) for p in products if p is not None and p.is_a(matmul)]
     return any(matrix is not None and matrix.shape[1:] in ((), (1,)) for matrix in matrices)
-
-
-def _is_literal(x: np.ndarray) -> bool:
-    """An epsilon, a fill value, or a number so short that a person must have typed it."""
-    value, digits = float(x.item()), max(ml_dtypes.finfo(x.dtype).precision - 2, 1)
-    return not 1e-4 < abs(value) < 1e4 or np.array(float(f"{value:.{digits}g}"), x.dtype) == x.item()
-
-
-def _is_mask(x: np.ndarray) -> bool:
-    """One step of training would turn -inf into NaN, or let a causal model see ahead."""
-    items = x.reshape(-1)[:_INSPECTED_ITEMS].astype(np.float64)
-    if not np.all(np.abs(items) < 1e30):  # infinite, NaN, or the type's limit
-        return True
-    filled = items[items != 0]
-    if not filled.size or np.any(filled != filled[0]):
-        return False
-    if filled[0] != 1 or x.ndim < 2 or min(x.shape[-2:]) < 2:
-        return bool(filled[0] <= -1e4)
-    lower, kept = np.tri(x.shape[-2], x.shape[-1]) != 0, x != 0
-    return any(np.all(kept == triangle) for triangle in (lower, ~lower))

@@ -21,7 +21,7 @@ def fold_batch_norms(match: Match, build: Builder) -> None:
     weights = (match[_KERNEL], *norm.inputs[1:], *layer.inputs[2:])
     by_channel = all(match.tensor(term).shape == match.tensor(_KERNEL).shape[:1] for term in _STATISTICS)
     is_fixed = not is_training(norm.outputs, norm.get("training_mode"))
-    if by_channel and is_fixed and match.stored.params.keys() >= set(weights):
+    if by_channel and is_fixed and match.stored.weights.keys() >= set(weights):
         fold = make_node(fold_batch_norm, (), name=norm.name, epsilon=norm.get("epsilon"))
         build.like(layer, layer.inputs[0], *build.like(fold, *weights, outputs=2))
 
@@ -31,15 +31,20 @@ def fuse_projections(graph: Graph, stored: Stored) -> Graph:
     groups: dict[tuple[object, ...], list[Node]] = {}
     for level in graph.levels():
         for node in level.nodes:
-            matrix = stored.params.get(node.inputs[1]) if node.is_a(matmul) else None
-            if matrix is not None and matrix.ndim == 2 and node.inputs[0] not in stored.params:
-                groups.setdefault((level, node.inputs[0], matrix.shape[0], matrix.dtype), []).append(node)
+            matrix = stored.weights.get(node.inputs[1]) if node.is_a(matmul) else None
+            if matrix is not None and matrix.ndim == 2 and node.inputs[0] not in stored.weights:
+                is_trained = (
+                    node.inputs[1] in stored.params
+                )  # joined to one that is, it would cost a gradient
+                groups.setdefault((level, node.inputs[0], len(matrix), matrix.dtype, is_trained), []).append(
+                    node
+                )
     replaced: dict[Node, list[Node]] = {}
     for first, *others in (group for group in groups.values() if len(group) > 1):
         matrices, build = [node.inputs[1] for node in (first, *others)], Builder(first, "projections")
         (product,) = build.like(first, first.inputs[0], build(concat, *matrices, axis=1))
         outputs = [node.outputs[0] for node in (first, *others)]
-        widths = [stored.params[name].shape[1] for name in matrices]
+        widths = [stored.weights[name].shape[1] for name in matrices]
         parts = make_node(split_, [product], *outputs, name=first.name, axis=-1, split=widths)
         replaced |= {node: [] for node in others} | {first: [*build.nodes, parts]}
     return graph.with_replaced(replaced)

@@ -11,7 +11,8 @@ from onnx2jax.passes.prepare.prune import prune
 
 def split_packing(graph: Graph, stored: Stored) -> tuple[Graph, Graph]:
     """The packing graph, whose outputs are the weights that the second graph captures."""
-    weights, small, constants = {*stored.params, *stored.buffers}, set(stored.buffers), stored.constants
+    weights, constants = {*stored.params, *stored.buffers}, stored.constants
+    small = stored.buffers.keys() - stored.frozen
     hoisted: list[Node] = []
     packed_once: dict[tuple[object, ...], str] = {}
 

@@ -27,16 +27,19 @@ _STATE = "state."
 
 
 def to_proto(plan: Plan, leaves: Weights) -> onnx.ModelProto:
-    skeleton = _skeleton(plan, leaves)
-    return saving.inline(skeleton, skeleton.arrays)
+    return saving.inline(_skeleton(plan, leaves))
 
 
 def save(plan: Plan, leaves: Weights, path: str | os.PathLike[str]) -> None:
-    skeleton = _skeleton(plan, leaves)
-    saving.write(skeleton, skeleton.arrays, path)
+    saving.write(_skeleton(plan, leaves), path)
 
 
 def _skeleton(plan: Plan, leaves: Weights) -> Skeleton:
+    if plan.source.program.settings.precision == "float64":
+        raise Unsupported(
+            'a stream with precision="float64" cannot be saved: ONNX Runtime lacks float64 forms of many '
+            "operators. Compile the model at the default precision, and pulsify and save that."
+        )
     original = plan.source.program.loaded.skeleton.proto
     opsets = {ML: 1, MICROSOFT: 1} | read_opsets(original.opset_import)
     opsets[""] = min(max(opsets.get("", 0), _OLDEST_OPSET), _NEWEST_OPSET)

@@ -28,7 +28,7 @@ def network() -> onnx.ModelProto:
 
 
 def main() -> None:
-    model = onnx2jax.compile(network())  # or onnx2jax.compile("model.onnx")
+    model = onnx2jax.compile(network(), params="learnt")  # or a path: "model.onnx"
     print(model)
 
     x = jnp.array([[0.0, 0.0], [0.0, 1.0], [1.0, 0.0], [1.0, 1.0]])

@@ -51,6 +51,12 @@ def test_saliency_lies_on_the_object(example, tmp_path):
     assert heat[:, 140:190].mean() > 2 * heat[:, :112].mean()
 
 
+def test_the_surrogate_recovers_the_spring_within_its_error_bars(example):
+    surrogate = example("surrogate")
+    peak, errors = surrogate.main(runs=60)
+    assert np.all(errors < 0.05) and np.all(np.abs(peak - surrogate.TRUTH) < 3 * errors)
+
+
 def test_voice_activity_finds_both_phrases(example, tmp_path):
     samples = example("samples")
     voice_activity = example("voice_activity", *samples.VOICE)

@@ -51,5 +51,5 @@ class Fingerprint:
     def _contents(self) -> bytes:
         digest = hashlib.sha256()
         for array in self._outline[1]:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.digest()

@@ -224,6 +224,7 @@ class Stream:
 
         Outside a transformation and on one device, one program serves any length.
         """
+        self._plan.source.program.settings.require_x64()
         facts, named = self._plan.inputs, by_name(self._plan.inputs, inputs, "scan")
         given = {name: checked(name, fact, named[name]) for name, fact in facts.items()}
         total = self._plan.require({name: facts[name].length_of(given[name]) for name in self._plan.streamed})

@@ -51,6 +51,18 @@ def test_a_mask_made_by_trilu_keeps_history_up_to_max_context():
     assert np.isnan(ys).all((1, 2, 3)).tolist() == [False] * 5 + [True] * 2
 
 
+def test_a_plan_for_one_files_mask_refuses_the_traced_mask_of_an_equal_model():
+    mask = """n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends)
+        mask = Greater(part, zero) """
+    bands = (np.tri(8, dtype=np.float32) - np.tri(8, k=-width, dtype=np.float32) for width in (2, 5))
+    narrow, wide = (onnx2jax.compile(streamable(mask + SPELLED, table=x, origin=ints(0, 0))) for x in bands)
+    x, run = normal(1, 2, 8), jax.jit(lambda model, x: onnx2jax.pulsify(model, axis="T", size=4).scan(x))
+
+    assert_close(run(narrow, x), narrow(x))
+    with pytest.raises(Exception, match="planned for another mask"):
+        jax.block_until_ready(run(wide, x))
+
+
 def test_a_stored_mask_bounds_the_stream_itself():
     mask = """n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends)
         mask = Greater(part, zero) """

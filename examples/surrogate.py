@@ -36,7 +36,9 @@ def simulate(stiffness, damping):
 def export_surrogate(rng, runs):
     """A float32 file, as anyone would send it."""
     settings = rng.uniform(LOW, HIGH, (runs, 2))
-    network = MLPRegressor((24,), activation="tanh", solver="lbfgs", tol=1e-5, max_iter=5000, random_state=0)
+    network = MLPRegressor(
+        hidden_layer_sizes=(24,), activation="tanh", solver="lbfgs", tol=1e-5, max_iter=5000, random_state=0
+    )
     pipeline = make_pipeline(StandardScaler(), network).fit(settings, [simulate(*row) for row in settings])
     positions = [("positions", FloatTensorType([None, len(TIMES)]))]
     return to_onnx(pipeline, settings[:1].astype(np.float32), final_types=positions)

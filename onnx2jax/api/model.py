@@ -1,5 +1,6 @@
 """`compile`, and the `Model` that it returns."""
 
+import contextlib
 import copy
 import os
 import re
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import jax
+import numpy as np
 import onnx
 from jax.sharding import AbstractMesh, Sharding
 
@@ -22,9 +24,9 @@ from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.checks import FAILED_CHECK
 from onnx2jax.core.padded import with_padding
 from onnx2jax.core.placement import placement_of
-from onnx2jax.core.values import Key, Weights, fits_32_bits, is_static, is_top_level, x64_enabled
-from onnx2jax.errors import InvalidInput, Unsupported, listed, plain
-from onnx2jax.files import ModelSource, load, saving
+from onnx2jax.core.values import TEXT, Key, Weights, fits_32_bits, is_static, is_top_level, x64_enabled
+from onnx2jax.errors import Error, InvalidInput, Unsupported, listed, plain
+from onnx2jax.files import Loaded, ModelSource, load, saving
 from onnx2jax.files.cutting import cut_file
 from onnx2jax.files.skeleton import Skeleton
 from onnx2jax.runtime.choosing import mistakable, program_for
@@ -161,7 +163,9 @@ class Model:
         whole = saving.refilled(loaded, params, mistakable(program, params))
         if not (cut and program.options.is_cut):
             return whole
-        return cut_file(loaded, whole, program.graph.inputs, program.graph.outputs)
+        return cut_file(
+            loaded, whole, program.graph.inputs, program.graph.outputs, partial(_traced_types, loaded)
+        )
 
     def __repr__(self) -> str:
         count = sum(x.size for x in self._program.stored.params.values())
@@ -260,6 +264,23 @@ def program_of(model: Model) -> Program:
 
 def packed_weights(model: Model, lowered: Lowered) -> Weights:
     return model._weights(lowered)
+
+
+def _traced_types(loaded: Loaded, names: list[str]) -> dict[str, tuple[np.dtype, int]]:
+    """The type and rank of tensors, from a trace that computes nothing, if the model allows one."""
+    with contextlib.suppress(Error), jax.enable_x64(True):
+        program = Program(loaded, Options(outputs=tuple(names), buckets=False))
+        feeds = {}
+        for name, spec in program.inputs.items():
+            if spec.dtype is None or spec.shape is None or spec.containers or spec.dtype == TEXT:
+                return {}
+            feeds[name] = jax.ShapeDtypeStruct(
+                [n if isinstance(n, int) else 64 for n in spec.shape], spec.dtype
+            )
+        leaves = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.stored.params.values())
+        results = jax.eval_shape(Model.run, Model(program, leaves), feeds)  # type: ignore[arg-type]
+        return {name: (y.dtype, y.ndim) for name, y in results.items() if isinstance(y, jax.ShapeDtypeStruct)}
+    return {}
 
 
 def _needs_64_bits(value: Value) -> bool:

@@ -1,11 +1,13 @@
 """The part of a file between some of its tensors, as a file of its own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from onnx2jax.errors import Unsupported
-from onnx2jax.files.declared import inferred_types
+from onnx2jax.files.declared import inferred_types, read_spec
 from onnx2jax.files.functions import LocalFunctions
 from onnx2jax.files.importer import Loaded
 from onnx2jax.files.order import defined_names, in_order, reads, subgraphs
@@ -16,8 +18,14 @@ from onnx2jax.ops.nn.training import gradient
 _MOST_INFERRED_FROM = 64  # items of a tensor whose values may decide a shape
 
 
-def cut_file(loaded: Loaded, skeleton: Skeleton, inputs: Sequence[str], outputs: Sequence[str]) -> Skeleton:
-    """`skeleton` is that of `loaded`, with other values."""
+def cut_file(
+    loaded: Loaded,
+    skeleton: Skeleton,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    trace: Callable[[list[str]], Mapping[str, tuple[np.dtype, int]]],
+) -> Skeleton:
+    """`skeleton` is that of `loaded`, with other values. `trace` finds a type and rank where ONNX cannot."""
     whole, proto = skeleton.proto.graph, onnx.ModelProto()
     proto.CopyFrom(skeleton.proto)
     graph = proto.graph
@@ -28,7 +36,11 @@ def cut_file(loaded: Loaded, skeleton: Skeleton, inputs: Sequence[str], outputs:
     _rename_results(graph, inputs, defined_names(whole))
 
     declared = {value.name: value for value in (*whole.output, *whole.input)}
-    types = {} if declared.keys() >= {*inputs, *outputs} else _types(skeleton)
+    new = [name for name in dict.fromkeys((*inputs, *outputs)) if name not in declared]
+    types = _types(skeleton) if new else {}
+    if vague := [name for name in new if read_spec(types.get(name, onnx.TypeProto())).shape is None]:
+        for name, (dtype, rank) in trace(vague).items():
+            types[name] = onnx.helper.make_tensor_type_proto(np_dtype_to_tensor_dtype(dtype), [None] * rank)
     # An input that has an initializer stays optional, and a function may take one that it does not use.
     others = [value.name for value in whole.input if value.name in needed and value.name not in inputs]
     for values, names in ((graph.input, [*inputs, *others]), (graph.output, outputs)):

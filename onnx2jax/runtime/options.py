@@ -51,11 +51,8 @@ class Options:
                 raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
         if bounds and not isinstance(bounds, Mapping):
             raise InvalidInput(f"bounds must be a dict from names to sizes, not {type(bounds).__name__}")
-        settings, cut = (
-            Settings(platform, precision, bool(check)),
-            (_names("inputs", inputs), _names("outputs", outputs)),
-        )
-        return cls(settings, *cut, _pairs(bounds or {}), _buckets(buckets), _params(params))
+        settings, sizes = Settings(platform, precision, bool(check)), _pairs(bounds or {})
+        return cls(settings, _names(inputs), _names(outputs), sizes, _buckets(buckets), _params(params))
 
     def keywords(self) -> dict[str, object]:
         """What `of` takes, in Python's own types."""
@@ -72,13 +69,11 @@ class Options:
         return self.inputs is not None or self.outputs is not None
 
 
-def _names(option: str, given: object) -> Names | None:
+def _names(given: object) -> Names | None:
     if given is None:
         return None
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if strange := [name for name in names if not isinstance(name, str)]:
-        raise InvalidInput(f"{option}= takes names of tensors, not {type(strange[0]).__name__}")
-    return tuple(map(str, names))
+    names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return tuple(str(name) if isinstance(name, str) else name for name in names)  # NumPy has its own str
 
 
 def _params(given: object) -> Names | Literal["learnt"] | None:
@@ -88,7 +83,9 @@ def _params(given: object) -> Names | Literal["learnt"] | None:
         return "learnt"
     if isinstance(given, Mapping):  # its values would be dropped without a word
         raise InvalidInput("params= takes a list of names. To set their values, use model.with_params")
-    names = _names("params", given)
+    names = _names(given)
+    if strange := [name for name in names or () if not isinstance(name, str)]:
+        raise InvalidInput(f"params= takes names of tensors, not {type(strange[0]).__name__}")
     return None if names is None else tuple(sorted(set(names)))
 
 

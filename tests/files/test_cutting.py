@@ -51,6 +51,13 @@ def test_a_name_of_no_tensor_is_still_refused():
         model.with_params(model.params | {"u": normal(2)})
 
 
+def test_a_type_that_onnx_cannot_infer_is_traced():
+    proto = graph("h = com.microsoft.Gelu(x) y = Neg(h)", "float[n,4] y", x="float[n,4]")
+    tail = onnx2jax.compile(proto, inputs="h").to_onnx(cut=True)
+    onnx.checker.check_model(tail)
+    assert_close(reference(tail, {"h": normal(3, 4)}), [-normal(3, 4)])
+
+
 def test_an_input_of_unknown_type_is_refused():
     model = onnx2jax.compile(graph("h = local.Nothing(x) y = Neg(h)", x="float[2]"), inputs="h")
     with pytest.raises(onnx2jax.Unsupported, match="type of its input 'h'"):

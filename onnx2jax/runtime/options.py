@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import jax
 import numpy as np
@@ -72,8 +72,8 @@ class Options:
 def _names(given: object) -> Names | None:
     if given is None:
         return None
-    names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(str(name) if isinstance(name, str) else name for name in names)  # NumPy has its own str
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    return cast(Names, names)  # the cut says what is wrong with anything else
 
 
 def _params(given: object) -> Names | Literal["learnt"] | None:

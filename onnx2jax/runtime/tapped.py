@@ -15,6 +15,7 @@ from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.pipeline import select_graph
+from onnx2jax.passes.prepare.doubling import doubled
 from onnx2jax.passes.prepare.prune import prune
 from onnx2jax.passes.prepare.taps import drawing_as, in_file_order, with_patches
 from onnx2jax.runtime.packer import Packer
@@ -42,10 +43,14 @@ class TappedProgram(Program):
         order = in_file_order(replace(whole, inputs=plain.graph.inputs), {*read, *patched}, patched)
         self.read = [name for name in order if name in read]
         graph = _reaching(plain, order, patched)
-        self.stored = _with_unused(plain, graph)
+        used = {name: plain.loaded.tensors[name] for name in graph.captures}
+        self.stored = _with_unused(plain.stored, used)
         sizes = find_static(graph, self.stored.constants).required
         graph = replace(graph, outputs=(*plain.graph.outputs, *self.read))
         self.graph = with_patches(drawing_as(graph, plain.graph), order, self.read, patched, sizes)
+        if plain.settings.precision == "float64":  # after the patches, so that no float32 twin passes one by
+            self.graph, wide = doubled(self.graph, Stored(plain.stored.input_types, used, {}, {}))
+            self.stored = _with_unused(plain.stored, wide.constants)
         # By place, since an output of the model may be read too.
         specs = [
             *plain.outputs.values(),
@@ -91,10 +96,9 @@ def _reaching(plain: Program, names: Sequence[str], patched: Sequence[str]) -> G
     return Graph(plain.graph.inputs, graph.nodes, (*plain.graph.outputs, *names))
 
 
-def _with_unused(plain: Program, graph: Graph) -> Stored:
+def _with_unused(stored: Stored, used: dict[str, np.ndarray]) -> Stored:
     """The stored tensors that only the tapped ones need are as in the file, and no params."""
-    stored, tensors = plain.stored, plain.loaded.tensors
-    unused = {name: tensors[name] for name in graph.captures if name not in stored.tensors}
+    unused = {name: x for name, x in used.items() if name not in stored.tensors}
     buffers = {name: x for name, x in unused.items() if x.size > SMALL and not is_text(x)}
     constants = {name: x for name, x in unused.items() if name not in buffers}
     return replace(stored, constants=stored.constants | constants, buffers=stored.buffers | buffers)

@@ -253,3 +253,18 @@ def test_mistakes_are_named(options, message):
 def test_an_exception_of_a_patch_stays_its_own():
     with pytest.raises(ZeroDivisionError):
         onnx2jax.compile(DENSE).tap({"x": X}, patch={"h": lambda h, seen: 1 / 0})
+
+
+def test_taps_follow_the_precision_and_the_choice_of_params():
+    proto = graph(
+        "c = Cast<to=1>(x) a = MatMul(c, w) dead = Mul(a, half) y = MatMul(a, v)",
+        x="float[3,4]",
+        w=W,
+        v=V,
+        **FLOATS,
+    )
+    with jax.enable_x64(True):
+        model, x = onnx2jax.compile(proto, precision="float64", params=["v"]), X.astype(float)
+        y, seen = model.tap({"x": x}, ["dead"], {"w": lambda w, seen: w + 1e-9})
+        a = x @ (W.astype(float) + 1e-9)
+        assert_close([y, seen["dead"]], [a @ V, a / 2], rtol=1e-13, atol=1e-13)

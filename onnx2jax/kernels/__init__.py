@@ -11,4 +11,5 @@ import onnx2jax.kernels.cuda.products
 import onnx2jax.kernels.native.attention
 import onnx2jax.kernels.native.normalisation
 import onnx2jax.kernels.native.products
+import onnx2jax.kernels.native.recurrent
 import onnx2jax.kernels.native.windows  # noqa: F401 (they register the variants)

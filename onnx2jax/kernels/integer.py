@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context, Namespace, Window
 from onnx2jax.core.derivatives import differentiated_as
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.errors import InvalidModel
 from onnx2jax.kernels.products import is_on_mesh, unfused
 from onnx2jax.kernels.variants import Kernel
@@ -39,7 +40,7 @@ class Matrix:
     `shape` is that of the tensor in the ONNX file.
     """
 
-    codes: Array
+    codes: Tensor
     sums: Array | None
     shift: int = field(metadata={"static": True})
     shape: tuple[int, ...] = field(metadata={"static": True})
@@ -53,12 +54,18 @@ def is_byte(codes: Array) -> bool:
     return codes.dtype in (np.int8, np.uint8)
 
 
-def pack_codes(xp: Namespace, b: Array) -> Matrix:
+@Kernel
+def laid_out_codes(ctx: Context, codes: Array) -> Tensor:
+    """int8 weights, stored as `signed_product` reads them fastest."""
+    return codes
+
+
+def pack_codes(xp: Namespace, ctx: Context, b: Array) -> Matrix:
     columns = b[:, None] if b.ndim == 1 else b
     if not is_byte(b):
         return Matrix(columns, None, 0, b.shape)
     codes, shift = _signed(columns, None)
-    return Matrix(codes, xp.sum(codes, -2, np.int32, keepdims=True), int(shift), b.shape)
+    return Matrix(laid_out_codes(ctx, codes), xp.sum(codes, -2, np.int32, keepdims=True), int(shift), b.shape)
 
 
 def _signed(codes: Array, zero_point: Array | None) -> tuple[Array, Array | int]:
@@ -80,27 +87,35 @@ def _offset(zero_point: Array | None, shift: Array | int, dtype: DTypeLike = np.
     return jnp.asarray(-shift, dtype) + (0 if zero_point is None else zero_point.astype(dtype))
 
 
-def _signed_product(a: Array, a_offset: Array, b: Matrix, b_zero: Array | None) -> Array:
+@Kernel
+def signed_product(ctx: Context, a: Array, codes: Tensor, sums: Array) -> Array:
+    """Of two int8 tensors, in int32. `sums` are those of the columns of `codes`."""
+    if codes.ndim > 2 or is_on_mesh(a):
+        return jnp.matmul(a, untagged(codes), preferred_element_type=np.int32)
+    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])  # the fast kernels are of rank 2
+    y = jnp.matmul(rows, untagged(codes), preferred_element_type=np.int32)
+    return y.reshape(*a.shape[:-1], codes.shape[1])
+
+
+def _offset_product(ctx: Context, a: Array, a_offset: Array, b: Matrix, b_zero: Array | None) -> Array:
     """`(a - a_offset) @ (b - b_zero)` in int32, for an int8 `a` of rank 2 or more."""
-    codes, shift = _signed(b.codes, b_zero) if b.sums is None else (b.codes, b.shift)
-    sums = codes.sum(-2, np.int32, keepdims=True) if b.sums is None else b.sums
-    if codes.ndim == 2 and not is_on_mesh(a):  # the fast kernels are of rank 2
-        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        raw = jnp.matmul(rows, codes, preferred_element_type=np.int32).reshape(*a.shape[:-1], codes.shape[1])
-    else:
-        raw = jnp.matmul(a, codes, preferred_element_type=np.int32)
+    codes, shift, sums = b.codes, b.shift, b.sums
+    if sums is None:
+        codes, shift = _signed(untagged(codes), b_zero)
+        sums = codes.sum(-2, np.int32, keepdims=True)
+    raw = signed_product(ctx, a, codes, sums)
     row_sums = a.sum(-1, np.int32, keepdims=True) - a.shape[-1] * a_offset
     return raw - a_offset * sums - _offset(b_zero, shift) * row_sums
 
 
-def _centred(codes: Array, zero_point: Array | None, shift: int = 0) -> jax.Array:
-    return jnp.asarray(codes).astype(np.float32) - _offset(zero_point, shift, np.float32)
+def _centred(codes: Tensor, zero_point: Array | None, shift: int = 0) -> jax.Array:
+    return jnp.asarray(untagged(codes)).astype(np.float32) - _offset(zero_point, shift, np.float32)
 
 
 @Kernel
 def exact_product(ctx: Context, a: Array, a_zero: Array | None, b: Matrix, b_zero: Array | None) -> Array:
     codes, shift = _signed(a, a_zero)
-    return _signed_product(codes, _offset(a_zero, shift), b, b_zero)
+    return _offset_product(ctx, codes, _offset(a_zero, shift), b, b_zero)
 
 
 def smooth_product(a: Array, a_zero: Array | None, b: Matrix, b_zero: Array | None) -> Array:
@@ -157,7 +172,7 @@ def exact_convolution(
     codes, shift = _signed(x, x_zero)
     zero = _offset(x_zero, shift)
     if group == 1:
-        return _signed_product(_patches(window, 1, codes, zero)[..., 0, :], zero, w, w_zero)
+        return _offset_product(ctx, _patches(window, 1, codes, zero)[..., 0, :], zero, w, w_zero)
     if w.codes.shape[0] <= _EXACT_TERMS:
         return smooth_convolution(window, group, x, x_zero, w, w_zero).astype(np.int32)
     patches = _patches(window, group, codes, zero).astype(np.int32) - zero

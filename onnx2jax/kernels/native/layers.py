@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from onnx2jax.core import Array
+from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.placement import aligned_empty
 from onnx2jax.core.tagged import Tagged
 from onnx2jax.kernels.finishing import Activation, Curve, KnownActivation, finished
@@ -20,6 +21,7 @@ class Layout(enum.IntEnum):
     BY_ROWS = 0
     BY_COLUMNS = 1
     IN_PANELS = 2
+    TURNED_PANELS = 3  # those of the transposition
 
 
 @jax.tree_util.register_dataclass
@@ -76,6 +78,8 @@ class FusedLayer(Form):
         self, x: Array, w: object, bias: Array | None, activation: Activation | None, residual: Array | None
     ) -> Array:
         """The layer with as much of its finish as the kernel can take. The terms broadcast as in any sum."""
+        if is_half(x.dtype):
+            return finished(self.bare(x.astype(np.float32), w).astype(x.dtype), bias, activation, residual)
         shape, _ = self.result((x, w))
         vector = whole = rest = None
         for term in (term for term in (bias, residual) if term is not None):
@@ -109,10 +113,9 @@ class FusedLayer(Form):
         x, w, bias, residual = operands
         return finished(self.bare(x, w), bias, self.activation, residual)
 
-    @property
-    def curve(self) -> dict[str, object]:
-        """The kernel's attributes for the activation."""
-        if self.activation is None:
-            return {"curve": Curve.NONE, "alpha": 0.0, "beta": 0.0}
-        own = self.activation
-        return {"curve": own.curve, "alpha": float(own.alpha), "beta": float(own.beta)}
+
+def curve_of(activation: KnownActivation | None) -> dict[str, object]:
+    """A kernel's attributes for the activation."""
+    if activation is None:
+        return {"curve": Curve.NONE, "alpha": 0.0, "beta": 0.0}
+    return {"curve": activation.curve, "alpha": float(activation.alpha), "beta": float(activation.beta)}

@@ -22,6 +22,7 @@ _ENTRIES = (
     "blockwise",
     "normalisation",
     "attention",
+    "recurrence",
 )
 
 
@@ -63,7 +64,7 @@ def kernels_in_use() -> str:
 
 @functools.cache
 def opened(name: str) -> Library | None:
-    """None if it was not built, or if this processor or this jaxlib cannot run it."""
+    """None if it was not built from these sources, or if this processor or this jaxlib cannot run it."""
     try:
         handle = ctypes.CDLL(str(Path(__file__).with_name(f"lib{name}.abi3.so")))
         abilities = handle.onnx2jax_abilities()
@@ -75,6 +76,6 @@ def opened(name: str) -> Library | None:
         for entry in _ENTRIES:
             handler = jax.ffi.pycapsule(getattr(handle, f"onnx2jax_{entry}"))
             jax.ffi.register_ffi_target(library.target(entry), handler, platform="cpu")
-    except (OSError, RuntimeError):
+    except (OSError, AttributeError, RuntimeError):
         return None
     return library

@@ -78,7 +78,7 @@ class Form(abc.ABC):
         if not are_plain(*leaves):
             with _our_options():
                 return self.portable(operands)
-        return _native_p.bind(*leaves, form=self, tree=tree)
+        return native_p.bind(*leaves, form=self, tree=tree)
 
     def call(self, entry: str, shape: Shape, *operands: Array | None, **attributes: object) -> Array:
         """For `native`."""
@@ -197,11 +197,11 @@ def _batch(
     return y.reshape(size, rows, *y.shape[1:]), 0
 
 
-_native_p = Primitive("onnx2jax_kernel")
-_native_p.def_impl(portable_result)
-_native_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_native_p, _lower_portable)
-mlir.register_lowering(_native_p, _lower_for_cpu, platform="cpu")
-ad.primitive_jvps[_native_p] = _jvp
-ad.primitive_transposes[_native_p] = _transpose
-batching.primitive_batchers[_native_p] = _batch
+native_p = Primitive("onnx2jax_kernel")
+native_p.def_impl(portable_result)
+native_p.def_abstract_eval(_result_type)
+mlir.register_lowering(native_p, _lower_portable)
+mlir.register_lowering(native_p, _lower_for_cpu, platform="cpu")
+ad.primitive_jvps[native_p] = _jvp
+ad.primitive_transposes[native_p] = _transpose
+batching.primitive_batchers[native_p] = _batch

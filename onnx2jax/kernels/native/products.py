@@ -1,4 +1,4 @@
-"""Native products of float, bfloat16 and low-bit matrices."""
+"""Native products of float, bfloat16, 8-bit and low-bit matrices."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
+from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static
-from onnx2jax.kernels import products
+from onnx2jax.kernels import integer, products
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels
+from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels, curve_of
 from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain, in_use
 from onnx2jax.kernels.variants import NATIVE
 
@@ -32,9 +33,10 @@ def _in_panels(ctx: Context, w: Array) -> Tensor:
 
 
 def can_multiply(x: Array, w: Tensor) -> bool:
-    if isinstance(w, Panels) and w.dtype == jnp.bfloat16:
-        return x.dtype == np.float32 and in_use().multiplies_bfloat16
-    return x.dtype == w.dtype == np.float32
+    if x.dtype != np.float32 and not is_half(x.dtype):
+        return False
+    is_packed_bfloat16 = isinstance(w, Panels) and w.dtype == jnp.bfloat16
+    return in_use().multiplies_bfloat16 if is_packed_bfloat16 else w.dtype == np.float32
 
 
 def in_words(x: Array, w: Array | Panels) -> Array:
@@ -68,12 +70,13 @@ class MatrixProduct(FusedLayer):
         a, b, bias, residual = operands
         shape, _ = self.result(operands)
         if isinstance(b, Panels):
-            a, weights, layout = in_words(a, b), b.array, Layout.IN_PANELS
+            a, weights = in_words(a, b), b.array
+            layout = Layout.TURNED_PANELS if self.b_transposed else Layout.IN_PANELS
         else:
             weights, layout = _as_batch(b, b), Layout.BY_COLUMNS if self.b_transposed else Layout.BY_ROWS
         batched = (len(weights), math.prod(shape[:-1]) // len(weights), shape[-1])
         finish = bias, None if residual is None else residual.reshape(batched)
-        settings = {"transposed": self.a_transposed, "layout": layout, **self.curve}
+        settings = {"transposed": self.a_transposed, "layout": layout, **curve_of(self.activation)}
         return self.call("product", batched, _as_batch(a, b), weights, *finish, **settings).reshape(shape)
 
     def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
@@ -81,7 +84,7 @@ class MatrixProduct(FusedLayer):
         if b.dtype != np.float32 or (index == 1 and isinstance(b, Panels)):
             return None
 
-        def times(left: Array, turns_left: bool, right: Array, turns_right: bool) -> Array:
+        def times(left: Array, turns_left: bool, right: Array | Panels, turns_right: bool) -> Array:
             return MatrixProduct(self.settings, turns_left, turns_right, library=self.library).bare(
                 left, right
             )
@@ -89,7 +92,7 @@ class MatrixProduct(FusedLayer):
         if index == 0 and self.a_transposed:
             return times(untagged(b), self.b_transposed, cotangent, True)
         if index == 0:
-            return times(cotangent, False, untagged(b), not self.b_transposed)
+            return times(cotangent, False, b, not self.b_transposed)
         if b.ndim == 2:
             a, cotangent = (x.reshape(-1, x.shape[-1]) for x in (a, cotangent))
         if self.b_transposed:
@@ -120,6 +123,41 @@ def _dense(
 ) -> Array:
     b = b if isinstance(b, Panels) else untagged(b)
     return MatrixProduct(ctx.settings).fused(a, b, bias, activation, residual)
+
+
+@integer.laid_out_codes.variant(NATIVE)
+def _codes_in_panels(ctx: Context, codes: Array) -> Tensor:
+    is_matrix = is_static(codes) and codes.ndim == 2 and codes.size
+    return Panels.of(codes) if is_matrix and in_use().multiplies_bytes else codes
+
+
+@dataclass(frozen=True)
+class ByteProduct(Form):
+    """Rows of uint8 times panels of int8."""
+
+    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+        a, b = operands
+        return (a.shape[0], b.shape[1]), np.int32
+
+    def portable(self, operands: Operands) -> Array:
+        a, b = operands
+        return jnp.matmul(a, b.plain(), preferred_element_type=np.int32)
+
+    def native(self, operands: Operands) -> Array:
+        (a, b), (shape, _) = operands, self.result(operands)
+        settings = {"transposed": False, "layout": Layout.IN_PANELS, **curve_of(None)}
+        return self.call("product", (1, *shape), in_words(a, b)[None], b.array, None, None, **settings)[0]
+
+
+def _has_panels(a: Array, codes: Tensor, sums: Array) -> bool:
+    return isinstance(codes, Panels) and in_use().multiplies_bytes and are_plain(a, codes)
+
+
+@integer.signed_product.variant(NATIVE, when=_has_panels)
+def _by_unsigned_rows(ctx: Context, a: Array, codes: Tensor, sums: Array) -> Array:
+    """The instruction takes an unsigned left-hand side, so that is raised by 128."""
+    raised = a.reshape(-1, a.shape[-1]).view(np.uint8) ^ np.uint8(128)
+    return ByteProduct(ctx.settings)(raised, codes).reshape(*a.shape[:-1], -1) - 128 * sums
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from onnx2jax.core.traits import MAXIMUM, Monoid
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import windows as cpu
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels
+from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels, curve_of
 from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
 from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
 from onnx2jax.kernels.variants import NATIVE
@@ -85,7 +85,7 @@ class Convolution(FusedLayer):
             weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), Layout.BY_ROWS
         x, volumes = x.astype(w.dtype).reshape(in_three_axes(x.shape)), in_three_axes(shape)
         finish = bias, None if residual is None else residual.reshape(volumes)
-        settings = {"window": as_numbers(window), "layout": layout, **self.curve}
+        settings = {"window": as_numbers(window), "layout": layout, **curve_of(self.activation)}
         return self.call("convolution", volumes, x, weights, *finish, **settings).reshape(shape)
 
     def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
@@ -163,7 +163,7 @@ class Depthwise(FusedLayer):
         x, volumes = x.reshape(in_three_axes(x.shape)), in_three_axes(shape)
         weights = None if w is None else w.reshape(-1, shape[-1])
         finish = bias, None if residual is None else residual.reshape(volumes)
-        settings = {"window": as_numbers(self.window), **self.curve}
+        settings = {"window": as_numbers(self.window), **curve_of(self.activation)}
         return self.call("channelwise", volumes, x, weights, *finish, **settings).reshape(shape)
 
 

@@ -13,7 +13,8 @@ from onnx2jax.core.values import Codes, Holds, PackedBy
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels import products
 from onnx2jax.kernels.integer import Matrix, pack_codes
-from onnx2jax.ops.nn.recurrent import Projection, lstm, require_directions
+from onnx2jax.kernels.recurrent import Projection
+from onnx2jax.ops.nn.recurrent import lstm, require_directions
 from onnx2jax.ops.quantised.codes import as_float, divide, dynamic_codes, encode, single
 from onnx2jax.ops.quantised.matmul import PackedMatrix, joint_scale, product
 
@@ -59,8 +60,8 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero_point, b_zero, bias).astype(a.dtype)
 
 
-def _pack_gemm_matrix(xp: Namespace, b: Array, *, transB: int = 0) -> Matrix:
-    return pack_codes(xp, b.T if transB else b)
+def _pack_gemm_matrix(xp: Namespace, ctx: Context, b: Array, *, transB: int = 0) -> Matrix:
+    return pack_codes(xp, ctx, b.T if transB else b)
 
 
 @op(
@@ -106,9 +107,9 @@ def _projection(ctx: Context, w: Matrix, scale: Array, zero_point: Array) -> Pro
     return Projection(w.shape, lambda x: dynamic_quantize_matmul(ctx, x, w, scale, zero_point))
 
 
-def _pack_directions(xp: Namespace, w: Array) -> tuple[Matrix, ...]:
+def _pack_directions(xp: Namespace, ctx: Context, w: Array) -> tuple[Matrix, ...]:
     require_directions(w)
-    return tuple(pack_codes(xp, matrix) for matrix in w)
+    return tuple(pack_codes(xp, ctx, matrix) for matrix in w)
 
 
 Directions = Annotated[tuple[Matrix, ...], PackedBy(_pack_directions)]

@@ -18,12 +18,13 @@ from onnx2jax.ops.nn.conv import Geometry
 from onnx2jax.ops.quantised.codes import divide, encode, single
 
 
-def pack_patch_matrix(xp: Namespace, w: Array) -> Matrix:
+def pack_patch_matrix(xp: Namespace, ctx: Context, w: Array, *, group: int = 1) -> Matrix:
     """A row for each position and input channel, and a column for each output channel."""
     if w.ndim < 3:
         raise InvalidModel(f"a kernel cannot have the shape {list(w.shape)}")
     rows = xp.transpose(w, (*range(2, w.ndim), 1, 0)).reshape(math.prod(w.shape[1:]), w.shape[0])
-    return dataclasses.replace(integer.pack_codes(xp, rows), shape=w.shape)
+    ctx = dataclasses.replace(ctx, is_portable=group != 1)  # no native kernel reads groups of codes
+    return dataclasses.replace(integer.pack_codes(xp, ctx, rows), shape=w.shape)
 
 
 PackedKernel = Annotated[Matrix, Holds.CODES, PackedBy(pack_patch_matrix)]

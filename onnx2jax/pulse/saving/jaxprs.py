@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.errors import Unsupported
+from onnx2jax.kernels.native.primitive import native_p, portable_result
 from onnx2jax.ops.control.branch import if_
 from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.math import arithmetic
@@ -156,6 +157,11 @@ def _node(g: Translator, eqn: JaxprEqn, *operands: Edge) -> list[Edge]:
     if node.op.function is cast and dtype.isbuiltin == 1:
         return [g.cast(x, dtype)]
     return g.node(node.op, inputs, node.attributes, node.types, node.names)
+
+
+@expressed(native_p.name)
+def _portable_form(eqn: JaxprEqn, *operands: jax.Array) -> object:
+    return portable_result(*operands, **eqn.params)
 
 
 @rule(*_CALLS)

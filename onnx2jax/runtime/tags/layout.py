@@ -72,6 +72,20 @@ def _transpose(call: Call, x: Permuted) -> list[Value] | None:
     return [permuted(x, axes)] if len(axes) == x.ndim else None
 
 
+@_rule(shape.reshape, shape.squeeze, shape.unsqueeze)
+def _regroup(call: Call, x: Permuted) -> list[Value]:
+    """Axes of one item may come and go without moving any."""
+    (y,) = call(x.plain())
+    if y.shape == x.shape:
+        return [x]
+    old, new = ([axis for axis, size in enumerate(z.shape) if size != 1] for z in (x, y))
+    if [x.shape[axis] for axis in old] != [y.shape[axis] for axis in new]:
+        return [y]
+    places = {axis: x.axes[source] for axis, source in zip(new, old, strict=True)}
+    order = sorted(range(y.ndim), key=lambda axis: places.get(axis, -1))
+    return [permuted(x.array.reshape([y.shape[axis] for axis in order]), np.argsort(order).tolist())]
+
+
 @_rule(shape.concat)
 def _concat(call: Call, x: Permuted) -> list[Value] | None:
     if any(other.ndim != x.ndim for other in call.args):

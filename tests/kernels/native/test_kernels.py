@@ -168,6 +168,44 @@ def test_bfloat16_products(depth, columns):
     assert_builds_agree("y = MatMul(x, w)", {"x": x}, options={"precision": "bfloat16"}, w=w)
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 5, 3), (13, 2100, 70), (7, 64, 17)])
+def test_byte_products_are_exact(rows, depth, columns):
+    rng = np.random.default_rng(depth)
+    x, w = (
+        rng.choice([0, 7, 255], (rows, depth)).astype(np.uint8),
+        rng.choice([-128, 3, 127], (depth, columns)),
+    )
+    proto = graph("y = MatMulInteger(x, w, a)", x=declared(x), w=w.astype(np.int8), a=np.uint8(9))
+    for y in on_each_build(lambda x: onnx2jax.compile(proto)(x), x).values():
+        np.testing.assert_array_equal(y, (x.astype(int) - 9) @ w)
+
+
+@pytest.mark.parametrize(
+    ("node", "gates", "batch", "units"),
+    [
+        ('LSTM<direction="bidirectional">', 4, 1, 5),
+        ('LSTM<direction="bidirectional">', 4, 27, 32),
+        ('GRU<direction="bidirectional">', 3, 7, 21),
+        ('GRU<direction="bidirectional", linear_before_reset=1>', 3, 2, 70),
+    ],
+)
+def test_recurrent_layers(node, gates, batch, units):
+    x = normal(6, batch, 4)
+    x[3, 0, 0] = np.nan
+    feeds = {"x": x, "n": (np.arange(batch, dtype=np.int32) + 5) % 7, "h": normal(2, batch, units)}
+    weights = {"w": normal(2, gates * units, 4), "r": normal(2, gates * units, units) / units**0.5}
+    body = f"some = {node}(x, w, r, b, n, h) all = {node}(x, w, r) y = Concat<axis=0>(some, all)"
+    assert_builds_agree(body, feeds, b=normal(2, 2 * gates * units), **weights)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(70, 33), (20, 600)])
+def test_a_gradient_passes_through_packed_weights(depth, columns):
+    x, w = normal(9, depth), normal(depth, columns) / 8
+    proto = graph("y = MatMul(x, w)", x=declared(x), w=w)
+    slopes = on_each_build(lambda x: jax.grad(lambda x: (onnx2jax.compile(proto)(x) ** 2).sum() / 2)(x), x)
+    assert_close(list(slopes.values()), [x @ w @ w.T] * len(slopes), atol=1e-4)
+
+
 @pytest.mark.parametrize("size", [1, 5, 16, 37, 384])
 def test_layer_normalisation(size):
     x = np.stack(

@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "channelwise.h"
 #include "product.h"
+#include "recurrence.h"
 #include "winograd.h"
 
 namespace onnx2jax {
@@ -87,8 +88,10 @@ Weights weights_of(const Any& b, Index layout, Index batches, Index depth, Index
   const Index terms = 4 / ffi::ByteWidth(b.element_type());
   const Shape shapes[] = {{batches, depth, columns},
                           {batches, columns, depth},
-                          {batches, ceil_div(columns, kPanel), depth, kPanel, terms}};
-  require(0 <= layout && layout <= kInPanels && (terms == 1 || layout == kInPanels),
+                          {batches, ceil_div(columns, kPanel), depth, kPanel, terms},
+                          {1, ceil_div(depth, kPanel), columns, kPanel, 1}};
+  require(0 <= layout && layout <= kTurnedPanels && (terms == 1 || layout == kInPanels) &&
+              (batches == 1 || layout != kTurnedPanels),
           "there is no such layout");
   require(shape_of(b) == shapes[layout], "the weights do not fit the input and the result");
   return {words(b), Layout(layout), depth, columns};
@@ -142,6 +145,7 @@ void product(ffi::ThreadPool pool, Any a, Any b, Finish finish, Any y, bool tran
 void convolution(ffi::ThreadPool pool, Any x, Any w, Finish finish, Any y, Numbers numbers, Index layout) {
   const Shape input = shape_of(x, 5), result = shape_of(y, 5);
   const Window window = window_of(input, result, numbers);
+  require(layout != kTurnedPanels, "there is no such layout");
   const Index groups = w.element_count() ? w.dimensions()[0] : 0;
   require(groups && input[4] % groups == 0 && result[4] % groups == 0,
           "the groups do not divide the channels");
@@ -244,6 +248,33 @@ void attention(ffi::ThreadPool pool, Tensor query, Tensor key, Tensor value, Ten
       .run(pool, q[0]);
 }
 
+// The result has the output of each frame, and then the last state, in the two parts that it came in.
+void recurrence(ffi::ThreadPool pool, Tensor x, Any r, Tensor bias, Tensor active, Tensor state,
+                ffi::Result<Tensor> y, Index kind, bool reversed, Index layout) {
+  const auto [frames, batch, columns] = std::tuple(shape_of(x, 3)[0], x.dimensions()[1], x.dimensions()[2]);
+  const Index units = shape_of(state, 3)[2], parts = kind == kLstm ? 2 : 1;
+  require(0 <= kind && kind <= kGruResetAfter && units <= kMostUnits && r.element_type() == ffi::F32,
+          "there is no such cell");
+  require(columns == (2 + parts) * units && shape_of(state) == Shape{parts, batch, units} &&
+              shape_of(*y) == Shape{frames + parts, batch, units},
+          "the state or the result does not fit the frames");
+  float* hidden = words(*y) + frames * batch * units;
+  std::copy_n(words(state), state.element_count(), hidden);
+  Recurrence{CellKind(kind),
+             frames,
+             batch,
+             units,
+             reversed,
+             words(x),
+             weights_of(r, layout, 1, units, columns),
+             optional(bias, {columns}),
+             optional(active, {frames, batch}),
+             words(*y),
+             hidden,
+             hidden + batch * units}
+      .run(pool);
+}
+
 // No exception may cross into XLA.
 template <auto kKernel>
 constexpr auto guarded = [](auto... arguments) {
@@ -261,14 +292,22 @@ void finished(ffi::ThreadPool pool, Operand a, Operand b, Tensor bias, Tensor re
   kKernel(pool, a, b, {bias, residual, curve, alpha, beta}, *y, attributes...);
 }
 
-auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+template <class First, class... Rest, class Binding>
+auto taking(Binding&& binding) {
+  if constexpr (sizeof...(Rest))
+    return taking<Rest...>(std::move(binding).template Arg<First>());
+  else
+    return std::move(binding).template Arg<First>();
+}
+
+template <class Result, class... Operands>
+auto signature() {
+  return taking<Operands...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).template Ret<Result>();
+}
 
 template <class Operand>
 auto with_finish() {
-  auto operands =
-      with_pool().Arg<Operand>().template Arg<Operand>().template Arg<Tensor>().template Arg<Tensor>();
-  return std::move(operands)
-      .template Ret<Any>()
+  return signature<Any, Operand, Operand, Tensor, Tensor>()
       .template Attr<Index>("curve")
       .template Attr<float>("alpha")
       .template Attr<float>("beta");
@@ -278,35 +317,26 @@ auto with_finish() {
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_product, (guarded<finished<product, Any, bool, Index>>),
-                              with_finish<Any>().Attr<bool>("transposed").Attr<Index>("layout"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_convolution, (guarded<finished<convolution, Any, Numbers, Index>>),
-                              with_finish<Any>().Attr<Numbers>("window").Attr<Index>("layout"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_channelwise, (guarded<finished<channelwise, Tensor, Numbers>>),
-                              with_finish<Tensor>().Attr<Numbers>("window"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_filter_gradient, guarded<filter_gradient>,
-                              with_pool().Arg<Tensor>().Arg<Tensor>().Ret<Tensor>().Attr<Numbers>("window"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_blockwise, guarded<blockwise>,
-                              with_pool()
-                                  .Arg<Tensor>()
-                                  .Arg<ffi::Buffer<ffi::U8>>()
-                                  .Arg<Tensor>()
-                                  .Arg<Tensor>()
-                                  .Ret<Tensor>()
-                                  .Attr<Index>("bits"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    onnx2jax_normalisation, guarded<normalisation>,
-    with_pool().Arg<Tensor>().Arg<Tensor>().Arg<Tensor>().Ret<Tensor>().Attr<float>("epsilon"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_attention, guarded<attention>,
-                              with_pool()
-                                  .Arg<Tensor>()
-                                  .Arg<Tensor>()
-                                  .Arg<Tensor>()
-                                  .Arg<Tensor>()
-                                  .Arg<Tensor>()
-                                  .Ret<Tensor>()
-                                  .Attr<float>("scale")
-                                  .Attr<Index>("zero_rows"));
+#define ENTRY(name, kernel, ...) \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_##name, (guarded<kernel>), (__VA_ARGS__))
+
+ENTRY(product, (finished<product, Any, bool, Index>),
+      with_finish<Any>().Attr<bool>("transposed").Attr<Index>("layout"));
+ENTRY(convolution, (finished<convolution, Any, Numbers, Index>),
+      with_finish<Any>().Attr<Numbers>("window").Attr<Index>("layout"));
+ENTRY(channelwise, (finished<channelwise, Tensor, Numbers>), with_finish<Tensor>().Attr<Numbers>("window"));
+ENTRY(filter_gradient, filter_gradient, signature<Tensor, Tensor, Tensor>().Attr<Numbers>("window"));
+ENTRY(blockwise, blockwise,
+      signature<Tensor, Tensor, ffi::Buffer<ffi::U8>, Tensor, Tensor>().Attr<Index>("bits"));
+ENTRY(normalisation, normalisation, signature<Tensor, Tensor, Tensor, Tensor>().Attr<float>("epsilon"));
+ENTRY(attention, attention,
+      signature<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>().Attr<float>("scale").Attr<Index>(
+          "zero_rows"));
+ENTRY(recurrence, recurrence,
+      signature<Tensor, Tensor, Any, Tensor, Tensor, Tensor>()
+          .Attr<Index>("kind")
+          .Attr<bool>("reversed")
+          .Attr<Index>("layout"));
 
 // Bit 0 says that this processor can run the library, and the next two that it can multiply bfloat16 and
 // bytes. This function alone must run on any processor.

@@ -170,10 +170,11 @@ struct TransposedPatches {
   }
 };
 
-// In the order of `Layout` in kernels/native/products.py.
-enum Layout { kByRows, kByColumns, kInPanels };
+// In the order of `Layout` in kernels/native/layers.py.
+enum Layout { kByRows, kByColumns, kInPanels, kTurnedPanels };
 
 // A batch of right-hand matrices. Panels are `[panels][depth][kPanel]`, and end in zeros.
+// Turned panels are those of the transposition of one matrix.
 struct Weights {
   const float* data;
   Layout layout;
@@ -184,7 +185,7 @@ struct Weights {
   // Where the strip lies, if its rows are runs in memory.
   Strip source(Index batch, Index row, Index column) const {
     const float* own = data + batch * size();
-    if (layout == kByColumns) return {};
+    if (layout == kByColumns || layout == kTurnedPanels) return {};
     if (layout == kByRows) return {own + row * columns + column, columns, kPanel};
     return {own + column * depth + row * kPanel, kPanel, depth * kPanel};
   }
@@ -196,8 +197,12 @@ struct Weights {
     if (layout == kInPanels || (layout == kByRows && is_whole && !is_scattered)) return lying;
     Index width = round_up(own.count, kPanel);
     if (layout == kByColumns) {
-      const float* first = data + batch * size() + own.first * depth + rows.first;
-      transpose(first, depth, own.count, rows.count, copy, width, width);
+      transpose(data + batch * size() + own.first * depth + rows.first, depth, own.count, rows.count, copy,
+                width, width);
+    } else if (layout == kTurnedPanels) {
+      for (Index k = 0; k < rows.count; k += kPanel)
+        transpose(data + (rows.first + k) * columns + own.first * kPanel, kPanel, own.count,
+                  std::min<Index>(kPanel, rows.count - k), copy + k * width, width, width);
     } else {
       for (Index k = 0; k < rows.count; ++k)
         for (Index j = 0; j < width; j += kLanes)

@@ -10,6 +10,14 @@ enum Curve { kNone, kClip, kLeaky, kSwish, kHardSwish, kGelu, kGeluByTanh, kCurv
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exponential(-of)); }
 
+inline Floats sigmoid(Floats x) { return times_sigmoid(broadcast(1), x); }
+
+// Near zero the quotient would cancel, so Taylor's series takes over.
+inline Floats tanh(Floats x) {
+  Floats series = x * polynomial(x * x, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f);
+  return x * x < 0.0625f ? series : times_sigmoid(broadcast(2), x + x) - 1.0f;
+}
+
 // The polynomial is a minimax fit to the logarithm of the normal distribution's tail.
 inline Floats gelu(Floats x) {
   Floats size = (Floats)((Ints)x & 0x7fffffff);

@@ -54,7 +54,8 @@ class Product {
         break;
     }
     Index depth = sweeps && columns_.size > kStrip ? 32 : kBlockDepth;
-    words_ = left_.depth <= depth ? Pieces{left_.depth, left_.depth} : Pieces::even(left_.depth, depth, 4);
+    words_ =
+        left_.depth <= depth ? Pieces{left_.depth, left_.depth} : Pieces::even(left_.depth, depth, kPanel);
     segments_ = Pieces::even(left_.segments, std::clamp<Index>(depth / left_.depth, 1, kBlockSegments));
   }
 

@@ -51,3 +51,9 @@ def _forget_custom_operators():
 def _release_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    """For a test of the jax.numpy forms, which a native kernel would stand in for."""
+    monkeypatch.setenv("ONNX2JAX_KERNELS", "portable")

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx2jax.core import Array
 
@@ -30,6 +30,8 @@ class KnownActivation:
     curve: Curve
     alpha: float = 0.0
     beta: float = 0.0
+    keeps_slope: bool = field(default=False, kw_only=True)
+    """Its slope is the same at its own result, so a gradient need not keep its argument."""
 
     def __call__(self, x: Array) -> Array:
         return self.function(x, **dict(self.attributes))

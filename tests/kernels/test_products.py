@@ -40,7 +40,7 @@ def test_the_products_of_a_gradient_can_be_reduced():
 
 
 @pytest.mark.parametrize(("device", "precision"), [("cpu", "DEFAULT"), ("cuda", "HIGHEST")])
-def test_only_the_cpu_multiplies_by_a_vector_at_its_default_precision(device, precision):
+def test_only_the_cpu_multiplies_by_a_vector_at_its_default_precision(device, precision, portable):
     model = onnx2jax.compile(graph("y = MatMul(x, w)", x="float[1,8]", w=normal(8, 4)), platform="cpu")
     text = jax.jit(model).trace(normal(1, 8)).lower(lowering_platforms=(device,)).as_text()
     assert text.count("dot_general") == 1 and f"[{precision}, {precision}]" in text

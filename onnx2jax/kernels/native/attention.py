@@ -1,14 +1,16 @@
 """Native softmax attention, which holds only a small block of scores at a time."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend, visible_keys
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
+from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape, are_plain
 from onnx2jax.kernels.variants import NATIVE
 
 _FEWEST_QUERIES = 4  # each takes a lane of a vector
@@ -32,8 +34,9 @@ class FusedAttention(Form):
     def portable(self, operands: Operands) -> Array:
         return self._spelled_out(self.ctx, operands)
 
-    def differentiable(self, operands: Operands) -> Array:
-        return self._spelled_out(Context(self.settings), operands)
+    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+        with_native_products = partial(self._spelled_out, Context(self.settings))
+        return self(*operands), along(jax.checkpoint(with_native_products))[1]
 
     def _spelled_out(self, ctx: Context, operands: Operands) -> Array:
         query, key, value, bias, mask = operands

@@ -12,7 +12,7 @@ from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.placement import aligned_empty
 from onnx2jax.core.tagged import Tagged
 from onnx2jax.kernels.finishing import Activation, Curve, KnownActivation, finished
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape
+from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape
 
 _PANEL = 16  # columns
 
@@ -109,9 +109,15 @@ class FusedLayer(Form):
         x, w, bias, residual = operands
         return finished(self.sums(x, w), bias, self.activation, residual)
 
-    def differentiable(self, operands: Operands) -> Array:
-        x, w, bias, residual = operands
-        return finished(self.bare(x, w), bias, self.activation, residual)
+    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+        if self.activation is None:
+            return self(*operands), along(lambda own: finished(self.bare(*own[:2]), own[2], None, own[3]))[1]
+        linear = replace(self, activation=None, is_bare=operands[2] is None and operands[3] is None)
+        sums, tangent = along(lambda own: linear(*own))
+        if not self.activation.keeps_slope:
+            return jax.jvp(jax.checkpoint(self.activation), (sums,), (tangent,))
+        y = self(*operands)
+        return y, jax.jvp(self.activation, (y,), (tangent,))[1]
 
 
 def curve_of(activation: KnownActivation | None) -> dict[str, object]:

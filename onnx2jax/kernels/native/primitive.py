@@ -6,7 +6,7 @@ which also gives whatever derivative and batching the kernel lacks.
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -27,6 +27,8 @@ ABSENT = np.zeros(0, np.float32)
 
 Shape = tuple[int, ...]
 Operands = Sequence[object]
+Jvp = Callable[[Callable[[Operands], Array]], tuple[Array, Array]]
+"""Gives the result of a function of the operands, and its tangent."""
 
 
 def in_use() -> Library:
@@ -60,9 +62,9 @@ class Form(abc.ABC):
         """The operands whose first axis is that of the result, or broadcasts to it."""
         return (0,)
 
-    def differentiable(self, operands: Operands) -> Array:
-        """The same result, from parts that have derivatives."""
-        return self.portable(operands)
+    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+        """The result and its tangent. A backward pass recomputes what it needs, so only operands are kept."""
+        return self(*operands), along(jax.checkpoint(self.portable))[1]
 
     @property
     def is_bilinear(self) -> bool:
@@ -145,11 +147,12 @@ def _jvp(
         terms = [form(*tree.unflatten(_replaced(leaves, {index: dx}))) for index, dx in varied.items()]
         return form(*tree.unflatten(leaves)), sum(terms[1:], terms[0])
 
-    def of_varied(changes: dict[int, Array]) -> Array:
-        return form.differentiable(tree.unflatten(_replaced(leaves, changes)))
+    def along(function: Callable[[Operands], Array]) -> tuple[Array, Array]:
+        primals = {index: leaves[index] for index in varied}
+        return jax.jvp(lambda own: function(tree.unflatten(_replaced(leaves, own))), (primals,), (varied,))
 
     with _our_options():
-        return jax.jvp(of_varied, ({index: leaves[index] for index in varied},), (varied,))
+        return form.derivative(tree.unflatten(leaves), along)
 
 
 def _transpose(cotangent: Array, *leaves: Array, form: Form, tree: PyTreeDef) -> list[Array | None]:

@@ -16,7 +16,7 @@ from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import windows as cpu
 from onnx2jax.kernels.finishing import Activation
 from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels, curve_of
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
+from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape, are_plain
 from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
 from onnx2jax.kernels.variants import NATIVE
 from onnx2jax.kernels.windows import Filters
@@ -24,6 +24,7 @@ from onnx2jax.kernels.windows import Filters
 _AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
 _MOST_TAPS = 4096
 _FEW_CHANNELS = 16
+_MOST_PHASES = 16
 
 
 def in_three_axes(shape: Shape) -> Shape:
@@ -67,12 +68,11 @@ class Convolution(FusedLayer):
         x, w = operands[:2]
         return slid_shape(x, self.window, w.shape[-1]), np.float32
 
-    def filters(self, w: Array | Panels) -> Filters:
-        taps = math.prod(self.window.kernel)
-        return Filters(w, (w.shape[1], w.shape[0] // taps, *self.window.kernel), "matrix")
-
     def sums(self, x: Array, w: Array | Panels) -> Array:
-        return cpu.channels_last_layer(self.ctx, x, self.filters(untagged(w)), self.window, self.group)
+        shape = w.shape[1], x.shape[-1] // self.group, *self.window.kernel
+        return cpu.channels_last_layer(
+            self.ctx, x, Filters(untagged(w), shape, "matrix"), self.window, self.group
+        )
 
     def native(self, operands: Operands) -> Array:
         x, w, bias, residual = operands
@@ -93,22 +93,40 @@ class Convolution(FusedLayer):
         if w.dtype != np.float32:
             return None
         if index == 0:
-            return _input_gradient(self, cotangent, x.shape, self.filters(untagged(w)))
+            has_few_phases = math.prod(self.window.strides) <= _MOST_PHASES
+            return _input_gradient(self, cotangent, x.shape, untagged(w)) if has_few_phases else None
         if self.group > 1 or isinstance(w, Panels):
             return None
         return FilterGradient(self.settings, self.window, library=self.library)(x, cotangent)
 
 
-def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Filters) -> Array:
-    """The transposed convolution with the same filters, cropped or filled to the input's size."""
-    window, group, ctx = form.window, form.group, Context(form.settings)
-    features, channels, *kernel = w.shape
-    by_group = untagged(w.array).reshape(*kernel, channels, group, features // group)
-    swapped = jnp.moveaxis(jnp.flip(by_group, range(len(kernel))), (-2, -3, -1), (0, 1, 2))
-    mirrored = windows.pack_mirrored(ctx, jnp, swapped.reshape(shape[-1], -1, *kernel), window, group)
-    unread = np.subtract(shape[1:-1], window.spanned_sizes(cotangent.shape[1:-1])).tolist()
-    crops = tuple((before, after - n) for (before, after), n in zip(window.pads, unread, strict=True))
-    return cpu.by_phases(ctx, cotangent, mirrored, replace(window, pads=crops), group)
+def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array) -> Array:
+    """The positions that are a stride apart meet the same taps, so each such phase is a convolution."""
+    window, rank, channels = form.window, len(form.window.kernel), shape[-1]
+    by_group = w.reshape(*window.kernel, channels // form.group, form.group, -1)
+    swapped = by_group.swapaxes(-1, -3).reshape(*window.kernel, -1, channels)
+    counts = [-(-size // stride) for size, stride in zip(shape[1:-1], window.strides, strict=True)]
+
+    def phase(*offsets: int) -> Array:
+        filters, lines = swapped, []
+        for axis, offset in enumerate(offsets):
+            stride, gap, start = window.strides[axis], window.dilations[axis], offset + window.pads[axis][0]
+            taps = [tap for tap in range(window.kernel[axis]) if (start - tap * gap) % stride == 0]
+            if not taps:
+                return jnp.zeros((shape[0], *counts, channels), np.float32)
+            common = math.gcd(stride, gap)
+            filters = jnp.flip(jax.lax.slice_in_dim(filters, taps[0], None, stride // common, axis), axis)
+            before = (taps[-1] * gap - start) // stride
+            after = counts[axis] - cotangent.shape[1 + axis] + (start - taps[0] * gap) // stride
+            lines.append((len(taps), 1, gap // common, (before, after)))
+        own = replace(form, window=Window(*zip(*lines, strict=True)))
+        return own.bare(cotangent, filters.reshape(-1, channels))
+
+    phases = jnp.stack([phase(*offsets) for offsets in np.ndindex(window.strides)], -2)
+    by_axis = phases.reshape(shape[0], *counts, *window.strides, channels)
+    interleaved = by_axis.transpose(0, *(1 + axis + part for axis in range(rank) for part in (0, rank)), -1)
+    whole = interleaved.reshape(shape[0], *np.multiply(counts, window.strides), channels)
+    return whole[tuple(map(slice, shape))]
 
 
 @dataclass(frozen=True)
@@ -154,8 +172,8 @@ class Depthwise(FusedLayer):
     def is_bilinear(self) -> bool:
         return False
 
-    def differentiable(self, operands: Operands) -> Array:
-        return self.portable(operands)
+    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+        return along(self.portable)
 
     def native(self, operands: Operands) -> Array:
         x, w, bias, residual = operands

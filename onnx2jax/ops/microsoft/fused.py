@@ -70,7 +70,10 @@ def _activation(name: str, *in_order: float, **by_name: float | None) -> Activat
     if name not in _CURVES:
         return partial(_ACTIVATIONS[name], **given)
     curve, fixed = _CURVES[name]
-    return KnownActivation(_ACTIVATIONS[name], tuple(given.items()), curve, *fixed, *given.values())
+    function, keeps_slope = _ACTIVATIONS[name], name == "Relu"
+    return KnownActivation(
+        function, tuple(given.items()), curve, *fixed, *given.values(), keeps_slope=keeps_slope
+    )
 
 
 def fused_activation_of(node: Node, constants: Mapping[str, np.ndarray]) -> dict[str, object] | None:

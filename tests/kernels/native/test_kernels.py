@@ -136,6 +136,8 @@ def test_convolutions(case, activation, has_nan):
         ("<strides=[2,3], pads=[0,2,1,0], dilations=[2,1]>", (2, 3, 12, 11), (17, 3, 3, 2)),
         ("<strides=[2,2]>", (1, 20, 6, 7), (16, 20, 1, 1)),
         ("<group=2, strides=[2], pads=[3,0]>", (2, 6, 9), (10, 3, 2)),
+        ("<strides=[4], dilations=[2], pads=[7,1]>", (1, 4, 15), (6, 4, 5)),
+        ("<strides=[5,4]>", (1, 4, 11, 9), (6, 4, 5, 4)),
         ("<group=5, pads=[1,1]>", (2, 5, 9), (5, 1, 3)),
     ],
 )

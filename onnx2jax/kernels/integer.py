@@ -50,7 +50,7 @@ class Matrix:
         return np.dtype(np.uint8) if self.shift else self.codes.dtype
 
 
-def is_byte(codes: Array) -> bool:
+def is_byte(codes: Tensor) -> bool:
     return codes.dtype in (np.int8, np.uint8)
 
 
@@ -99,10 +99,8 @@ def signed_product(ctx: Context, a: Array, codes: Tensor, sums: Array) -> Array:
 
 def _offset_product(ctx: Context, a: Array, a_offset: Array, b: Matrix, b_zero: Array | None) -> Array:
     """`(a - a_offset) @ (b - b_zero)` in int32, for an int8 `a` of rank 2 or more."""
-    codes, shift, sums = b.codes, b.shift, b.sums
-    if sums is None:
-        codes, shift = _signed(untagged(codes), b_zero)
-        sums = codes.sum(-2, np.int32, keepdims=True)
+    codes, shift = _signed(untagged(b.codes), b_zero) if b.sums is None else (b.codes, b.shift)
+    sums = untagged(codes).sum(-2, np.int32, keepdims=True) if b.sums is None else b.sums
     raw = signed_product(ctx, a, codes, sums)
     row_sums = a.sum(-1, np.int32, keepdims=True) - a.shape[-1] * a_offset
     return raw - a_offset * sums - _offset(b_zero, shift) * row_sums

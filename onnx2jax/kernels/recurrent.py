@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.core import Array, Context, flow
-from onnx2jax.core.tagged import Tensor, untagged
+from onnx2jax.core.tagged import Tagged, Tensor, untagged
 from onnx2jax.kernels.finishing import Activation
 from onnx2jax.kernels.products import dense
 from onnx2jax.kernels.variants import Kernel
@@ -112,7 +112,7 @@ def sweep(
     ctx: Context, cell: RecurrentCell, state: State, frames: Array, active: Array | None, reverse: bool
 ) -> tuple[State, Array]:
     """The final state and every hidden state. Where `active[frame, row]` is false, the state holds still."""
-    if ctx.is_portable:  # XLA would undo a kernel's layout at every step
+    if ctx.is_portable and isinstance(cell.r, Tagged):  # XLA would undo a kernel's layout at every step
         cell = replace(cell, r=untagged(cell.r))
     advance = cell.step(ctx)
 

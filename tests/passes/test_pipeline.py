@@ -11,6 +11,7 @@ from tests.graphs.drawing import draw
 from tests.passes.prepare.test_appends import SCANS
 from tests.passes.prepare.test_trip_counts import COUNTED
 from tests.passes.tune.spellings import ATTENTION, GELU, LAYER_NORM, spelled
+from tests.passes.tune.test_finishes import FINISHES, finished
 from tests.support import graph
 
 QDQ = """a = QuantizeLinear(x, s, z) d = DequantizeLinear(a, s, z) v = DequantizeLinear(q, s, z)
@@ -55,6 +56,8 @@ def test_each_pass_keeps_the_invariants():
     acted = passes_that_act(quantised)
     for body in (*ATTENTION.values(), *GELU.values(), *LAYER_NORM.values()):
         acted |= passes_that_act(spelled(body)[0])
+    for finish in FINISHES:
+        acted |= passes_that_act(finished("dense", finish)[0])
     for proto in (*COUNTED.values(), *SCANS.values()):
         acted |= passes_that_act(proto)
     for case in map(draw, range(150)):

@@ -10,40 +10,42 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend, visible_keys
-from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape, are_plain
+from onnx2jax.kernels.native.primitive import Form, Jvp, Shape, are_plain
 from onnx2jax.kernels.variants import NATIVE
 
 _FEWEST_QUERIES = 4  # each takes a lane of a vector
 _LARGEST_HEAD = 1024
 
 
-@dataclass(frozen=True)
-class FusedAttention(Form):
-    """Its operands are `attend`'s, a bias and a mask, all of rank 4."""
+_Attended = tuple[Array, Array, Array, Array | None, Array | None]
+"""The queries, keys and values of `attend`, a bias and a mask, all of rank 4."""
 
+
+@dataclass(frozen=True)
+class FusedAttention(Form[_Attended]):
     scale: float
     zero_rows: ZeroRows
 
-    def by_row(self, operands: Operands) -> tuple[int, ...]:
+    def by_row(self, operands: _Attended) -> tuple[int, ...]:
         return 0, 1, 2, 3, 4
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: _Attended) -> tuple[Shape, DTypeLike]:
         query, _, value, *_ = operands
         return (*query.shape[:3], value.shape[3]), np.float32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: _Attended) -> Array:
         return self._spelled_out(self.ctx, operands)
 
-    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+    def derivative(self, operands: _Attended, along: Jvp[_Attended]) -> tuple[Array, Array]:
         with_native_products = partial(self._spelled_out, Context(self.settings))
-        return self(*operands), along(jax.checkpoint(with_native_products))[1]
+        return self(operands), along(jax.checkpoint(with_native_products))[1]
 
-    def _spelled_out(self, ctx: Context, operands: Operands) -> Array:
+    def _spelled_out(self, ctx: Context, operands: _Attended) -> Array:
         query, key, value, bias, mask = operands
         scoring = Scoring(self.scale, bias=bias, mask=mask, zero_rows=self.zero_rows)
         return attend.portable(ctx, query, key, value, scoring)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: _Attended) -> Array:
         query, key, value, *per_score = operands
         batch, heads, queries, size = self.result(operands)[0]
         # Projections leave the heads inside the positions, so XLA cancels these transpositions.
@@ -87,6 +89,7 @@ def _is_plain_softmax(query: Array, key: Array, value: Array, scoring: Scoring) 
 def _attend(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
     scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
     mask = visible_keys(scoring, query.shape[-2], key.shape[-1])
-    operands = (None if x is None else _at_rank_4(x) for x in (query, key, value, scoring.bias, mask))
-    y = FusedAttention(ctx.settings, float(scale), scoring.zero_rows)(*operands)
+    bias, mask = (None if x is None else _at_rank_4(x) for x in (scoring.bias, mask))
+    operands = _at_rank_4(query), _at_rank_4(key), _at_rank_4(value), bias, mask
+    y = FusedAttention(ctx.settings, float(scale), scoring.zero_rows)(operands)
     return y.reshape(*query.shape[:-1], value.shape[-1])

@@ -12,7 +12,7 @@ from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.placement import aligned_empty
 from onnx2jax.core.tagged import Tagged
 from onnx2jax.kernels.finishing import Activation, Curve, KnownActivation, finished
-from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape
+from onnx2jax.kernels.native.primitive import Form, Jvp, Shape
 
 _PANEL = 16  # columns
 
@@ -37,7 +37,7 @@ class Panels(Tagged):
     columns: int = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, w: np.ndarray, groups: int = 1) -> "Panels":
+    def of(cls, w: Array, groups: int = 1) -> "Panels":
         rows, columns, terms = w.shape[0], w.shape[1] // groups, 4 // w.itemsize
         by_group = w.reshape(rows, groups, columns)
         if rows % terms or columns % _PANEL:
@@ -63,24 +63,27 @@ class Panels(Tagged):
         return by_group[: self.rows, :, : self.columns // groups].reshape(self.shape)
 
 
-@dataclass(frozen=True)
-class FusedLayer(Form):
-    """Its operands are the input, the weights, a bias for each feature, and a residual like the result."""
+Weights = Array | Panels
+Layer = tuple[Array, Weights, Array | None, Array | None]
+"""The input, the weights, a bias for each feature, and a residual with the result's shape."""
 
+
+@dataclass(frozen=True)
+class FusedLayer(Form[Layer]):
     activation: KnownActivation | None = field(default=None, kw_only=True)
     is_bare: bool = field(default=True, kw_only=True)
 
     @abc.abstractmethod
-    def sums(self, x: Array, w: Array | Panels) -> Array:
+    def sums(self, x: Array, w: Weights) -> Array:
         """The portable form of what comes before the finish."""
 
     def fused(
-        self, x: Array, w: object, bias: Array | None, activation: Activation | None, residual: Array | None
+        self, x: Array, w: Weights, bias: Array | None, activation: Activation | None, residual: Array | None
     ) -> Array:
         """The layer with as much of its finish as the kernel can take. The terms broadcast as in any sum."""
         if is_half(x.dtype):
             return finished(self.bare(x.astype(np.float32), w).astype(x.dtype), bias, activation, residual)
-        shape, _ = self.result((x, w))
+        shape, _ = self.result((x, w, None, None))
         vector = whole = rest = None
         for term in (term for term in (bias, residual) if term is not None):
             is_fit = term.dtype == np.float32 and 0 < term.ndim <= len(shape)
@@ -92,31 +95,31 @@ class FusedLayer(Form):
                 rest = term if rest is None else rest + term
         own = activation if rest is None and isinstance(activation, KnownActivation) else None
         is_bare = own is None and vector is None and whole is None
-        y = replace(self, activation=own, is_bare=is_bare)(x, w, vector, whole)
+        y = replace(self, activation=own, is_bare=is_bare)((x, w, vector, whole))
         return finished(y, rest, None if own else activation)
 
-    def bare(self, x: Array, w: object) -> Array:
-        return replace(self, activation=None, is_bare=True)(x, w, None, None)
+    def bare(self, x: Array, w: Weights) -> Array:
+        return replace(self, activation=None, is_bare=True)((x, w, None, None))
 
-    def by_row(self, operands: Operands) -> tuple[int, ...]:
+    def by_row(self, operands: Layer) -> tuple[int, ...]:
         return 0, 3
 
     @property
     def is_bilinear(self) -> bool:
         return self.is_bare
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: Layer) -> Array:
         x, w, bias, residual = operands
         return finished(self.sums(x, w), bias, self.activation, residual)
 
-    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+    def derivative(self, operands: Layer, along: Jvp[Layer]) -> tuple[Array, Array]:
         if self.activation is None:
-            return self(*operands), along(lambda own: finished(self.bare(*own[:2]), own[2], None, own[3]))[1]
+            return self(operands), along(lambda own: finished(self.bare(*own[:2]), own[2], None, own[3]))[1]
         linear = replace(self, activation=None, is_bare=operands[2] is None and operands[3] is None)
-        sums, tangent = along(lambda own: linear(*own))
+        sums, tangent = along(linear)
         if not self.activation.keeps_slope:
             return jax.jvp(jax.checkpoint(self.activation), (sums,), (tangent,))
-        y = self(*operands)
+        y = self(operands)
         return y, jax.jvp(self.activation, (y,), (tangent,))[1]
 
 

@@ -7,23 +7,26 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
+from onnx2jax.kernels.native.primitive import Form, Shape, are_plain
 from onnx2jax.kernels.normalisation import normalise_layer
 from onnx2jax.kernels.variants import NATIVE
 
+_Rows = tuple[Array, Array, Array | None]
+"""The rows, their scale and their bias."""
+
 
 @dataclass(frozen=True)
-class RowNormalisation(Form):
+class RowNormalisation(Form[_Rows]):
     epsilon: float
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: _Rows) -> tuple[Shape, DTypeLike]:
         return operands[0].shape, np.float32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: _Rows) -> Array:
         x, scale, bias = operands
         return normalise_layer(self.ctx, x, [1], scale, bias, self.epsilon)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: _Rows) -> Array:
         return self.call("normalisation", operands[0].shape, *operands, epsilon=self.epsilon)
 
 
@@ -40,6 +43,5 @@ def _by_rows(
     if ctx.real_mask is not None:
         return normalise_layer.portable(ctx, x, axes, scale, bias, epsilon)
     form = RowNormalisation(ctx.settings, float(epsilon))
-    return form(x.reshape(-1, scale.size), scale.ravel(), None if bias is None else bias.ravel()).reshape(
-        x.shape
-    )
+    rows = x.reshape(-1, scale.size)
+    return form((rows, scale.ravel(), None if bias is None else bias.ravel())).reshape(x.shape)

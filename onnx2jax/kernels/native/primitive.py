@@ -6,13 +6,15 @@ which also gives whatever derivative and batching the kernel lacks.
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
@@ -26,7 +28,7 @@ ABSENT = np.zeros(0, np.float32)
 """What a kernel gets for an operand that is None."""
 
 Shape = tuple[int, ...]
-Operands = Sequence[object]
+Operands = TypeVar("Operands", bound=tuple[object, ...])
 Jvp = Callable[[Callable[[Operands], Array]], tuple[Array, Array]]
 """Gives the result of a function of the operands, and its tangent."""
 
@@ -38,7 +40,7 @@ def in_use() -> Library:
 
 
 @dataclass(frozen=True)
-class Form(abc.ABC):
+class Form(abc.ABC, Generic[Operands]):
     """One use of a kernel. Its operands are arrays, pytrees of them, or None."""
 
     settings: Settings
@@ -62,9 +64,9 @@ class Form(abc.ABC):
         """The operands whose first axis is that of the result, or broadcasts to it."""
         return (0,)
 
-    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+    def derivative(self, operands: Operands, along: Jvp[Operands]) -> tuple[Array, Array]:
         """The result and its tangent. A backward pass recomputes what it needs, so only operands are kept."""
-        return self(*operands), along(jax.checkpoint(self.portable))[1]
+        return self(operands), along(jax.checkpoint(self.portable))[1]
 
     @property
     def is_bilinear(self) -> bool:
@@ -75,7 +77,7 @@ class Form(abc.ABC):
         """The cotangent of an operand of a bilinear form, of which only the shape is given."""
         return None
 
-    def __call__(self, *operands: object) -> Array:
+    def __call__(self, operands: Operands) -> Array:
         leaves, tree = jax.tree.flatten(operands)
         if not are_plain(*leaves):
             with _our_options():
@@ -87,7 +89,11 @@ class Form(abc.ABC):
         dtype = np.int32 if operands[0] is not None and operands[0].dtype == np.uint8 else np.float32
         kernel = jax.ffi.ffi_call(self.library.target(entry), jax.ShapeDtypeStruct(shape, dtype))
         typed = {
-            name: x if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
+            name: x
+            if isinstance(x, bool)
+            else np.float32(x)
+            if isinstance(x, float)
+            else np.array(x, np.int64)[()]
             for name, x in attributes.items()
         }
         return kernel(*(ABSENT if x is None else x for x in operands), **typed)
@@ -128,14 +134,14 @@ _lower_portable = mlir.lower_fun(portable_result, multiple_results=False)
 _lower_native = mlir.lower_fun(_native_result, multiple_results=False)
 
 
-def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: object, form: Form, tree: PyTreeDef) -> object:
+def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *values: ir.Value, **params: object) -> Sequence[ir.Value]:
     module = ctx.module_context
     is_alone = getattr(module.axis_context, "num_devices", None) == 1
     lower = _lower_native if is_alone and not module.lowering_parameters.for_export else _lower_portable
-    return lower(ctx, *values, form=form, tree=tree)
+    return lower(ctx, *values, **params)
 
 
-def _replaced(leaves: Sequence[Array], changes: dict[int, Array]) -> list[Array]:
+def _replaced(leaves: Sequence[Array], changes: Mapping[int, object]) -> list[object]:
     return [changes.get(index, x) for index, x in enumerate(leaves)]
 
 
@@ -144,10 +150,10 @@ def _jvp(
 ) -> tuple[Array, Array]:
     varied = {index: dx for index, dx in enumerate(tangents) if not isinstance(dx, ad.Zero)}
     if form.is_bilinear:
-        terms = [form(*tree.unflatten(_replaced(leaves, {index: dx}))) for index, dx in varied.items()]
-        return form(*tree.unflatten(leaves)), sum(terms[1:], terms[0])
+        terms = [form(tree.unflatten(_replaced(leaves, {index: dx}))) for index, dx in varied.items()]
+        return form(tree.unflatten(leaves)), sum(terms[1:], terms[0])
 
-    def along(function: Callable[[Operands], Array]) -> tuple[Array, Array]:
+    def along(function: Callable[..., Array]) -> tuple[Array, Array]:
         primals = {index: leaves[index] for index in varied}
         return jax.jvp(lambda own: function(tree.unflatten(_replaced(leaves, own))), (primals,), (varied,))
 
@@ -196,7 +202,7 @@ def _batch(
         index: jnp.broadcast_to(x, (size, rows, *x.shape[2:])).reshape(size * rows, *x.shape[2:])
         for index, x in fronted.items()
     }
-    y = form(*tree.unflatten(_replaced(leaves, joined)))
+    y = form(tree.unflatten(_replaced(leaves, joined)))
     return y.reshape(size, rows, *y.shape[1:]), 0
 
 

@@ -13,8 +13,8 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static
 from onnx2jax.kernels import integer, products
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels, curve_of
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain, in_use
+from onnx2jax.kernels.native.layers import FusedLayer, Layer, Layout, Panels, Weights, curve_of
+from onnx2jax.kernels.native.primitive import Form, Shape, are_plain, in_use
 from onnx2jax.kernels.variants import NATIVE
 
 _FEWEST_COLUMNS = 4  # fewer would leave most of each vector idle
@@ -39,7 +39,7 @@ def can_multiply(x: Array, w: Tensor) -> bool:
     return in_use().multiplies_bfloat16 if is_packed_bfloat16 else w.dtype == np.float32
 
 
-def in_words(x: Array, w: Array | Panels) -> Array:
+def in_words(x: Array, w: Weights) -> Array:
     """The input as a kernel multiplies it by these weights."""
     if w.dtype == jnp.bfloat16:
         x = x.astype(w.dtype)
@@ -53,20 +53,20 @@ class MatrixProduct(FusedLayer):
     a_transposed: bool = False
     b_transposed: bool = False
 
-    def by_row(self, operands: Operands) -> tuple[int, ...]:
+    def by_row(self, operands: Layer) -> tuple[int, ...]:
         a, b = operands[:2]
         return (0, 1, 3) if b.ndim > 2 else () if self.a_transposed or a.ndim < 2 else (0, 3)
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: Layer) -> tuple[Shape, DTypeLike]:
         a, b = operands[:2]
         rows = (*a.shape[:-2], a.shape[-1]) if self.a_transposed else a.shape[:-1]
         return (*rows, b.shape[-1 - self.b_transposed]), np.float32
 
-    def sums(self, a: Array, b: Array | Panels) -> Array:
+    def sums(self, a: Array, b: Weights) -> Array:
         b = untagged(b)
         return products.dense(self.ctx, a.mT if self.a_transposed else a, b.mT if self.b_transposed else b)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: Layer) -> Array:
         a, b, bias, residual = operands
         shape, _ = self.result(operands)
         if isinstance(b, Panels):
@@ -79,12 +79,12 @@ class MatrixProduct(FusedLayer):
         settings = {"transposed": self.a_transposed, "layout": layout, **curve_of(self.activation)}
         return self.call("product", batched, _as_batch(a, b), weights, *finish, **settings).reshape(shape)
 
-    def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
+    def transposed(self, cotangent: Array, operands: Layer, index: int) -> Array | None:
         a, b = operands[:2]
         if b.dtype != np.float32 or (index == 1 and isinstance(b, Panels)):
             return None
 
-        def times(left: Array, turns_left: bool, right: Array | Panels, turns_right: bool) -> Array:
+        def times(left: Array, turns_left: bool, right: Weights, turns_right: bool) -> Array:
             return MatrixProduct(self.settings, turns_left, turns_right, library=self.library).bare(
                 left, right
             )
@@ -100,7 +100,7 @@ class MatrixProduct(FusedLayer):
         return times(a, not self.a_transposed, cotangent, False)
 
 
-def _as_batch(x: Array, like: Array | Panels) -> Array:
+def _as_batch(x: Array, like: Weights) -> Array:
     """With as many matrices as `like` has."""
     return x.reshape(math.prod(like.shape[:-2]), -1, x.shape[-1])
 
@@ -131,19 +131,22 @@ def _codes_in_panels(ctx: Context, codes: Array) -> Tensor:
     return Panels.of(codes) if is_matrix and in_use().multiplies_bytes else codes
 
 
+_Bytes = tuple[Array, Panels]
+
+
 @dataclass(frozen=True)
-class ByteProduct(Form):
+class ByteProduct(Form[_Bytes]):
     """Rows of uint8 times panels of int8."""
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: _Bytes) -> tuple[Shape, DTypeLike]:
         a, b = operands
         return (a.shape[0], b.shape[1]), np.int32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: _Bytes) -> Array:
         a, b = operands
         return jnp.matmul(a, b.plain(), preferred_element_type=np.int32)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: _Bytes) -> Array:
         (a, b), (shape, _) = operands, self.result(operands)
         settings = {"transposed": False, "layout": Layout.IN_PANELS, **curve_of(None)}
         return self.call("product", (1, *shape), in_words(a, b)[None], b.array, None, None, **settings)[0]
@@ -156,22 +159,26 @@ def _has_panels(a: Array, codes: Tensor, sums: Array) -> bool:
 @integer.signed_product.variant(NATIVE, when=_has_panels)
 def _by_unsigned_rows(ctx: Context, a: Array, codes: Tensor, sums: Array) -> Array:
     """The instruction takes an unsigned left-hand side, so that is raised by 128."""
+    assert isinstance(codes, Panels)
     raised = a.reshape(-1, a.shape[-1]).view(np.uint8) ^ np.uint8(128)
-    return ByteProduct(ctx.settings)(raised, codes).reshape(*a.shape[:-1], -1) - 128 * sums
+    return ByteProduct(ctx.settings)((raised, codes)).reshape(*a.shape[:-1], -1) - 128 * sums
+
+
+_Blocks = tuple[Array, Array, Array, Array]
 
 
 @dataclass(frozen=True)
-class BlockwiseProduct(Form):
+class BlockwiseProduct(Form[_Blocks]):
     bits: int
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: _Blocks) -> tuple[Shape, DTypeLike]:
         a, packed, *_ = operands
         return (a.shape[0], packed.shape[2]), np.float32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: _Blocks) -> Array:
         return products.blockwise_product(self.ctx, *operands, self.bits)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: _Blocks) -> Array:
         a, packed, scales, zeros = operands
         zeros = jnp.broadcast_to(zeros, scales.shape)
         return self.call("blockwise", self.result(operands)[0], a, packed, scales, zeros, bits=self.bits)
@@ -184,5 +191,5 @@ def _is_blockwise(a: Array, packed: Array, scales: Array, zeros: Array, bits: in
 
 @products.blockwise_product.variant(NATIVE, when=_is_blockwise)
 def _blockwise(ctx: Context, a: Array, packed: Array, scales: Array, zeros: Array, bits: int) -> Array:
-    y = BlockwiseProduct(ctx.settings, bits)(a.reshape(-1, a.shape[-1]), packed, scales, zeros)
+    y = BlockwiseProduct(ctx.settings, bits)((a.reshape(-1, a.shape[-1]), packed, scales, zeros))
     return y.reshape(*a.shape[:-1], -1)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from onnx2jax.core import Array, Context
 from onnx2jax.core.tagged import untagged
 from onnx2jax.kernels.native.layers import Layout, Panels
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape, are_plain
+from onnx2jax.kernels.native.primitive import Form, Shape, are_plain
 from onnx2jax.kernels.recurrent import GruCell, LstmCell, Projection, RecurrentCell, RnnCell, State, sweep
 from onnx2jax.kernels.variants import NATIVE
 
@@ -24,32 +24,36 @@ class CellKind(enum.IntEnum):
     GRU_RESET_AFTER = 2
 
 
+_Swept = tuple[RecurrentCell, State, Array, Array | None]
+
+
 @dataclass(frozen=True)
-class Sweep(Form):
+class Sweep(Form[_Swept]):
     """Its operands are `sweep`'s. Its result has each frame's output, and then the last state."""
 
     reverse: bool
 
-    def by_row(self, operands: Operands) -> tuple[int, ...]:
+    def by_row(self, operands: _Swept) -> tuple[int, ...]:
         return ()
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: _Swept) -> tuple[Shape, DTypeLike]:
         _, state, frames, _ = operands
         return (frames.shape[0] + len(state), *state[0].shape), np.float32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: _Swept) -> Array:
         state, y = sweep(self.ctx, *operands, self.reverse)
         return jnp.concatenate([y, jnp.stack(state)])
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: _Swept) -> Array:
         cell, state, frames, active = operands
         kind, bias = CellKind.LSTM, None
         if isinstance(cell, GruCell):
             kind, bias = CellKind.GRU_RESET_AFTER if cell.resets_after else CellKind.GRU, cell.bias
-        is_packed = isinstance(cell.r, Panels)
-        r, layout = (
-            (cell.r.array, Layout.IN_PANELS) if is_packed else (untagged(cell.r)[None], Layout.BY_ROWS)
-        )
+        assert not isinstance(cell.r, Projection)
+        if isinstance(cell.r, Panels):
+            r, layout = cell.r.array, Layout.IN_PANELS
+        else:
+            r, layout = untagged(cell.r)[None], Layout.BY_ROWS
         if active is not None:
             active = jnp.broadcast_to(active, frames.shape[:2]).astype(np.float32)
         settings = {"kind": kind, "reversed": self.reverse, "layout": layout}
@@ -76,5 +80,5 @@ def _is_standard(
 def _in_one_call(
     ctx: Context, cell: RecurrentCell, state: State, frames: Array, active: Array | None, reverse: bool
 ) -> tuple[State, Array]:
-    joined = Sweep(ctx.settings, reverse)(cell, state, frames, active)
+    joined = Sweep(ctx.settings, reverse)((cell, state, frames, active))
     return tuple(joined[len(frames) :]), joined[: len(frames)]

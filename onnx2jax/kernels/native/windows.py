@@ -15,8 +15,8 @@ from onnx2jax.core.traits import MAXIMUM, Monoid
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import windows as cpu
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layout, Panels, curve_of
-from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape, are_plain
+from onnx2jax.kernels.native.layers import FusedLayer, Layer, Layout, Panels, Weights, curve_of
+from onnx2jax.kernels.native.primitive import Form, Jvp, Shape, are_plain
 from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
 from onnx2jax.kernels.variants import NATIVE
 from onnx2jax.kernels.windows import Filters
@@ -64,17 +64,17 @@ class Convolution(FusedLayer):
     window: Window
     group: int
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: Layer) -> tuple[Shape, DTypeLike]:
         x, w = operands[:2]
         return slid_shape(x, self.window, w.shape[-1]), np.float32
 
-    def sums(self, x: Array, w: Array | Panels) -> Array:
+    def sums(self, x: Array, w: Weights) -> Array:
         shape = w.shape[1], x.shape[-1] // self.group, *self.window.kernel
         return cpu.channels_last_layer(
             self.ctx, x, Filters(untagged(w), shape, "matrix"), self.window, self.group
         )
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: Layer) -> Array:
         x, w, bias, residual = operands
         (shape, _), window = self.result(operands), self.window
         if x.shape[-1] < _FEW_CHANNELS:  # the kernel can then read a row of taps as one run
@@ -88,7 +88,7 @@ class Convolution(FusedLayer):
         settings = {"window": as_numbers(window), "layout": layout, **curve_of(self.activation)}
         return self.call("convolution", volumes, x, weights, *finish, **settings).reshape(shape)
 
-    def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
+    def transposed(self, cotangent: Array, operands: Layer, index: int) -> Array | None:
         x, w = operands[:2]
         if w.dtype != np.float32:
             return None
@@ -97,7 +97,7 @@ class Convolution(FusedLayer):
             return _input_gradient(self, cotangent, x.shape, untagged(w)) if has_few_phases else None
         if self.group > 1 or isinstance(w, Panels):
             return None
-        return FilterGradient(self.settings, self.window, library=self.library)(x, cotangent)
+        return FilterGradient(self.settings, self.window, library=self.library)((x, cotangent))
 
 
 def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array) -> Array:
@@ -130,25 +130,25 @@ def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array)
 
 
 @dataclass(frozen=True)
-class FilterGradient(Form):
+class FilterGradient(Form[tuple[Array, Array]]):
     """From an input and the cotangent of its convolution's result."""
 
     window: Window
 
-    def by_row(self, operands: Operands) -> tuple[int, ...]:
+    def by_row(self, operands: tuple[Array, Array]) -> tuple[int, ...]:
         return ()
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: tuple[Array, Array]) -> tuple[Shape, DTypeLike]:
         x, cotangent = operands
         return (math.prod(self.window.kernel) * x.shape[-1], cotangent.shape[-1]), np.float32
 
-    def portable(self, operands: Operands) -> Array:
+    def portable(self, operands: tuple[Array, Array]) -> Array:
         x, cotangent = operands
         convolution = Convolution(self.settings, self.window, 1, library=self.library)
         _, pull_back = jax.vjp(lambda w: convolution.sums(x, w), jnp.zeros(*self.result(operands)))
         return pull_back(cotangent)[0]
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: tuple[Array, Array]) -> Array:
         x, window = padded_ahead(operands[0], self.window)
         volumes = (y.reshape(in_three_axes(y.shape)) for y in (x, operands[1]))
         return self.call("filter_gradient", self.result(operands)[0], *volumes, window=as_numbers(window))
@@ -156,30 +156,28 @@ class FilterGradient(Form):
 
 @dataclass(frozen=True)
 class Depthwise(FusedLayer):
-    """Its weights are `[*kernel, 1, channels]`. With none, it takes the maximum of each window."""
+    """Its weights are `[*kernel, 1, channels]`."""
 
     window: Window
 
-    def result(self, operands: Operands) -> tuple[Shape, DTypeLike]:
+    def result(self, operands: Layer) -> tuple[Shape, DTypeLike]:
         return slid_shape(operands[0], self.window, operands[0].shape[-1]), np.float32
 
-    def sums(self, x: Array, w: Array | Panels | None) -> Array:
-        if w is None:
-            return windows.pool(self.ctx, x, range(1, x.ndim - 1), self.window, MAXIMUM)
+    def sums(self, x: Array, w: Weights) -> Array:
         return cpu.depthwise(x, untagged(w), self.window, x.shape[-1])
 
     @property
     def is_bilinear(self) -> bool:
         return False
 
-    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
+    def derivative(self, operands: Layer, along: Jvp[Layer]) -> tuple[Array, Array]:
         return along(self.portable)
 
-    def native(self, operands: Operands) -> Array:
+    def native(self, operands: Layer) -> Array:
         x, w, bias, residual = operands
         shape, _ = self.result(operands)
         x, volumes = x.reshape(in_three_axes(x.shape)), in_three_axes(shape)
-        weights = None if w is None else w.reshape(-1, shape[-1])
+        weights = untagged(w).reshape(-1, shape[-1])
         finish = bias, None if residual is None else residual.reshape(volumes)
         settings = {"window": as_numbers(self.window), **curve_of(self.activation)}
         return self.call("channelwise", volumes, x, weights, *finish, **settings).reshape(shape)
@@ -203,14 +201,34 @@ def _convolve(
     weights = w.array if isinstance(w.array, Panels) else untagged(w.array)
     form: FusedLayer
     if w.form == "depthwise" and group > 1:
-        form, x = Depthwise(ctx.settings, window), cpu.per_output(x, weights, group)
+        form, x = Depthwise(ctx.settings, window), cpu.per_output(x, untagged(weights), group)
     elif w.form == "depthwise":
-        form, weights = Convolution(ctx.settings, window, 1), weights.reshape(-1, weights.shape[-1])
+        form, weights = Convolution(ctx.settings, window, 1), untagged(weights).reshape(-1, weights.shape[-1])
     elif group == 1 and window == Window.of([1] * len(window.kernel)):
         form = MatrixProduct(ctx.settings)
     else:
         form = Convolution(ctx.settings, window, group)
     return form.fused(x, weights, bias, activation, residual)
+
+
+@dataclass(frozen=True)
+class MaximumPool(Form[tuple[Array]]):
+    window: Window
+
+    def result(self, operands: tuple[Array]) -> tuple[Shape, DTypeLike]:
+        return slid_shape(operands[0], self.window, operands[0].shape[-1]), np.float32
+
+    def portable(self, operands: tuple[Array]) -> Array:
+        return windows.pool(self.ctx, operands[0], range(1, operands[0].ndim - 1), self.window, MAXIMUM)
+
+    def derivative(self, operands: tuple[Array], along: Jvp[tuple[Array]]) -> tuple[Array, Array]:
+        return along(self.portable)
+
+    def native(self, operands: tuple[Array]) -> Array:
+        (x,), (shape, _) = operands, self.result(operands)
+        tensors = x.reshape(in_three_axes(x.shape)), None, None, None
+        settings = {"window": as_numbers(self.window), **curve_of(None)}
+        return self.call("channelwise", in_three_axes(shape), *tensors, **settings).reshape(shape)
 
 
 def _is_maximum(x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> bool:
@@ -221,4 +239,4 @@ def _is_maximum(x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -
 
 @windows.pool.variant(NATIVE, when=_is_maximum)
 def _maximum(ctx: Context, x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> Array:
-    return Depthwise(ctx.settings, window).bare(x, None)
+    return MaximumPool(ctx.settings, window)((x,))

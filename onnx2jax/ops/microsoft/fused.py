@@ -84,9 +84,8 @@ def fused_activation_of(node: Node, constants: Mapping[str, np.ndarray]) -> dict
             constants.get(node.input(name)) if node.input(name) else node.attributes.get(name, omitted)
             for name, omitted in (("min", -limit), ("max", limit))
         ]
-        if any(x is None or np.size(x) != 1 for x in bounds):
-            return None
-        return {"activation": "Clip", "activation_params": [float(np.ravel(x)[0]) for x in bounds]}
+        numbers = [float(np.ravel(x)[0]) for x in bounds if x is not None and np.size(x) == 1]
+        return {"activation": "Clip", "activation_params": numbers} if len(numbers) == 2 else None
     if node.is_a(activations.gelu):
         name = {"none": "Gelu", "tanh": "FastGelu"}.get(node.get("approximate"))
     else:

@@ -8,25 +8,22 @@ from onnx2jax.ops.math.arithmetic import add, clip
 from onnx2jax.ops.math.linalg import gemm, matmul
 from onnx2jax.ops.microsoft.fused import dense_layer, fused_activation_of, fused_conv
 from onnx2jax.ops.nn.conv import conv
-from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Terms, Weight, rewrite
+from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Terms, rewrite
 
 
 def _is_open(node: Node, match: Match) -> bool:
     """Whether it is a layer that has no activation yet."""
     weights, bias = (match.stored.tensors.get(name) for name in (node.inputs[1], node.input("c")))
+    if weights is None or weights.dtype != np.float32:
+        return False
     if node.is_a(gemm):
         is_unscaled = node.get("alpha") == node.get("beta") == 1 and not node.get("transA")
         if not is_unscaled or (node.input("c") and (bias is None or bias.ndim != 1 or bias.size == 1)):
             return False
-    return not node.get("activation") and (node.is_a(conv, fused_conv) or np.ndim(weights) == 2)
+    return not node.get("activation") and (node.is_a(conv, fused_conv) or weights.ndim == 2)
 
 
-_LAYER = Op(
-    (conv, fused_conv, matmul, gemm, dense_layer),
-    Pattern(),
-    Weight(lambda w: w.dtype == np.float32),
-    where=_is_open,
-)
+_LAYER = Op((conv, fused_conv, matmul, gemm, dense_layer), where=_is_open)
 _ADDEND = Pattern()
 
 

@@ -73,3 +73,13 @@ def test_the_layout_is_carried_to_the_output(body):
     program = str(jax.make_jaxpr(after_conv(body))(X))
 
     assert program.count("permutation=(0, 3, 1, 2)") == 1
+
+
+@pytest.mark.parametrize(
+    "regrouping",
+    ["Reshape(c, same)", "Reshape(c, wider)", "Reshape(c, other)", "Unsqueeze(c, two)", "Squeeze(c, first)"],
+)
+def test_a_result_with_channels_last_can_be_regrouped(regrouping):
+    shapes = {"same": ints(0, 4, -1), "wider": ints(4, 1, 6, 1), "other": ints(1, 6, 4)}
+    body = f"c = Conv(x, w) r = {regrouping} y = Softmax<axis=0>(r)"
+    check(body, {"x": normal(1, 3, 6)}, "y, r", w=normal(4, 3, 1), two=ints(2), first=ints(0), **shapes)

@@ -27,7 +27,7 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_symbolic, traced
 from onnx2jax.ops.math import signal
 from onnx2jax.ops.microsoft import qlinear, standard
-from onnx2jax.ops.microsoft.fused import CONVOLUTIONS, finish
+from onnx2jax.ops.microsoft.fused import CONVOLUTIONS, finish, fused_conv
 from onnx2jax.ops.nn import conv, pooling
 from onnx2jax.ops.vision.sampling import col2im
 from onnx2jax.runtime.tags.padding import base, generic, shapes
@@ -55,14 +55,14 @@ def _kernel(call: Call) -> tuple[int, ...]:
     return w.shape[1:-1] if is_channels_last else w.shape[2:]
 
 
-@rule(*_CONVOLUTIONS, *_AVERAGES, *_MAXIMA, pooling.lp_pool)
+@rule(*(each for each in _CONVOLUTIONS if each is not fused_conv), *_AVERAGES, *_MAXIMA, pooling.lp_pool)
 def _slide(call: Call) -> list[Value]:
     """The padding gets what the operator puts outside the tensor, so it only has to be told the pads."""
     x, function = call.args[0], call.op.function
     is_channels_last = call.get("channels_last") or function in (standard.nhwc_conv, qlinear.nhwc_max_pool)
     spatial = range(1, x.ndim - 1) if is_channels_last else range(2, x.ndim)
     sizes = [x.shape[axis] for axis in spatial]
-    if not (varies(*sizes, *sizes_in(call.given("z"))) or call.ctx.wants(1)):
+    if not (varies(*sizes) or call.ctx.wants(1)):
         raise NoRule
     if function in _CONVOLUTIONS:
         require_fixed(x.shape[-1 if is_channels_last else 1], *sizes_in(call.given("w")))
@@ -88,8 +88,6 @@ def _slide(call: Call) -> list[Value]:
         y, *indices = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
         return [sized(y, shape), *(sized(_true_indices(call, own, array, window), shape) for own in indices)]
     if (z := call.given("z")) is not None:
-        if not _surely_broadcasts(z.shape, [shape[0], call.given("w").shape[0], *counts]):
-            return _finished_apart(call)
         changed = {"z": harmless(call, z)}
     (y,) = run_padded(call, array, auto_pad="NOTSET", pads=pads, **changed)
     channels = -1 if is_channels_last else 1
@@ -97,15 +95,20 @@ def _slide(call: Call) -> list[Value]:
     return [sized(y, shape)]
 
 
-def _surely_broadcasts(shape: Sequence[Dim], goal: Sequence[Dim]) -> bool:
-    pairs = zip(shape[::-1], goal[::-1], strict=False)
-    return len(shape) <= len(goal) and all(same(size, 1) or same(size, own) for size, own in pairs)
-
-
-def _finished_apart(call: Call) -> list[Value]:
-    """A fused convolution as two operators, of which the second broadcasts as any sum does."""
-    (y,) = _slide(call.replaced(z=None, activation=""))
-    return generic.follow(Call(BY_FUNCTION[finish], [y, call.given("z")], call.attributes, call.ctx))
+@rule(fused_conv)
+def _slide_and_finish(call: Call) -> list[Value]:
+    """A residual that may not fit the result as it is gets added apart, and broadcasts as in any sum."""
+    x, z = call.args[0], call.given("z")
+    slide = _slide if varies(*x.shape[2:]) else generic.follow
+    if z is None:
+        return slide(call)
+    window = Window.declared_by(call, _kernel(call)).auto_padded(x.shape[2:], call.get("auto_pad"))
+    result = [x.shape[0], call.given("w").shape[0], *window.output_sizes(x.shape[2:])]
+    pairs = zip(z.shape[::-1], result[::-1], strict=False)
+    if z.ndim <= x.ndim and all(same(size, 1) or same(size, own) for size, own in pairs):
+        return slide(call)
+    (y,) = slide(call.replaced(z=None, activation=""))
+    return generic.follow(Call(BY_FUNCTION[finish], [y, z], call.attributes, call.ctx))
 
 
 def _with_fixed_pads(

@@ -24,7 +24,7 @@ from onnx2jax.kernels.windows import Filters
 _AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
 _MOST_TAPS = 4096
 _FEW_CHANNELS = 16
-_MOST_PHASES = 16
+_MOST_PHASES, _MOST_UNROLLED_TAPS = 16, 64  # each is a kernel for XLA to compile
 
 
 def in_three_axes(shape: Shape) -> Shape:
@@ -85,7 +85,8 @@ class Convolution(FusedLayer):
             weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), Layout.BY_ROWS
         x, volumes = x.astype(w.dtype).reshape(in_three_axes(x.shape)), in_three_axes(shape)
         finish = bias, None if residual is None else residual.reshape(volumes)
-        settings = {"window": as_numbers(window), "layout": layout, **curve_of(self.activation)}
+        settings: dict[str, object] = {"window": as_numbers(window), "layout": layout, "groups": self.group}
+        settings |= curve_of(self.activation)
         return self.call("convolution", volumes, x, weights, *finish, **settings).reshape(shape)
 
     def transposed(self, cotangent: Array, operands: Layer, index: int) -> Array | None:
@@ -95,9 +96,9 @@ class Convolution(FusedLayer):
         if index == 0:
             has_few_phases = math.prod(self.window.strides) <= _MOST_PHASES
             return _input_gradient(self, cotangent, x.shape, untagged(w)) if has_few_phases else None
-        if self.group > 1 or isinstance(w, Panels):
+        if self.group > 1 or isinstance(w, Panels) or math.prod(self.window.kernel) > _MOST_UNROLLED_TAPS:
             return None
-        return FilterGradient(self.settings, self.window, library=self.library)((x, cotangent))
+        return _filter_gradient(self, x, cotangent)
 
 
 def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array) -> Array:
@@ -129,29 +130,14 @@ def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array)
     return whole[tuple(map(slice, shape))]
 
 
-@dataclass(frozen=True)
-class FilterGradient(Form[tuple[Array, Array]]):
-    """From an input and the cotangent of its convolution's result."""
-
-    window: Window
-
-    def by_row(self, operands: tuple[Array, Array]) -> tuple[int, ...]:
-        return ()
-
-    def result(self, operands: tuple[Array, Array]) -> tuple[Shape, DTypeLike]:
-        x, cotangent = operands
-        return (math.prod(self.window.kernel) * x.shape[-1], cotangent.shape[-1]), np.float32
-
-    def portable(self, operands: tuple[Array, Array]) -> Array:
-        x, cotangent = operands
-        convolution = Convolution(self.settings, self.window, 1, library=self.library)
-        _, pull_back = jax.vjp(lambda w: convolution.sums(x, w), jnp.zeros(*self.result(operands)))
-        return pull_back(cotangent)[0]
-
-    def native(self, operands: tuple[Array, Array]) -> Array:
-        x, window = padded_ahead(operands[0], self.window)
-        volumes = (y.reshape(in_three_axes(y.shape)) for y in (x, operands[1]))
-        return self.call("filter_gradient", self.result(operands)[0], *volumes, window=as_numbers(window))
+def _filter_gradient(form: Convolution, x: Array, cotangent: Array) -> Array:
+    """One product for each tap, so that only one copy of the input is needed at a time."""
+    taps = list(form.window.taps(x, range(1, x.ndim - 1)))
+    if x.shape[-1] < _FEW_CHANNELS:  # too few for a product of their own
+        taps = [jnp.concatenate(taps, -1)]
+    product = MatrixProduct(form.settings, a_transposed=True, library=form.library)
+    slopes = cotangent.reshape(-1, cotangent.shape[-1])
+    return jnp.concatenate([product.bare(tap.reshape(len(slopes), -1), slopes) for tap in taps])
 
 
 @dataclass(frozen=True)

@@ -79,9 +79,11 @@ WINDOW = {"window": np.array([1, 1, 3, *[1] * 6, 0, 0, 0], np.int64)}
 BY_ROWS = {"layout": np.int64(0)}
 CALLS = {
     "product": ([(1, 2, 3), (1, 3, 4), (4,), (1, 2, 4), (1, 2, 4)], FINISH | BY_ROWS | {"transposed": False}),
-    "convolution": ([(2, 1, 1, 5, 2), (1, 6, 4), (4,), (0,), (2, 1, 1, 3, 4)], FINISH | WINDOW | BY_ROWS),
+    "convolution": (
+        [(2, 1, 1, 5, 2), (1, 6, 4), (4,), (0,), (2, 1, 1, 3, 4)],
+        FINISH | WINDOW | BY_ROWS | {"groups": np.int64(1)},
+    ),
     "channelwise": ([(2, 1, 1, 5, 2), (3, 2), (2,), (0,), (2, 1, 1, 3, 2)], FINISH | WINDOW),
-    "filter_gradient": ([(2, 1, 1, 5, 2), (2, 1, 1, 3, 4), (6, 4)], WINDOW),
     "blockwise": ([(2, 32), (2, 8, 5), (2, 5), (2, 5), (2, 5)], {"bits": np.int64(4)}),
     "normalisation": ([(2, 3), (3,), (3,), (2, 3)], {"epsilon": np.float32(1)}),
     "attention": (

@@ -1,15 +1,8 @@
-// The entry points that XLA calls. Each checks the shapes that it is given, so the kernels need not.
-//
-// An operand with no items stands for one that is absent. An empty product is left to the portable form.
-
-#include <stdexcept>
-#include <string>
-
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
+// The entry points that XLA calls. Each checks the shapes and types that it is given, so the kernels need
+// not.
 
 #include "attention.h"
+#include "call.h"
 #include "channelwise.h"
 #include "product.h"
 #include "recurrence.h"
@@ -18,325 +11,187 @@
 namespace onnx2jax {
 namespace {
 
-namespace ffi = xla::ffi;
-using Any = ffi::AnyBuffer;
-using Tensor = ffi::Buffer<ffi::F32>;
-using Numbers = ffi::Span<const Index>;
-using Shape = std::vector<Index>;
+using ffi::F32;
 
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
+// A layer's operands are its input, its weights, a bias and a residual.
+Output output_of(const Call& call) {
+  const Index columns = call.y.shape.back();
+  const float *bias = call.optional(2, {columns}), *residual = call.optional(3, call.y.shape);
+  const Curve curve = call.choice("curve", kGeluByTanh);
+  require(call.y.type == F32 || (!bias && !residual && !curve), "only a float32 result has a finish");
+  return {call.y.data,
+          columns,
+          bias,
+          residual,
+          curve,
+          call.attribute<float>("alpha"),
+          call.attribute<float>("beta")};
 }
 
-template <class Buffer>
-Shape shape_of(const Buffer& x) {
-  return Shape(x.dimensions().begin(), x.dimensions().end());
-}
-
-template <class Buffer>
-Shape shape_of(const Buffer& x, std::size_t rank) {
-  require(x.dimensions().size() == rank && x.element_count(), "an operand is empty, or of the wrong rank");
-  return shape_of(x);
-}
-
-template <class Buffer>
-float* words(const Buffer& x) {
-  return static_cast<float*>(x.untyped_data());
-}
-
-const float* optional(const Tensor& x, const Shape& shape) {
-  require(!x.element_count() || shape_of(x) == shape, "an optional operand has the wrong shape");
-  return x.element_count() ? x.typed_data() : nullptr;
-}
-
-// XLA's large buffers are mapped anew for each call. In huge pages, that takes a few faults instead of
-// thousands.
-template <class Buffer>
-float* to_be_written(const Buffer& y) {
-#if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kPage = 4096, kLarge = 4 << 20;
-  auto start = reinterpret_cast<std::uintptr_t>(y.untyped_data());
-  if (y.size_bytes() >= kLarge)
-    madvise(reinterpret_cast<void*>(start / kPage * kPage), y.size_bytes(), MADV_HUGEPAGE);
-#endif
-  return words(y);
-}
-
-// The operands and attributes that say what follows a sum.
-struct Finish {
-  Tensor bias, residual;
-  Index curve;
-  float alpha, beta;
-
-  Output into(const Any& y) const {
-    const Shape shape = shape_of(y);
-    const bool is_plain = !bias.element_count() && !residual.element_count() && curve == kNone;
-    require(y.element_type() == ffi::F32 || (y.element_type() == ffi::S32 && is_plain),
-            "the result has the wrong type");
-    require(0 <= curve && curve < kCurves, "there is no such activation");
-    return {to_be_written(y),
-            shape.back(),
-            optional(bias, {shape.back()}),
-            optional(residual, shape),
-            Curve(curve),
-            alpha,
-            beta};
-  }
-};
-
-Weights weights_of(const Any& b, Index layout, Index batches, Index depth, Index columns) {
-  const Index terms = 4 / ffi::ByteWidth(b.element_type());
+Weights weights_of(const Call& call, Layout last, Index batches, Index depth, Index columns) {
+  const Tensor b = call.operand(1);
+  const Layout layout = call.choice("layout", last);
+  const Index terms = 4 / ffi::ByteWidth(b.type);
   const Shape shapes[] = {{batches, depth, columns},
                           {batches, columns, depth},
                           {batches, ceil_div(columns, kPanel), depth, kPanel, terms},
                           {1, ceil_div(depth, kPanel), columns, kPanel, 1}};
-  require(0 <= layout && layout <= kTurnedPanels && (terms == 1 || layout == kInPanels) &&
-              (batches == 1 || layout != kTurnedPanels),
-          "there is no such layout");
-  require(shape_of(b) == shapes[layout], "the weights do not fit the input and the result");
-  return {words(b), Layout(layout), depth, columns};
+  require(b.shape == shapes[layout] && (terms == 1 || layout == kInPanels));
+  return {b.data, layout, depth, columns};
 }
 
-Index in_words(const Any& x, Index items) {
-  const Index bytes = items * ffi::ByteWidth(x.element_type());
-  require(bytes % 4 == 0, "the terms of a sum do not fill whole words");
-  return bytes / 4;
+Index in_words(const Tensor& x, Index items) {
+  require(items * ffi::ByteWidth(x.type) % 4 == 0, "the terms of a sum do not fill whole words");
+  return items * ffi::ByteWidth(x.type) / 4;
 }
 
-// Only float32 needs no more than the library's own instructions.
-template <class Left>
-void multiply_typed(ffi::ThreadPool& pool, const Any& a, const Any& b, const Any& y, const Left& left,
-                    const Weights& right, const Output& output, Index batches, bool by_groups) {
-  auto are = [&](auto... types) {
-    return std::tuple(a.element_type(), b.element_type(), y.element_type()) == std::tuple(types...);
-  };
-  if (are(ffi::F32, ffi::F32, ffi::F32)) return multiply_all(pool, left, right, output, batches, by_groups);
+bool has_types(const Call& call, ffi::DataType x, ffi::DataType w, ffi::DataType y) {
+  return call.operand(0).type == x && call.operand(1).type == w && call.y.type == y;
+}
+
+template <class... Arguments>
+void multiply_typed(const Call& call, const Arguments&... arguments) {
+  if (has_types(call, F32, F32, F32)) return multiply_all<Float32>(call.pool, arguments...);
 #if defined(__AVX512F__)
-  if (are(ffi::BF16, ffi::BF16, ffi::F32) && __builtin_cpu_supports("avx512bf16"))
-    return multiply_all<Bfloat16>(pool, left, right, output, batches, by_groups);
-  if (are(ffi::U8, ffi::S8, ffi::S32) && __builtin_cpu_supports("avx512vnni"))
-    return multiply_all<Bytes>(pool, left, right, output, batches, by_groups);
+  if (has_types(call, ffi::BF16, ffi::BF16, F32) && __builtin_cpu_supports("avx512bf16"))
+    return multiply_all<Bfloat16>(call.pool, arguments...);
+  if (has_types(call, ffi::U8, ffi::S8, ffi::S32) && __builtin_cpu_supports("avx512vnni"))
+    return multiply_all<Bytes>(call.pool, arguments...);
 #endif
   require(false, "this processor has no product for these types");
 }
 
-// `numbers` holds the kernel, the strides, the dilations and the pads in front, three of each.
-Window window_of(const Shape& x, const Shape& y, Numbers numbers) {
-  require(numbers.size() == 12 && x[0] == y[0], "the window or the batch does not fit");
+// The attribute holds the kernel, the strides, the dilations and the pads in front, three of each.
+Window window_of(const Call& call, const Tensor& x) {
+  const auto numbers = call.attribute<ffi::Span<const Index>>("window");
+  require(numbers.size() == 12 && call.y.shape.size() == 5 && x[0] == call.y[0]);
   for (int i = 0; i < 12; ++i)
     require((i < 9 ? 1 : -INT32_MAX) <= numbers[i] && numbers[i] <= INT32_MAX, "the window is out of range");
-  auto three = [](const auto& from, int at) { return Sizes{from[at], from[at + 1], from[at + 2]}; };
-  return {three(x, 1),       three(y, 1),       three(numbers, 0),
-          three(numbers, 3), three(numbers, 6), three(numbers, 9)};
+  auto at = [](const auto& from, int first) { return Sizes{from[first], from[first + 1], from[first + 2]}; };
+  return {at(x, 1), at(call.y, 1), at(numbers, 0), at(numbers, 3), at(numbers, 6), at(numbers, 9)};
 }
 
 // `[batch, rows, depth]` or its transposition, times a batch of weights.
-void product(ffi::ThreadPool pool, Any a, Any b, Finish finish, Any y, bool transposed, Index layout) {
-  const Shape left = shape_of(a, 3), result = shape_of(y, 3);
-  const Index rows = left[1 + transposed], depth = in_words(a, left[2 - transposed]);
-  require(left[0] == result[0] && rows == result[1], "the result does not have the input's rows");
-  require(!transposed || a.element_type() == ffi::F32, "only float32 can be read transposed");
-  const Matrices matrices = {words(a), rows, depth, transposed ? 1 : depth, transposed ? rows : 1};
-  multiply_typed(pool, a, b, y, matrices, weights_of(b, layout, left[0], depth, result[2]), finish.into(y),
-                 left[0], false);
+void product(const Call& call) {
+  const Tensor a = call.operand(0, 3), &y = call.y;
+  const bool transposed = call.attribute<bool>("transposed");
+  const Index rows = a[1 + transposed], depth = in_words(a, a[2 - transposed]);
+  require(y.shape.size() == 3 && y[0] == a[0] && y[1] == rows && (!transposed || a.type == F32));
+  const Matrices left = {a.data, rows, depth, transposed ? 1 : depth, transposed ? rows : 1};
+  const Weights right = weights_of(call, a[0] == 1 ? kTurnedPanels : kInPanels, a[0], depth, y[2]);
+  multiply_typed(call, left, right, output_of(call), a[0], false);
 }
 
 // `[batch, three spatial axes, channels]`, with a matrix of `[taps * channels, features]` for each group.
-void convolution(ffi::ThreadPool pool, Any x, Any w, Finish finish, Any y, Numbers numbers, Index layout) {
-  const Shape input = shape_of(x, 5), result = shape_of(y, 5);
-  const Window window = window_of(input, result, numbers);
-  require(layout != kTurnedPanels, "there is no such layout");
-  const Index groups = w.element_count() ? w.dimensions()[0] : 0;
-  require(groups && input[4] % groups == 0 && result[4] % groups == 0,
-          "the groups do not divide the channels");
-  const Index channels = in_words(x, input[4] / groups) * groups;
+void convolution(const Call& call) {
+  const Tensor x = call.operand(0, 5);
+  const Window window = window_of(call, x);
+  const Index groups = call.attribute<Index>("groups");
+  require(groups > 0 && x[4] % groups == 0 && call.y[4] % groups == 0);
+  const Index depth = in_words(x, x[4] / groups);
   const Weights filters =
-      weights_of(w, layout, groups, volume(window.kernel) * channels / groups, result[4] / groups);
-  const Output output = finish.into(y);
-  const bool is_float32 =
-      x.element_type() == ffi::F32 && w.element_type() == ffi::F32 && y.element_type() == ffi::F32;
-  if (is_float32 && groups == 1 && Winograd::pays(input[0], channels, window, filters))
-    return Winograd(words(x), input[0], channels, window, filters, output).run(pool);
-  multiply_typed(pool, x, w, y, Patches(words(x), input[0], channels, groups, window, 0, true), filters,
-                 output, groups, true);
+      weights_of(call, kInPanels, groups, volume(window.kernel) * depth, call.y[4] / groups);
+  const Output output = output_of(call);
+  if (has_types(call, F32, F32, F32) && groups == 1 && Winograd::pays(x[0], depth, window, filters))
+    return Winograd(x.data, x[0], depth, window, filters, output).run(call.pool);
+  const Patches patches(x.data, x[0], depth * groups, groups, window, 0, true);
+  multiply_typed(call, patches, filters, output, groups, true);
 }
 
-// From a padded input and the gradient of the result, that of the `[taps * channels, features]` filters.
-void filter_gradient(ffi::ThreadPool pool, Tensor x, Tensor slopes, ffi::Result<Tensor> y, Numbers numbers) {
-  const Shape input = shape_of(x, 5), result = shape_of(slopes, 5);
-  const Window window = window_of(input, result, numbers);
-  require(window.stays_inside(), "the window leaves the input");
-  const TransposedPatches patches(words(x), input[0], input[4], window);
-  require(shape_of(*y) == Shape{patches.rows, result[4]}, "the result does not have the filters' shape");
-  const Weights right = {words(slopes), kByRows, patches.segments * patches.depth, result[4]};
-  multiply_all(pool, patches, right, {to_be_written(*y), result[4]});
-}
-
-// With no filters, it takes the maximum of each window.
-void channelwise(ffi::ThreadPool pool, Tensor x, Tensor w, Finish finish, Any y, Numbers numbers) {
-  const Shape input = shape_of(x, 5), result = shape_of(y, 5);
-  const Window window = window_of(input, result, numbers);
-  require(input[4] == result[4] && y.element_type() == ffi::F32,
-          "the result does not have the input's channels");
-  require(volume(window.kernel) <= kMostTaps, "the window is too large");
-  const float* filters = optional(w, {volume(window.kernel), input[4]});
+// A depthwise convolution; with no filters, the maximum of each window.
+void channelwise(const Call& call) {
+  const Tensor x = call.operand(0, 5);
+  const Window window = window_of(call, x);
+  require(x[4] == call.y[4] && has_types(call, F32, F32, F32) && volume(window.kernel) <= kMostTaps);
+  const float* filters = call.optional(1, {volume(window.kernel), x[4]});
   const float start = filters ? 0 : -kInfinity;
-  const Patches patches(words(x), input[0], input[4], 1, window, start, false);
+  const Patches patches(x.data, x[0], x[4], 1, window, start, false);
   auto add = [](Floats sum, Floats item, Floats weight) { return sum + item * weight; };
   auto maximum = [](Floats most, Floats item, Floats) { return item != item ? item : at_least(most, item); };
-  if (filters) return slide(pool, patches, filters, start, finish.into(y), add);
-  slide(pool, patches, filters, start, finish.into(y), maximum);
+  if (filters) return slide(call.pool, patches, filters, start, output_of(call), add);
+  slide(call.pool, patches, filters, start, output_of(call), maximum);
 }
 
-void blockwise(ffi::ThreadPool pool, Tensor a, ffi::Buffer<ffi::U8> codes, Tensor scales, Tensor zeros,
-               ffi::Result<Tensor> y, Index bits) {
-  const Shape left = shape_of(a, 2), packed = shape_of(codes, 3), by_block = {packed[0], packed[2]};
-  require(bits == 2 || bits == 4 || bits == 8, "weights have 2, 4 or 8 bits");
-  const Index block = packed[1] * 8 / bits, depth = packed[0] * block;
-  require(shape_of(scales) == by_block && shape_of(zeros) == by_block,
-          "the scales or zeros do not fit the blocks");
-  require(left[1] == depth && shape_of(*y) == Shape{left[0], packed[2]},
-          "the weights do not fit the input and the result");
-  const BlockWeights weights = {codes.typed_data(), words(scales), words(zeros), bits, block, depth,
-                                packed[2]};
-  multiply_all(pool, Matrices{words(a), left[0], depth, depth, 1}, weights, {to_be_written(*y), packed[2]});
+// Rows, times `[blocks, bytes of a block, columns]` of codes with their scales and zeros.
+void blockwise(const Call& call) {
+  const Tensor a = call.operand(0, 2), codes = call.operand(1, 3), scales = call.operand(2),
+               zeros = call.operand(3);
+  const Index bits = call.attribute<Index>("bits"), columns = codes[2];
+  require((bits == 2 || bits == 4 || bits == 8) && codes.type == ffi::U8, "codes have 2, 4 or 8 bits");
+  const Index block = codes[1] * 8 / bits, depth = codes[0] * block;
+  require(scales.is({codes[0], columns}) && zeros.is(scales.shape));
+  require(a.is({a[0], depth}) && call.y.is({a[0], columns}));
+  const auto bytes = reinterpret_cast<const std::uint8_t*>(codes.data);
+  const BlockWeights right = {bytes, scales.data, zeros.data, bits, block, depth, columns};
+  multiply_all<Float32>(call.pool, Matrices{a.data, a[0], depth, depth, 1}, right, {call.y.data, columns}, 1,
+                        false);
 }
 
-void normalisation(ffi::ThreadPool pool, Tensor x, Tensor scale, Tensor bias, ffi::Result<Tensor> y,
-                   float epsilon) {
-  const Index rows = shape_of(x, 2)[0], size = x.dimensions()[1];
-  require(shape_of(*y) == shape_of(x) && shape_of(scale) == Shape{size},
-          "the scale or the result does not fit the input");
-  const float *offsets = optional(bias, {size}), *from = words(x);
-  float* to = to_be_written(*y);
-  Team(pool, 12 * rows * ceil_div(size, kLanes)).split(rows, 1, [&](Index first, Index count) {
+void normalisation(const Call& call) {
+  const Tensor x = call.operand(0, 2), scale = call.operand(1);
+  const Index size = x[1];
+  require(x.type == F32 && call.y.is(x.shape) && scale.is({size}));
+  const float *bias = call.optional(2, {size}), epsilon = call.attribute<float>("epsilon");
+  Team(call.pool, 12 * x[0] * ceil_div(size, kLanes)).split(x[0], 1, [&](Index first, Index count) {
     for (Index row = first; row < first + count; ++row)
-      normalise_row(from + row * size, size, words(scale), offsets, epsilon, to + row * size);
+      normalise_row(x.data + row * size, size, scale.data, bias, epsilon, call.y.data + row * size);
   });
 }
 
 PerScore per_score(const Tensor& x, const Shape& scores) {
-  if (!x.element_count()) return {};
-  const Shape own = shape_of(x, 4);
-  Index steps[4] = {0, 0, 0, 1};
-  for (Index axis = 3, items = 1; axis >= 0; items *= own[axis--]) {
-    require(own[axis] == scores[axis] || (own[axis] == 1 && axis < 3),
-            "a bias or a mask does not fit the scores");
-    steps[axis] = own[axis] == 1 ? 0 : items;
+  if (!x.data) return {};
+  require(x.shape.size() == 4 && x.type == F32);
+  Index steps[4];
+  for (Index axis = 3, items = 1; axis >= 0; items *= x[axis--]) {
+    require(x[axis] == scores[axis] || (x[axis] == 1 && axis < 3));
+    steps[axis] = x[axis] == 1 ? 0 : items;
   }
-  return {words(x), steps[0], steps[1], steps[2]};
+  return {x.data, steps[0], steps[1], steps[2]};
 }
 
-void attention(ffi::ThreadPool pool, Tensor query, Tensor key, Tensor value, Tensor bias, Tensor mask,
-               ffi::Result<Tensor> y, float scale, Index zero_rows) {
-  const Shape q = shape_of(query, 4), k = shape_of(key, 4), v = shape_of(value, 4),
-              scores = {q[0], q[2], q[1], k[1]};
-  require(k == Shape{q[0], v[1], v[2], q[3]} && v[0] == q[0] && q[2] % k[2] == 0,
-          "the keys or values do not fit the queries");
-  require(shape_of(*y) == Shape{q[0], q[1], q[2], v[3]}, "the result does not fit the queries and values");
-  require(std::max(q[3], v[3]) <= kLargestHead && 0 <= zero_rows && zero_rows <= kUndefinedRows,
-          "a setting is out of range");
-  auto heads = [](float* data, const Shape& shape) { return Heads{data, shape[1], shape[2], shape[3]}; };
-  Attention{heads(words(query), q),
-            heads(words(key), k),
-            heads(words(value), v),
-            heads(to_be_written(*y), shape_of(*y)),
-            per_score(bias, scores),
-            per_score(mask, scores),
-            scale,
-            ZeroRows(zero_rows)}
-      .run(pool, q[0]);
+// Queries, keys, values, a bias and a mask.
+void attention(const Call& call) {
+  const Tensor q = call.operand(0, 4), k = call.operand(1, 4), v = call.operand(2, 4);
+  require(q.type == F32 && k.is({q[0], v[1], v[2], q[3]}) && v.is({q[0], k[1], k[2], v[3]}));
+  require(call.y.is({q[0], q[1], q[2], v[3]}) && q[2] % k[2] == 0 && std::max(q[3], v[3]) <= kLargestHead);
+  const Shape scores = {q[0], q[2], q[1], k[1]};
+  const PerScore bias = per_score(call.operand(3), scores), mask = per_score(call.operand(4), scores);
+  const float scale = call.attribute<float>("scale");
+  const ZeroRows zero_rows = call.choice("zero_rows", kUndefinedRows);
+  auto heads = [](const Tensor& x) { return Heads{x.data, x[1], x[2], x[3]}; };
+  Attention{heads(q), heads(k), heads(v), heads(call.y), bias, mask, scale, zero_rows}.run(call.pool, q[0]);
 }
 
-// The result has the output of each frame, and then the last state, in the two parts that it came in.
-void recurrence(ffi::ThreadPool pool, Tensor x, Any r, Tensor bias, Tensor active, Tensor state,
-                ffi::Result<Tensor> y, Index kind, bool reversed, Index layout) {
-  const auto [frames, batch, columns] = std::tuple(shape_of(x, 3)[0], x.dimensions()[1], x.dimensions()[2]);
-  const Index units = shape_of(state, 3)[2], parts = kind == kLstm ? 2 : 1;
-  require(0 <= kind && kind <= kGruResetAfter && units <= kMostUnits && r.element_type() == ffi::F32,
-          "there is no such cell");
-  require(columns == (2 + parts) * units && shape_of(state) == Shape{parts, batch, units} &&
-              shape_of(*y) == Shape{frames + parts, batch, units},
-          "the state or the result does not fit the frames");
-  float* hidden = words(*y) + frames * batch * units;
-  std::copy_n(words(state), state.element_count(), hidden);
-  Recurrence{CellKind(kind),
-             frames,
-             batch,
-             units,
-             reversed,
-             words(x),
-             weights_of(r, layout, 1, units, columns),
-             optional(bias, {columns}),
-             optional(active, {frames, batch}),
-             words(*y),
-             hidden,
-             hidden + batch * units}
-      .run(pool);
-}
-
-// No exception may cross into XLA.
-template <auto kKernel>
-constexpr auto guarded = [](auto... arguments) {
-  try {
-    kKernel(arguments...);
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument(std::string("onnx2jax's native kernel: ") + error.what());
-  }
-};
-
-template <auto kKernel, class Operand, class... Attributes>
-void finished(ffi::ThreadPool pool, Operand a, Operand b, Tensor bias, Tensor residual, ffi::Result<Any> y,
-              Index curve, float alpha, float beta, Attributes... attributes) {
-  kKernel(pool, a, b, {bias, residual, curve, alpha, beta}, *y, attributes...);
-}
-
-template <class First, class... Rest, class Binding>
-auto taking(Binding&& binding) {
-  if constexpr (sizeof...(Rest))
-    return taking<Rest...>(std::move(binding).template Arg<First>());
-  else
-    return std::move(binding).template Arg<First>();
-}
-
-template <class Result, class... Operands>
-auto signature() {
-  return taking<Operands...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).template Ret<Result>();
-}
-
-template <class Operand>
-auto with_finish() {
-  return signature<Any, Operand, Operand, Tensor, Tensor>()
-      .template Attr<Index>("curve")
-      .template Attr<float>("alpha")
-      .template Attr<float>("beta");
+// Frames, weights, a bias, the active frames and the state. The result has each output, then the last state.
+void recurrence(const Call& call) {
+  const Tensor x = call.operand(0, 3), state = call.operand(4, 3);
+  const CellKind kind = call.choice("kind", kGruResetAfter);
+  const Index frames = x[0], batch = x[1], units = state[2], parts = kind == kLstm ? 2 : 1;
+  require(has_types(call, F32, F32, F32) && units <= kMostUnits && x[2] == (2 + parts) * units);
+  require(state.is({parts, batch, units}) && call.y.is({frames + parts, batch, units}));
+  const Weights r = weights_of(call, kInPanels, 1, units, x[2]);
+  const float *bias = call.optional(2, {x[2]}), *active = call.optional(3, {frames, batch});
+  const bool reversed = call.attribute<bool>("reversed");
+  std::memcpy(call.y.data + frames * batch * units, state.data, state.bytes);
+  Recurrence{kind, frames, batch, units, reversed, x.data, r, bias, active, call.y.data}.run(call.pool);
 }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-#define ENTRY(name, kernel, ...) \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(onnx2jax_##name, (guarded<kernel>), (__VA_ARGS__))
+#define ENTRY(name)                  \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(     \
+      onnx2jax_##name, handle<name>, \
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs())
 
-ENTRY(product, (finished<product, Any, bool, Index>),
-      with_finish<Any>().Attr<bool>("transposed").Attr<Index>("layout"));
-ENTRY(convolution, (finished<convolution, Any, Numbers, Index>),
-      with_finish<Any>().Attr<Numbers>("window").Attr<Index>("layout"));
-ENTRY(channelwise, (finished<channelwise, Tensor, Numbers>), with_finish<Tensor>().Attr<Numbers>("window"));
-ENTRY(filter_gradient, filter_gradient, signature<Tensor, Tensor, Tensor>().Attr<Numbers>("window"));
-ENTRY(blockwise, blockwise,
-      signature<Tensor, Tensor, ffi::Buffer<ffi::U8>, Tensor, Tensor>().Attr<Index>("bits"));
-ENTRY(normalisation, normalisation, signature<Tensor, Tensor, Tensor, Tensor>().Attr<float>("epsilon"));
-ENTRY(attention, attention,
-      signature<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>().Attr<float>("scale").Attr<Index>(
-          "zero_rows"));
-ENTRY(recurrence, recurrence,
-      signature<Tensor, Tensor, Any, Tensor, Tensor, Tensor>()
-          .Attr<Index>("kind")
-          .Attr<bool>("reversed")
-          .Attr<Index>("layout"));
+ENTRY(product);
+ENTRY(convolution);
+ENTRY(channelwise);
+ENTRY(blockwise);
+ENTRY(normalisation);
+ENTRY(attention);
+ENTRY(recurrence);
 
 // Bit 0 says that this processor can run the library, and the next two that it can multiply bfloat16 and
 // bytes. This function alone must run on any processor.

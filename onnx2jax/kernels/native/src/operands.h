@@ -137,39 +137,6 @@ class Patches {
   std::vector<float> outside_;
 };
 
-// The transposition of patches that need no padding, for the gradient of the filters: a row for each tap and
-// channel, and a segment for each line of output positions.
-struct TransposedPatches {
-  const float* x;
-  Index channels;
-  Window window;
-  Index rows, segments, depth, step;
-
-  TransposedPatches(const float* x, Index images, Index channels, const Window& window)
-      : x(x),
-        channels(channels),
-        window(window),
-        rows(volume(window.kernel) * channels),
-        segments(images * window.output[0] * window.output[1]),
-        depth(window.output[2]),
-        step(window.strides[2] * channels) {}
-
-  void locate(const float** table, Index, Span own, Span lines, Index skip) const {
-    std::vector<Index> starts(lines.count);
-    for (Index line = 0; line < lines.count; ++line) {
-      Index position = (lines.first + line) * depth + skip, image = position / volume(window.output);
-      Sizes corner = window.corner(unravelled(position, window.output));
-      starts[line] = (image * volume(window.input) + window.offset(corner)) * channels;
-    }
-    for (Index row = 0; row < own.count; ++row) {
-      Index tap = (own.first + row) / channels, channel = (own.first + row) % channels;
-      const float* first = x + window.offset(window.reach(tap)) * channels + channel;
-      const float** entry = table + place_in_table(row, lines.count);
-      for (Index line = 0; line < lines.count; ++line) entry[line * kTileRows] = first + starts[line];
-    }
-  }
-};
-
 // In the order of `Layout` in kernels/native/layers.py.
 enum Layout { kByRows, kByColumns, kInPanels, kTurnedPanels };
 

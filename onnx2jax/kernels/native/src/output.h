@@ -6,7 +6,7 @@
 namespace onnx2jax {
 
 // In the order of `Curve` in kernels/finishing.py.
-enum Curve { kNone, kClip, kLeaky, kSwish, kHardSwish, kGelu, kGeluByTanh, kCurves };
+enum Curve { kNone, kClip, kLeaky, kSwish, kHardSwish, kGelu, kGeluByTanh };
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exponential(-of)); }
 

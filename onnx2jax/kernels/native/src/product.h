@@ -123,9 +123,9 @@ class Product {
   Pieces segments_{}, words_{};  // of the sum: several whole segments at a time, or part of one
 };
 
-template <class Type = Float32, class Left, class Right>
+template <class Type, class Left, class Right>
 void multiply_all(xla::ffi::ThreadPool& pool, const Left& left, const Right& right, const Output& output,
-                  Index batches = 1, bool by_groups = false) {
+                  Index batches, bool by_groups) {
   Product<Type, Left, Right>(left, right, output, batches, by_groups).run(pool);
 }
 

@@ -20,7 +20,7 @@ struct Recurrence {
   Weights weights;
   const float* bias;    // a GRU's, for the product with the state
   const float* active;  // [frames][batch], or null; the state holds still where it is zero
-  float *outputs, *hidden, *memory;
+  float* outputs;       // [frames][batch][units], and then the hidden state and an LSTM's memory
 
   void run(xla::ffi::ThreadPool& pool) const {
     const Pieces blocks = Pieces::even(batch, 4 * kTileRows, kTileRows);
@@ -43,7 +43,7 @@ struct Recurrence {
 
   void step(Index frame, Span rows) const {
     float *const sums = thread_scratch(), *const later = sums + kBlock, *const reset_states = later + kBlock;
-    float* const states = hidden + rows.first * units;
+    float* const states = outputs + (frames * batch + rows.first) * units;
     // Gives `use` the place of each vector in the state, its size, and ways to its gates' two terms.
     auto each_vector = [&](auto use) {
       for (Index row = 0, at = frame * batch + rows.first; row < rows.count; ++row, ++at)
@@ -69,7 +69,7 @@ struct Recurrence {
     each_vector([&](Index at, Index size, auto input, auto recalled) {
       auto gate = [&](int which) { return sigmoid(input(which) + recalled(which)); };
       if (kind == kLstm) {
-        float* own = memory + rows.first * units + at;
+        float* own = states + batch * units + at;
         Floats kept = gate(2) * load(own, size) + gate(0) * tanh(input(3) + recalled(3));
         store(own, kept, size);
         return store(states + at, gate(1) * tanh(kept), size);

@@ -49,8 +49,14 @@ def is_table(x: np.ndarray, *, multiplies: bool) -> bool:
         selects = filled[0] == 1 and (multiplies or x.ndim > 1) and not _is_identity(x)
         if selects or filled[0] <= _HIDING:
             return True
-    is_bank = x.ndim == 2 and 0 < 2 * filled.size < items.size and filled.min() > 0 and not _is_identity(x)
-    return is_bank or is_mask(x)
+    is_sparse = x.ndim == 2 and 0 < 2 * filled.size < items.size and filled.min() > 0 and not _is_identity(x)
+    return (is_sparse and _has_a_pattern(x != 0)) or is_mask(x)
+
+
+def _has_a_pattern(filled: np.ndarray) -> bool:
+    """Filters fill one band each, and a graph's edges go both ways. Weights clamped at zero do neither."""
+    is_banded = any(np.diff(filled, axis=axis, prepend=False).sum(axis).max() <= 2 for axis in (0, 1))
+    return is_banded or np.array_equal(filled, filled.T)
 
 
 def _is_identity(x: np.ndarray) -> bool:

@@ -47,10 +47,8 @@ class Learnt:
         found = []
         for (node, index), use in self._uses.of_read.items():
             if (name := node.inputs[index]) in learnt and name not in self._loaded.trained:
-                x, is_statistic = (
-                    self._loaded.tensors[name],
-                    node.op.parameter(index).name in node.op.untrained,
-                )
+                x = self._loaded.tensors[name]
+                is_statistic = node.op.parameter(index).name in node.op.untrained
                 if is_statistic or (x.size > 1 and not use & _AS_WEIGHT and is_uniform(x)):
                     found.append((node, index))
         return found
@@ -64,7 +62,7 @@ class Learnt:
         if x.size == 1:
             return self._fits_one_item(x, use, is_initializer, is_trained or not is_literal(x))
         is_vector = max(x.shape) == x.size
-        if not use & (_AS_WEIGHT | Use.OTHER | (NO_USE if is_vector else Use.GAUGE)):
+        if not use & (_AS_WEIGHT | Use.OTHER | (NO_USE if is_vector else Use.CALIBRATION)):
             return False
         if is_trained:
             return True

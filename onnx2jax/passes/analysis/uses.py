@@ -33,7 +33,7 @@ class Use(enum.Flag):
     FACTOR = enum.auto()
     DIVISOR = enum.auto()
     LOGARITHM = enum.auto()  # its exponential is one of the three above
-    GAUGE = enum.auto()  # it scales positions, or centres data: as a vector, that is fixed
+    CALIBRATION = enum.auto()  # it scales positions, or standardises data. Such a vector is never learnt
     OTHER = enum.auto()  # such as a first state, or the gain of a norm that has another after it
 
 
@@ -179,20 +179,33 @@ class Uses:
         if result in self._angles and (
             met is Content.POSITIONS or (met is Content.INPUTS and op.elementwise)
         ):
-            return Use.GAUGE
+            return Use.CALIBRATION
         if parameter.name in op.learns:
-            return Use.OTHER if node.is_a(*_NORMS) and result in self._rescaled else Use.LAYER
+            return Use.OTHER if self._normalises(node) and result in self._rescaled else Use.LAYER
         if op.is_product:
             return Use.LAYER
         if node.is_a(div) and index:
             return Use.DIVISOR
         if node.is_a(multiply, div):
-            return Use.GAUGE if met is Content.POSITIONS else Use.FACTOR
-        if node.is_a(subtract) and index and (met is Content.INPUTS or result in self._divided):
-            return Use.GAUGE
+            is_deviation = node.inputs[index] in self._loaded.tensors and self._is_centred_input(others[0])
+            return Use.CALIBRATION if met is Content.POSITIONS or is_deviation else Use.FACTOR
+        if node.is_a(subtract) and index and (met < Content.FEATURES or result in self._divided):
+            return Use.CALIBRATION
         if node.is_a(add):
             return self._use_as_term(others[0])
         return Use.TERM if node.is_a(subtract, total, concat) or not (index or op.moves) else Use.OTHER
+
+    def _normalises(self, node: Node) -> bool:
+        """Whether it is a norm by the data's own statistics. tf2onnx writes a layer norm as a batch norm."""
+        if node.is_a(normalisation.batch_normalization):
+            return self._contents[node.input("mean")] is not Content.STORED
+        return node.is_a(*_NORMS)
+
+    def _is_centred_input(self, name: str) -> bool:
+        node = self._producers.get(name)
+        if node is None or not node.is_a(subtract):
+            return False
+        return [self._contents[x] for x in node.inputs] == [Content.INPUTS, Content.STORED]
 
     def _use_as_term(self, other: str) -> Use:
         layer = self._producers.get(other)

@@ -21,7 +21,10 @@ def fold_batch_norms(match: Match, build: Builder) -> None:
     weights = (match[_KERNEL], *norm.inputs[1:], *layer.inputs[2:])
     by_channel = all(match.tensor(term).shape == match.tensor(_KERNEL).shape[:1] for term in _STATISTICS)
     is_fixed = not is_training(norm.outputs, norm.get("training_mode"))
-    if by_channel and is_fixed and match.stored.weights.keys() >= set(weights):
+    # A trained gain inside a frozen kernel would cost that kernel's whole gradient.
+    trained, (_, gain, _, _, variance) = match.stored.params, norm.inputs
+    unfreezes = match[_KERNEL] not in trained and (gain in trained or variance in trained)
+    if by_channel and is_fixed and not unfreezes and match.stored.weights.keys() >= set(weights):
         fold = make_node(fold_batch_norm, (), name=norm.name, epsilon=norm.get("epsilon"))
         build.like(layer, layer.inputs[0], *build.like(fold, *weights, outputs=2))
 
@@ -33,12 +36,9 @@ def fuse_projections(graph: Graph, stored: Stored) -> Graph:
         for node in level.nodes:
             matrix = stored.weights.get(node.inputs[1]) if node.is_a(matmul) else None
             if matrix is not None and matrix.ndim == 2 and node.inputs[0] not in stored.weights:
-                is_trained = (
-                    node.inputs[1] in stored.params
-                )  # joined to one that is, it would cost a gradient
-                groups.setdefault((level, node.inputs[0], len(matrix), matrix.dtype, is_trained), []).append(
-                    node
-                )
+                # Joined to a trained matrix, a frozen one would cost a gradient.
+                key = level, node.inputs[0], len(matrix), matrix.dtype, node.inputs[1] in stored.params
+                groups.setdefault(key, []).append(node)
     replaced: dict[Node, list[Node]] = {}
     for first, *others in (group for group in groups.values() if len(group) > 1):
         matrices, build = [node.inputs[1] for node in (first, *others)], Builder(first, "projections")

@@ -32,6 +32,22 @@ CASES = {
         {"m": normal(4), "v": normal(4) ** 2, "p": ONES},
     ),
     "standardised input": ("a = Sub(x, m) b = Div(a, s) y = Add(b, h)", {"m": normal(4), "s": normal(4)}),
+    "standardised by Keras": ("a = Sub(x, m) b = Mul(a, s) y = Add(b, h)", {"m": normal(4), "s": normal(4)}),
+    "centred pixels": ("t = Cast<to=1>(i) a = Sub(t, m) y = Add(a, h)", {"i": "uint8[2,4]", "m": normal(4)}),
+    "layer norm by tf2onnx": (
+        """m = ReduceMean<keepdims=0>(h, axes) v = Abs(m)
+        a = BatchNormalization(h, g, b, m, v) y = Mul(a, p)""",
+        {"axes": ints(0), "g": ONES, "b": ZEROS, "p": ONES},
+    ),
+    "weights clamped at zero": ("y = MatMul(h, p)", {"p": np.maximum(normal(4, 40) - 0.5, 0)}),
+    "a bank of filters": (
+        "y = MatMul(h, f)",
+        {"f": f32([np.roll([0.3, 0.9, 0.4] + [0] * 4, n) for n in range(4)])},
+    ),
+    "a graph's edges": (
+        "y = MatMul(h, a)",
+        {"a": f32([[0, 5, 0, 3], [7, 0, 0, 0], [0, 0, 0, 0], [9, 0, 0, 0]])},
+    ),
     "rotary frequencies": (
         "t = Cast<to=1>(i) a = Mul(t, f) c = Cos(a) y = Mul(h, c)",
         {"i": "int64[2,1]", "f": normal(4)},
@@ -131,7 +147,7 @@ def test_a_cut_decides_as_the_whole_does():
     assert (learnt(proto, outputs="a"), learnt(proto, outputs="h")) == (set(), {"w"})
 
 
-@pytest.mark.parametrize("params", ["learnt", ["g"], []])
+@pytest.mark.parametrize("params", ["learnt", ["b"], []])
 def test_frozen_weights_are_tuned_like_params(params):
     body = """c = Conv(x, k) n = BatchNormalization(c, g, b, m, v) u = Mul(w1, s)
         p = MatMul(n, w2) q = MatMul(n, w3) r = MatMul(n, u) y = Sum(p, q, r)"""
@@ -142,3 +158,13 @@ def test_frozen_weights_are_tuned_like_params(params):
     ours, default = ([n.op.name for n in program_of(m).lowered().stages.graph.nodes] for m in models)
     assert ours == default and "BatchNormalization" not in ours
     assert_close([models[0](x)], reference(proto, {"x": x}), atol=1e-4)
+
+
+@pytest.mark.parametrize(("params", "is_folded"), [(["g", "b"], False), (["k", "g"], True)])
+def test_a_trained_norm_is_not_folded_into_a_frozen_kernel(params, is_folded):
+    vectors = {name: normal(4, seed=seed) ** 2 for seed, name in enumerate("gbmv")}
+    body = "c = Conv(x, k) y = BatchNormalization(c, g, b, m, v)"
+    proto, x = graph(body, x="float[1,2,4]", k=normal(4, 2, 1), **vectors), normal(1, 2, 4)
+    model = onnx2jax.compile(proto, params=params)
+    assert (len(program_of(model).lowered().stages.graph.nodes) == 1) == is_folded
+    assert_close([model(x)], reference(proto, {"x": x}), atol=1e-4)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from onnx2jax.core import MICROSOFT, Array, Context, forwards, op
 from onnx2jax.core.labels import across, leading
@@ -26,6 +27,10 @@ def _summed(x: Array, skip: Array, bias: Array | None) -> Array:
     return x + skip if bias is None else x + skip + bias
 
 
+def _stash_type(ctx: Context) -> int:
+    return np_dtype_to_tensor_dtype(ctx.settings.float_type)
+
+
 @op("SkipLayerNormalization", domain=MICROSOFT, axes=_SKIP_AXES, learns=("gamma", "beta", "bias"))
 def skip_layer_normalization(
     ctx: Context,
@@ -38,7 +43,9 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Array]:
     total = _summed(widened(x), skip, bias)
-    y, mean, inverse = layer_normalization(ctx, total, widened(gamma), beta, epsilon=epsilon)
+    y, mean, inverse = layer_normalization(
+        ctx, total, widened(gamma), beta, epsilon=epsilon, stash_type=_stash_type(ctx)
+    )
     return [y.astype(x.dtype), mean, inverse, total.astype(x.dtype)]
 
 
@@ -47,7 +54,7 @@ def skip_simplified_layer_normalization(
     ctx: Context, x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> list[Array]:
     total = _summed(widened(x), skip, bias)
-    y, inverse = rms_normalization(ctx, total, widened(gamma), epsilon=epsilon)
+    y, inverse = rms_normalization(ctx, total, widened(gamma), epsilon=epsilon, stash_type=_stash_type(ctx))
     return [y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)]
 
 

@@ -50,6 +50,42 @@ def test_sizes_are_still_worked_out_in_float32(x64):
     assert_close([y.astype(np.float32)], reference(proto, {"x": normal(10)}))
 
 
+def test_so_is_a_size_that_is_rounded_and_stays_a_float(x64):
+    body = "s = Size(x) f = Cast<to=1>(s) m = Mul(f, share) n = Ceil(m) y = Range(zero, n, one)"
+    proto = graph(body, x="float[n]", share=np.float32(0.1), zero=np.float32(0), one=np.float32(1))
+    model = onnx2jax.compile(proto, precision="float64")
+    for x in map(normal, (10, 20, 30, 31)):
+        assert model(x).dtype == np.float64
+        assert_close([model(x).astype(np.float32)], reference(proto, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    "forest",
+    [
+        """TreeEnsembleRegressor<nodes_treeids=[0, 0, 0], nodes_nodeids=[0, 1, 2], nodes_featureids=[0, 0, 0],
+        nodes_modes=["BRANCH_LT", "LEAF", "LEAF"], nodes_values=[0.1, 0.0, 0.0], nodes_truenodeids=[1, 0, 0],
+        nodes_falsenodeids=[2, 0, 0], n_targets=1, target_treeids=[0, 0], target_nodeids=[1, 2],
+        target_ids=[0, 0], target_weights=[1.0, 2.0]>""",
+        """TreeEnsemble<n_targets=1, tree_roots=[0], nodes_featureids=[0], nodes_modes=uint8[1] {1},
+        nodes_splits=float[1] {0.1}, nodes_truenodeids=[0], nodes_trueleafs=[1], nodes_falsenodeids=[1],
+        nodes_falseleafs=[1], leaf_targetids=[0, 0], leaf_weights=float[2] {1, 2}>""",
+    ],
+    ids=["regressor", "ensemble"],
+)
+def test_a_value_at_a_threshold_takes_the_same_branch(forest, x64):
+    proto, x = graph(f"y = {ML}.{forest}(x)", x="float[n,1]"), np.array([[0.05], [0.1]])
+    proto.opset_import[1].version = 3 if "Regressor" in forest else 5
+    y = onnx2jax.compile(proto, precision="float64")(x)
+    assert y.dtype == np.float64
+    assert_close([y.astype(np.float32)], reference(proto, {"x": x.astype(np.float32)}))
+
+
+@pytest.mark.parametrize("norm", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_the_statistics_of_a_fused_norm_are_float64(norm, x64):
+    proto = graph(f"y, m, i = com.microsoft.{norm}(x, x, g)", "y, m, i", x="float[1,2,4]", g=normal(4))
+    assert all(y.dtype == np.float64 for y in onnx2jax.compile(proto, precision="float64")(X[None]))
+
+
 def test_a_pickle_keeps_every_bit_and_a_file_stays_float32(x64):
     proto = graph("y = MatMul(x, w)", x="float[2,4]", w=normal(4, 4))
     model = jax.tree.map(lambda w: w + 1e-12, onnx2jax.compile(proto, precision="float64"))

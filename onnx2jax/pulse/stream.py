@@ -18,6 +18,7 @@ from onnx2jax.core import Array, Spec
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.values import Weights, is_static, is_top_level, is_tracer
 from onnx2jax.errors import InvalidInput, listed, plain
+from onnx2jax.passes.analysis.uses import NO_USE, Use, Uses
 from onnx2jax.pulse import saving
 from onnx2jax.pulse.chunking import make_plan
 from onnx2jax.pulse.live import Driver, Live, run_whole
@@ -25,6 +26,7 @@ from onnx2jax.pulse.opening import Phases, at_least_delay, phases_of
 from onnx2jax.pulse.plan import Plan, Source, State, StepResult
 from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
 from onnx2jax.pulse.rules.bounds import HIDDEN
+from onnx2jax.runtime.program import Program
 
 
 def pulsify(
@@ -75,20 +77,30 @@ def pulsify(
     plans = Plans(make_plan(source, ports, first, rates_given=isinstance(size, Mapping)))
     for name, traced in model.params.items():
         if name in source.consulted and name not in params:
-            _require_same_mask(name, traced, program.stored.params[name])
+            _require_same_mask(program, name, traced)
     return Stream(plans, weights)
 
 
-def _require_same_mask(name: str, traced: Array, stored: np.ndarray) -> None:
+def _require_same_mask(program: Program, name: str, traced: Array) -> None:
     """The plan follows the file's mask, but `jit` runs it for every model that differs only in its params."""
-    if len(levels := np.unique(stored)) == 2 and 0 in levels:
-        hides = levels[0] <= HIDDEN
-        same = (traced <= HIDDEN) == (stored <= HIDDEN) if hides else (traced == 0) == (stored == 0)
-        message = (
-            f"the stream was planned for another mask than the param {name!r} holds. Call pulsify outside "
-            'jit and grad, or compile with params="learnt"'
-        )
-        enforce(same.all()[None], [message])
+    stored = program.stored.params[name]
+    levels = np.unique(stored)
+    if np.any(levels <= HIDDEN):
+        same = (traced <= HIDDEN) == (stored <= HIDDEN)
+    elif 0 in levels and (len(levels) == 2 or (len(levels) > 2 and _is_factor(program, name))):
+        same = (traced == 0) == (stored == 0)
+    else:
+        return
+    message = (
+        f"the stream was planned for another mask than the param {name!r} holds. Call pulsify outside "
+        'jit and grad, or compile with params="learnt"'
+    )
+    enforce(same.all()[None], [message])
+
+
+def _is_factor(program: Program, name: str) -> bool:
+    """Zeros hide what they multiply. Those of a bias are free to change."""
+    return Use.FACTOR in Uses(program.selected, program.loaded).of_tensor.get(name, NO_USE)
 
 
 class Plans:

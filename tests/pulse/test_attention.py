@@ -63,6 +63,21 @@ def test_a_plan_for_one_files_mask_refuses_the_traced_mask_of_an_equal_model():
         jax.block_until_ready(run(wide, x))
 
 
+@pytest.mark.parametrize(
+    ("weigh", "hidden"),
+    [("kept = Add(scores, part)" + WEIGH, -1e4), ("kept = Mul(scores, part) y = MatMul(kept, q)", 0)],
+)
+def test_that_holds_for_a_mask_with_a_bias_or_a_decay_in_it(weigh, hidden):
+    body = SCORES + "n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends) "
+    tables = (np.where(np.tri(8) > np.tri(8, k=-width), normal(8, 8), hidden) for width in (2, 5))
+    narrow, wide = (onnx2jax.compile(streamable(body + weigh, table=x, origin=ints(0, 0))) for x in tables)
+    x, run = normal(1, 2, 8), jax.jit(lambda model, x: onnx2jax.pulsify(model, axis="T", size=4).scan(x))
+
+    assert_close(run(narrow, x), narrow(x))
+    with pytest.raises(Exception, match="planned for another mask"):
+        jax.block_until_ready(run(wide, x))
+
+
 def test_a_stored_mask_bounds_the_stream_itself():
     mask = """n = Shape<start=2>(x) ends = Concat<axis=0>(n, n) part = Slice(table, origin, ends)
         mask = Greater(part, zero) """

@@ -34,6 +34,8 @@ def checked_leaves(
     if any(faults.values()):
         found = "; ".join(f"{fault}: {listed(names)}" for fault, names in faults.items() if names)
         hint = ". To change only some, pass model.params | changed" if faults["missing"] else ""
+        if faults["unknown"] and not hint:
+            hint = ". It takes the names in model.params, which compile(..., params=) chooses"
         near = did_you_mean(faults["unknown"], stored)
         raise InvalidInput(f"the params do not fit the model. {found}{near or hint}")
     return [as_leaf(_cast(values[name], x.dtype)) for name, x in stored.items()]

@@ -29,7 +29,7 @@ class Fingerprint:
         return self._outline[0] == other._outline[0] and self._contents == other._contents
 
     def __str__(self) -> str:
-        return self._outline[0].hex()[:8]
+        return f"graph {self._outline[0].hex()[:8]}, fixed tensors {self._contents.hex()[:8]}"
 
     @cached_property
     def _outline(self) -> tuple[bytes, list[np.ndarray]]:

@@ -27,6 +27,8 @@ class Options:
     bounds: tuple[tuple[str, int], ...] = ()
     buckets: bool | tuple[tuple[str, object], ...] = True
     params: Names | Literal["learnt"] | None = None
+    given_platform: str | None = field(default=None, compare=False)
+    """A pickle keeps this one, so that a model that had none suits the machine that loads it."""
 
     @classmethod
     def of(
@@ -42,21 +44,29 @@ class Options:
         buckets: object,
     ) -> "Options":
         """From the keywords of `compile`. It keeps nothing that the caller can change."""
-        platform = platform or {"cpu": "cpu", "tpu": "tpu"}.get(jax.default_backend(), "cuda")
+        chosen = platform or {"cpu": "cpu", "tpu": "tpu"}.get(jax.default_backend(), "cuda")
         for option, value, choices in (
-            ("platform", platform, _PLATFORMS),
+            ("platform", chosen, _PLATFORMS),
             ("precision", precision, _PRECISIONS),
         ):
             if value not in choices:
                 raise InvalidInput(f"{option} must be one of {listed(choices)}, not {value!r}")
         if bounds and not isinstance(bounds, Mapping):
             raise InvalidInput(f"bounds must be a dict from names to sizes, not {type(bounds).__name__}")
-        settings, sizes = Settings(platform, precision, bool(check)), _pairs(bounds or {})
-        return cls(settings, _names(inputs), _names(outputs), sizes, _buckets(buckets), _params(params))
+        return cls(
+            Settings(chosen, precision, bool(check)),
+            _names(inputs),
+            _names(outputs),
+            _pairs(bounds or {}),
+            _buckets(buckets),
+            _params(params),
+            platform,
+        )
 
     def keywords(self) -> dict[str, object]:
         """What `of` takes, in Python's own types."""
         return vars(self.settings) | {
+            "platform": self.given_platform,
             "inputs": self.inputs,
             "outputs": self.outputs,
             "params": self.params,

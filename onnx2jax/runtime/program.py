@@ -121,9 +121,10 @@ class Program:
         return self._summary == other._summary and self._fingerprint.matches(other._fingerprint)
 
     def __repr__(self) -> str:
-        """JAX prints it when two pytrees do not match."""
-        options = {key: x for key, x in self.options.keywords().items() if x and key != "params"}
-        return f"<graph {self._fingerprint}, {len(self.param_names)} params, {options}>"
+        """JAX prints it when two pytrees do not match, so it shows which part differs."""
+        given = self.options.keywords() | vars(self.settings)
+        options = {key: x for key, x in given.items() if x and key != "params"}
+        return f"<{self._fingerprint}, {len(self.param_names)} params, {options}>"
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self

@@ -59,6 +59,14 @@ def test_leaves_need_not_be_weights():
     assert_close(jax.vmap(lambda m: m(X))(stacked)[0], model(X))
 
 
+@pytest.mark.parametrize("platform", [None, "cpu"])
+def test_it_takes_the_platform_of_the_machine_that_loads_it_unless_one_was_given(platform, monkeypatch):
+    content = pickle.dumps(onnx2jax.compile(network(), platform=platform))
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    there = onnx2jax.compile(network(), platform=platform)
+    assert jax.tree.structure(pickle.loads(content)) == jax.tree.structure(there)
+
+
 def test_a_newer_format_is_refused():
     load, (version, content) = onnx2jax.compile(network()).__reduce__()
     with pytest.raises(onnx2jax.Unsupported, match="Upgrade onnx2jax"):

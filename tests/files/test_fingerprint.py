@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import onnx
@@ -46,6 +48,14 @@ def test_all_that_is_no_leaf_counts(change):
 @pytest.mark.parametrize("options", [{"params": ["w"]}, {"outputs": "h"}])
 def test_frozen_and_unread_weights_count(options):
     assert structure(network(v=normal(4, 2, seed=1)), **options) != structure(network(), **options)
+
+
+def test_the_error_of_a_mismatch_shows_which_part_differs():
+    models = [onnx2jax.compile(network(v=normal(4, 2, seed=seed)), params=["w"]) for seed in (0, 1)]
+    with pytest.raises(ValueError, match="fixed tensors") as error:
+        jax.tree.map(np.add, *models)
+    graphs, tensors = zip(*re.findall(r"graph (\w+), fixed tensors (\w+)", str(error.value)), strict=True)
+    assert (len(set(graphs)), len(set(tensors))) == (1, 2)
 
 
 def test_metadata_counts():

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 
 import onnx2jax
 from tests.networks import dense
@@ -12,11 +12,19 @@ X = normal(8, 4)
 TARGET = np.tanh(X @ normal(4, 2, seed=1))
 
 
+@pytest.fixture
+def nnx():
+    """Flax lags behind JAX's releases. If it fails to import, that must not stop the collection of tests."""
+    from flax import nnx
+
+    return nnx
+
+
 def error(y):
     return jnp.mean((y - TARGET) ** 2)
 
 
-def test_a_model_is_a_field_of_a_flax_module():
+def test_a_model_is_a_field_of_a_flax_module(nnx):
     class Network(nnx.Module):
         def __init__(self, body):
             self.body = nnx.data(jax.tree.map(nnx.Param, body))
@@ -37,7 +45,7 @@ def test_a_model_is_a_field_of_a_flax_module():
     assert_close([network(X)], reference(network.body.to_onnx(), {"x": X}))
 
 
-def test_a_model_is_a_frozen_field_of_a_flax_module():
+def test_a_model_is_a_frozen_field_of_a_flax_module(nnx):
     class Network(nnx.Module):
         def __init__(self, body):
             self.body, self.head = nnx.data(body), nnx.Linear(2, 2, rngs=nnx.Rngs(0))

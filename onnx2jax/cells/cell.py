@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -99,6 +99,12 @@ class _Plan:
     @cached_property
     def required(self) -> list[str]:
         return [name for name in self.inputs if name not in self.layout.decoder.optional]
+
+    def __deepcopy__(self, memo: object) -> "_Plan":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported("a Cell cannot be pickled. Pickle the Model, and call stateful where it is loaded.")
 
 
 @jax.tree_util.register_pytree_node_class

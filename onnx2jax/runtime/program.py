@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NoReturn
 
 from onnx2jax.core import Graph, Spec
 from onnx2jax.core.registry import is_custom
+from onnx2jax.errors import Unsupported
 from onnx2jax.files import Loaded
 from onnx2jax.files.fingerprint import Fingerprint
 from onnx2jax.passes.analysis.stored import Stored, classify
@@ -128,3 +130,9 @@ class Program:
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        """A `Model` pickles its file instead, so this is reached through a stream."""
+        raise Unsupported(
+            "a Stream cannot be pickled. Pickle the Model, and call pulsify where it is loaded."
+        )

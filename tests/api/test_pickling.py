@@ -1,8 +1,10 @@
+import copy
 import io
 import multiprocessing
 import operator
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import cloudpickle
 import jax
@@ -65,6 +67,15 @@ def test_it_takes_the_platform_of_the_machine_that_loads_it_unless_one_was_given
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     there = onnx2jax.compile(network(), platform=platform)
     assert jax.tree.structure(pickle.loads(content)) == jax.tree.structure(there)
+
+
+@pytest.mark.parametrize("make", [partial(onnx2jax.pulsify, axis="T", size=2), onnx2jax.stateful])
+def test_a_stream_and_a_cell_are_copied_but_not_pickled(make):
+    body, outputs = "h_out = Neg(h) y = Relu(x)", "float[T] y, float[4] h_out"
+    made = make(onnx2jax.compile(graph(body, outputs, x="float[T]", h="float[4]")))
+    assert repr(copy.deepcopy(made)) == repr(made)
+    with pytest.raises(onnx2jax.Unsupported, match="Pickle the Model"):
+        pickle.dumps(made)
 
 
 def test_a_newer_format_is_refused():

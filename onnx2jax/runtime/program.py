@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NoReturn
 
 from onnx2jax.core import Graph, Spec
 from onnx2jax.core.registry import is_custom
+from onnx2jax.errors import Unsupported
 from onnx2jax.files import Loaded
 from onnx2jax.files.fingerprint import Fingerprint
 from onnx2jax.passes.analysis.stored import Stored, classify
@@ -121,9 +123,16 @@ class Program:
         return self._summary == other._summary and self._fingerprint.matches(other._fingerprint)
 
     def __repr__(self) -> str:
-        """JAX prints it when two pytrees do not match."""
-        options = {key: x for key, x in self.options.keywords().items() if x and key != "params"}
-        return f"<graph {self._fingerprint}, {len(self.param_names)} params, {options}>"
+        """JAX prints it when two pytrees do not match, so it shows which part differs."""
+        given = self.options.keywords() | vars(self.settings)
+        options = {key: x for key, x in given.items() if x and key != "params"}
+        return f"<{self._fingerprint}, {len(self.param_names)} params, {options}>"
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        """A `Model` pickles its file instead, so this is reached through a stream."""
+        raise Unsupported(
+            "a Stream cannot be pickled. Pickle the Model, and call pulsify where it is loaded."
+        )

@@ -36,10 +36,10 @@ def compare(name, path, feeds, precision, tolerance):
 def float32():
     """our time, ONNX Runtime's, and the ratio"""
     ratios = [compare(name, path(), feeds, "float32", 1e-3) for name, (path, feeds) in WORKLOADS.items()]
-    print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 1.25), worst {max(ratios):.2f}x (aim 2)")
+    print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 0.95), worst {max(ratios):.2f}x (aim 1.25)")
 
 
 def bfloat16():
     """our time with bfloat16 products, ONNX Runtime's in float32, and the ratio"""
     ratios = [compare(name, path(), feeds, "bfloat16", 0.05) for name, (path, feeds) in MINILM.items()]
-    print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 0.95)")
+    print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 0.8)")

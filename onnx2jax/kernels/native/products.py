@@ -35,8 +35,9 @@ def _in_panels(ctx: Context, w: Array) -> Tensor:
 def can_multiply(x: Array, w: Tensor) -> bool:
     if x.dtype != np.float32 and not is_half(x.dtype):
         return False
-    is_packed_bfloat16 = isinstance(w, Panels) and w.dtype == jnp.bfloat16
-    return in_use().multiplies_bfloat16 if is_packed_bfloat16 else w.dtype == np.float32
+    if isinstance(w, Panels) and w.dtype == jnp.bfloat16:
+        return in_use().multiplies_bfloat16 and w.array.shape[-1] == 2  # not if it was cast after packing
+    return w.dtype == np.float32 and not (isinstance(w, Panels) and w.array.shape[-1] > 1)
 
 
 def in_words(x: Array, w: Weights) -> Array:

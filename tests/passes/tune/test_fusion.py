@@ -47,7 +47,7 @@ def test_a_convolution_with_another_reader_is_not_folded():
     check(BLOCK.format(""), {"x": normal(2, 4, 6)}, "y, c", w=normal(4, 2, 3), **NORM)
 
 
-def test_projections_of_one_input_are_one_product():
+def test_projections_of_one_input_are_one_product(portable):
     x = normal(2, 4, 6)
     model = check(PROJECTIONS, {"x": x}, **MATRICES)
 

@@ -12,11 +12,14 @@ from onnx2jax.core.schemas import output_type
 from onnx2jax.ops.math import arithmetic, reductions
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.generators import range_
+from onnx2jax.ops.nn.pooling import max_pool
+from onnx2jax.ops.tensor.shape import size_of
 from onnx2jax.passes.analysis.stored import Stored
 
 Limits = tuple[int, int]
 
 _LONGEST = 2**31 - 1  # of an axis
+_MOST_ITEMS = 2**63 - 1  # of a whole tensor
 _LABELS = {"tensor(int64)", "tensor(string)"}
 _BINARY = {arithmetic.add: operator.add, arithmetic.subtract: operator.sub, arithmetic.multiply: operator.mul}
 
@@ -37,8 +40,8 @@ def small_integers(graph: Graph, stored: Stored) -> set[str]:
                 continue
             if types == {"tensor(bool)"} or (node.op.moves and flags.issuperset(_sources(node))):
                 flags.add(name)
-            elif types == {"tensor(int64)"} and not node.op.domain:  # a size, a count or a position
-                known[name] = 0, _LONGEST
+            elif types == {"tensor(int64)"} and not node.op.domain:  # a length, or a position on an axis
+                known[name] = 0, (_MOST_ITEMS if node.is_a(size_of, max_pool) else _LONGEST)
             elif node.is_a(cast) and node.get("to") == onnx.TensorProto.INT64 and node.inputs[0] in flags:
                 known[name] = 0, 1
             elif types == _LABELS and (labels := _integer_labels(node)):

@@ -45,8 +45,14 @@ def needs_64_bits(graph: Graph, stored: Stored) -> bool:
 def narrow_outputs(graph: Graph, prepared: Graph, stored: Stored) -> Graph:
     """Casts to int32 each int64 output that is sure to fit. `graph` is the tuned form of `prepared`."""
     small = small_integers(prepared, stored).intersection(graph.outputs).intersection(graph.producers)
-    on_device = sorted(name for name in small if not (op := graph.producers[name].op).bounded and not op.host)
-    narrowed = {name: derived(name, "int32") for name in on_device}
+    origins = find_static(prepared, stored.constants).origins
+
+    def is_on_device(name: str) -> bool:
+        """The host has the others anyway, and sees whether they fit."""
+        op = graph.producers[name].op
+        return origins[name].is_computed and not op.bounded and not op.host
+
+    narrowed = {name: derived(name, "int32") for name in sorted(small) if is_on_device(name)}
     casts = [
         make_node(cast, [old], new, name=old, to=onnx.TensorProto.INT32) for old, new in narrowed.items()
     ]
@@ -55,7 +61,11 @@ def narrow_outputs(graph: Graph, prepared: Graph, stored: Stored) -> Graph:
 
 
 def _may_overflow(graph: Graph, stored: Stored, wide: Mapping[Node, bool]) -> bool:
-    """Past 32 bits an index is out of range either way: a cast saturates, and sizes do not reach so far."""
+    """Whether 32 bits can change a result. `wide` says of each node whether they may be too few for it.
+
+    They cannot if its values provably fit. Nor can they if its values are only indices, and come from a
+    cast, which saturates and so stays out of range, or from arithmetic on sizes alone.
+    """
     if not any(wide.values()):
         return False
     small = small_integers(graph, stored)

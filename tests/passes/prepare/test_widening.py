@@ -65,3 +65,16 @@ def test_under_x64_only_an_output_that_may_not_fit_is_fetched(monkeypatch):
     assert checked == [(2, 3)] and model(X)["i"].dtype == np.int32
     with jax.enable_x64(True):
         assert model(X)["i"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "want"),
+    [
+        ("y = Size(e) z = Cast<to=11>(x)", (70_000, 70_000), 70_000**2),  # a double turns x64 on
+        ("y = Shape(e) z = Cast<to=11>(x)", (2**32 + 5,), 2**32 + 5),
+        ("n = Size(e) z = Less(x, x) f = Cast<to=7>(z) y = Sub(n, f)", (70_000, 70_000), 70_000**2),
+    ],
+)
+def test_a_size_past_32_bits_is_kept(body, shape, want):
+    proto = graph(f"e = Expand(x, s) {body}", "y, z", x="float[1]", s=ints(*shape))
+    assert onnx2jax.compile(proto)(np.float32([1]))["y"].item() == want

@@ -41,12 +41,12 @@ def tap(
         raise InvalidInput("patch must be a dict from tensor names to functions of (value, seen)")
     read = [] if read is None else list(read) if np.iterable(read) and not isinstance(read, str) else [read]
     if others := [name for name in (*read, *patch) if not isinstance(name, str)]:
-        hint = "; a node's tensors are its .inputs and .outputs" * hasattr(others[0], "outputs")
+        hint = "; a node's tensors are its .inputs and .outputs" if hasattr(others[0], "outputs") else ""
         raise InvalidInput(f"read and patch take the names of tensors, not {type(others[0]).__name__}{hint}")
     key = frozenset(read), frozenset(patch)
     program = plain.taps.get(key) or plain.taps.add(key, TappedProgram(plain, read, list(patch)))
     assert isinstance(program, TappedProgram)
-    patches = Patches({name: _Patch(name, f, name in key[0], x64_enabled()) for name, f in patch.items()})
+    patches = Patches({name: _Patch(name, f, name in read, x64_enabled()) for name, f in patch.items()})
     results, count = _Tapping(model, program, patches)._evaluate(inputs, rng), len(plain.graph.outputs)
     seen = OrderedDict(zip(program.read, results[count:], strict=False))
     return one_or_many(plain.graph.outputs, results[:count]), seen

@@ -50,6 +50,11 @@ def guard(xp: Namespace, x: Array, condition: Array, *, when: int) -> Array:
     return xp.where(condition == bool(when), x, x if xp is np else jax.lax.stop_gradient(x))
 
 
+@op("IsFinite", domain=INTERNAL, elementwise=True)
+def is_finite(xp: Namespace, x: Array) -> Array:
+    return xp.isfinite(x)
+
+
 @op("Patch", domain=INTERNAL, axes="it runs a caller's function")
 def patch(
     x: AsIs[Value],

@@ -28,7 +28,8 @@ class Patches(dict[str, Callable[[Value, dict[str, Value]], Value]]):
 
 def apply_patch(node: Node, given: Mapping[str, object]) -> dict[str, Value]:
     """The outputs of a `patch` node by name. An exception of the function's own passes as it is."""
-    source, functions, _, size, *read = (*node.inputs, "", "")[: 4 + len(node.get("names"))]
+    source, functions, size = node.input("x"), node.input("functions"), node.input("size")
+    read = [node.inputs[index] for index in node.op.places(["seen"], len(node.inputs))]
     values = cast(Mapping[str, Value], given)
     original, patches = values[source], cast(Patches, given[functions])
     for name in (source, *read):

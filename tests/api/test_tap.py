@@ -1,6 +1,7 @@
 """`Model.tap`. The oracle runs the graph with a tensor as an output, or with a node where the patch is."""
 
 import gc
+import pickle
 import weakref
 
 import jax
@@ -142,16 +143,59 @@ def test_an_adapter_under_jit_grad_and_vmap():
     assert_close([by_up, by_model.params["w"], jax.grad(ours)(ups[0], model)], [*want, want[0][0]])
 
 
-def test_gradients_pass_straight_through_tapped_codes():
+def test_gradients_pass_through_the_codes_that_a_patch_leaves_alone():
     body = "codes = QuantizeLinear(x, s, z) d = DequantizeLinear(codes, s, z) y = Mul(d, half)"
-    model = onnx2jax.compile(graph(body, x="float[3,4]", **FLOATS))
+    model, kept = onnx2jax.compile(graph(body, x="float[3,4]", **FLOATS)), np.arange(4) < 3
 
-    def run(x, name):
-        return model.tap({"x": x}, ["codes"], {name: lambda value, seen: value + 1})[0]
+    def run(x, name, zero):
+        return model.tap({"x": x}, ["codes"], {name: lambda value, seen: jnp.where(kept, value, zero)})[0]
 
-    assert_close(run(X, "codes"), model(X) + 0.025)
-    for name in ("codes", "d"):
-        assert_close(jax.grad(lambda x, name=name: run(x, name).sum())(X), np.full_like(X, 0.5))
+    for name, zero in (("codes", 128), ("d", 0)):
+        slope = jax.grad(lambda x, name=name, zero=zero: run(x, name, zero).sum())
+        assert_close(run(X, name, zero), model(X) * kept)
+        assert_close([slope(X), jax.jit(slope)(X)], [np.full_like(X, 0.5) * kept] * 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("c = Greater(x, zero) a = Log(x) b = Mul(a, w) y = Where(c, b, zero)", [[0, -1, 2]]),
+        ("a = Log(x) b = Mul(a, w) y = Max(b, zero)", [[0, 3, 2]]),
+        ("a = Softmax(x) b = Mul(a, w) c = IsNaN(b) y = Where(c, zero, b)", [[-np.inf] * 3, [0, 1, 2]]),
+    ],
+)
+def test_a_patch_in_an_unselected_arm_keeps_nan_out_of_the_gradient(body, x):
+    model = onnx2jax.compile(graph(body, x="float[N,3]", zero=np.float32(0), w=np.float32([1, 2, 4])))
+    want = jax.grad(lambda x: model(x).sum())(np.float32(x))
+    patch = {"a": lambda a, seen: 3 * a, "b": lambda b, seen: 2 * b}
+    slope = jax.jit(jax.grad(lambda x: model.tap({"x": x}, ["a"], patch)[0].sum()))(np.float32(x))
+    assert np.isfinite(slope).all()
+    assert_close(slope, 6 * want)
+
+
+LAYERS = graph(
+    "c = Conv(x, k) s = Add(c, x) r = Relu(s) p = MatMul(r, w) b = Add(p, bias) t = Add(b, r) y = Relu(t)",
+    x="float[1,16,16]",
+    k=normal(16, 16, 1),
+    w=normal(16, 16),
+    bias=normal(16),
+)
+
+
+@pytest.mark.parametrize(("read", "patched"), [("c", "b"), ("p", "s"), ("t", "p")])
+def test_tensors_inside_a_fused_layer(read, patched):
+    feeds = {"x": normal(1, 16, 16)}
+    y, seen = onnx2jax.compile(LAYERS).tap(feeds, [read], {patched: lambda value, seen: -value})
+    assert_close([y, seen[read]], exposing(with_node(LAYERS, patched, "Neg"), [read], feeds), atol=1e-4)
+
+
+def test_an_equal_model_shares_the_trace_and_not_the_weights():
+    model = onnx2jax.compile(DENSE, params="learnt")
+    run = jax.jit(lambda model: model.tap({"x": X}, ["w"], {"h": lambda h, seen: -h}))
+    run(model)
+    y, seen = run(pickle.loads(pickle.dumps(model.with_params({"w": 2 * W, "v": V}))))
+    assert run._cache_size() == 1
+    assert_close([y, seen["w"]], [-np.tanh(2 * X @ W) @ V, 2 * W])
 
 
 def centred(h, seen):

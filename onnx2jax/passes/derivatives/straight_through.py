@@ -12,7 +12,7 @@ from onnx import TensorProto
 from onnx2jax.core import Graph, Node, derived, make_node
 from onnx2jax.core.schemas import output_type
 from onnx2jax.core.values import Holds
-from onnx2jax.ops.internal import carry, patch, refuse_gradient
+from onnx2jax.ops.internal import carry, guard, patch, refuse_gradient
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.math.cast import cast, cast_like
 from onnx2jax.ops.microsoft.integer_products import quantised_gemm
@@ -76,9 +76,9 @@ class _Carrying:
         nodes = [new for node in level.nodes for new in self._rewritten(node)]
         outputs = list(level.outputs)
         if owner in self.before_floats:
-            for index, guard in self._guards(owner, outputs).items():
-                nodes.append(guard)
-                outputs[index] = guard.outputs[0]
+            for index, refusal in self._guards(owner, outputs).items():
+                nodes.append(refusal)
+                outputs[index] = refusal.outputs[0]
         return Graph(level.inputs, tuple(nodes), tuple(outputs))
 
     def _rewritten(self, original: Node) -> Iterator[Node]:
@@ -92,11 +92,10 @@ class _Carrying:
             yield node.replace(outputs=node.outputs[:1])
             outputs = (self._carrier(node.outputs[0]), *node.outputs[1:])
             yield node.replace(outputs=outputs, carried=True)
-        elif node.is_a(patch):  # it gets the integers, and counts as one more rounding
+        elif node.is_a(patch):
             yield node
             if node.outputs[0] and node.inputs[0] in self.carriers:
-                output = node.outputs[0]
-                yield _carry(node, output, self.carriers[node.inputs[0]], self._carrier(output))
+                yield from self._past_patch(node)
         elif codes:
             yield _with_inputs(node, codes)
         elif any(node.inputs[index] in self.carriers for index in data):
@@ -104,12 +103,20 @@ class _Carrying:
         elif original in self.before_floats and not _is_discrete(node):
             guards = self._guards(node, node.inputs)
             yield from guards.values()
-            yield _with_inputs(node, {index: guard.outputs[0] for index, guard in guards.items()})
+            yield _with_inputs(node, {index: refusal.outputs[0] for index, refusal in guards.items()})
         else:
             yield node
 
     def _carrier(self, name: str) -> str:
         return name and self.carriers.setdefault(name, derived(name, "carrier"))
+
+    def _past_patch(self, node: Node) -> Iterator[Node]:
+        """A patch gets the integers. The codes that it changes are constants, and the others go on."""
+        before, after = node.inputs[0], node.outputs[0]
+        unchanged, smooth = derived(after, "unchanged"), derived(after, "smooth")
+        yield make_node(arithmetic.equal, (before, after), unchanged, name=node.name)
+        yield make_node(guard, (self.carriers[before], unchanged), smooth, name=node.name, when=True)
+        yield _carry(node, after, smooth, self._carrier(after))
 
     def _twinned(self, node: Node, data: Sequence[int]) -> Iterator[Node]:
         """The node, and the same on carriers."""

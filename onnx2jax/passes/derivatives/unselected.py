@@ -4,12 +4,15 @@ Reverse mode hands that side a cotangent of zero, and 0 * inf is NaN: `Where(x >
 no gradient at 0. So an arm with a singular operator is copied, and the copy reads its inputs through
 guards that let derivatives pass only where the arm is selected. Values do not change, and XLA
 removes both the guards and the copy.
+
+A patch of `Model.tap` inside an arm cannot be copied, and may mix selected items with others. The part of the
+arm before it is guarded where the tensor that it gets is not finite.
 """
 
 from collections.abc import Iterator
 
 from onnx2jax.core import Graph, Node, derived, make_node
-from onnx2jax.ops.internal import guard
+from onnx2jax.ops.internal import guard, is_finite, patch
 from onnx2jax.ops.math import activations, arithmetic, unary
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.passes.analysis.static import find_static
@@ -52,10 +55,14 @@ class _Rewriter:
     def rewrite(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
         places: dict[str, int] = {}
+        patches = _patches_in_arms(graph)
         for node in graph.nodes:
-            node = node.map_subgraphs(self.rewrite)
-            selects = node.is_a(*_SELECTORS) and node.outputs[0] in self.differentiable
-            for new in list(self._guarded(node, graph, nodes, places)) if selects else [node]:
+            replacement = [node.map_subgraphs(self.rewrite)]
+            if node in patches:
+                replacement = list(self._guarded_patch(node, patches[node], nodes, places))
+            elif node.is_a(*_SELECTORS) and node.outputs[0] in self.differentiable:
+                replacement = list(self._guarded(node, graph, nodes, places))
+            for new in replacement:
                 places |= dict.fromkeys(filter(None, new.outputs), len(nodes))
                 nodes.append(new)
         return graph.with_nodes(nodes)
@@ -80,6 +87,17 @@ class _Rewriter:
             yield from self._copies(arm, condition, when, tag, names)
             inputs[index] = names[inputs[index]]
         yield selector.replace(inputs=tuple(inputs))
+
+    def _guarded_patch(
+        self, node: Node, has_nan: bool, nodes: list[Node], places: dict[str, int]
+    ) -> Iterator[Node]:
+        source, *others = node.inputs
+        names = {source: source}
+        if arm := self._arm(source, has_nan, nodes, places):
+            self.changed, tag, names = True, derived(source, "arm"), {}
+            yield make_node(is_finite, [source], finite := derived(tag, "finite"), name=node.name)
+            yield from self._copies(arm, finite, True, tag, names)
+        yield node.replace(inputs=(names[source], *others))
 
     def _arm(self, end: str, has_nan: bool, nodes: list[Node], places: dict[str, int]) -> list[Node]:
         """The elementwise nodes from the first singular ones to `end`, in order."""
@@ -131,6 +149,19 @@ def _operands(node: Node) -> list[int]:
     """The inputs of an elementwise node that are numbers and may be broadcast further."""
     count = len(node.inputs)
     return node.op.places(node.op.moves, count) or list(filter(node.op.broadcasts, range(count)))
+
+
+def _patches_in_arms(graph: Graph) -> dict[Node, bool]:
+    """Each with whether a selection after it tests for NaN."""
+    found: dict[Node, bool] = {}
+    if not any(node.is_a(patch) for node in graph.nodes):
+        return found
+    for selector in (node for node in graph.nodes if node.is_a(*_SELECTORS)):
+        ends = (selector.inputs[index] for index in _operands(selector))
+        arms = graph.ancestors(ends, lambda node: node.op.elementwise or node.is_a(patch))
+        for node in (node for node in arms if node.is_a(patch)):
+            found[node] = found.get(node, False) or _tests_for_nan(selector, graph)
+    return found
 
 
 def _tests_for_nan(selector: Node, graph: Graph) -> bool:

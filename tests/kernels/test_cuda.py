@@ -65,6 +65,16 @@ def test_attention_keeps_its_meaning_with_hidden_rows_and_nan(zero_rows, given, 
     assert library_calls
 
 
+@pytest.mark.parametrize("zero_rows", ZeroRows)
+def test_a_hidden_key_gets_no_weight_where_the_visible_ones_score_minus_infinity(zero_rows):
+    q, k, v = np.abs(normal(1, 4, 3, 2)), np.abs(normal(1, 2, 2, 3)), normal(1, 2, 3, 2)
+    k[0, 0, :, 0] = q[0, 3, 1] = -np.inf
+    scoring = Scoring(None, band=Band(right=0), zero_rows=zero_rows)
+    assert_close(
+        *jax.jit(lambda *xs: [form(CUDA, *xs, scoring) for form in (attend, attend.portable)])(q, k, v)
+    )
+
+
 @pytest.mark.parametrize("zero_rows", [ZeroRows.HIDDEN, ZeroRows.UNDEFINED])
 def test_a_hidden_row_has_the_portable_gradient(zero_rows):
     bias = np.where(np.arange(3)[:, None] == 1, -np.inf, normal(3, 3)).astype(np.float32)

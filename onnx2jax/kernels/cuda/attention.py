@@ -56,10 +56,25 @@ def _by_jax(ctx: Context, query: Array, key: Array, value: Array, scoring: Scori
     bias, mask, factor = _bias_and_mask(scoring, q.shape[1], k.shape[1])
     y = _on_any_device(q.astype(k.dtype), k, v, bias, mask, scale).swapaxes(1, 2)
     y = y if factor is None else y * factor.astype(y.dtype)
+    if mask is not None:  # JAX's score for a hidden key is finite, so it would beat visible ones of -inf
+        y = y * jnp.where(_sees_only_infinities(q, k, mask), _undefined(scoring), 1).astype(y.dtype)
     if scoring.zero_rows is ZeroRows.UNDEFINED:  # weights of zero, which still pass on a NaN among the values
         of_zeros = jax.lax.stop_gradient(0 * v).sum(1)[:, :, None]
         y = jnp.where(jnp.isnan(y), jnp.repeat(of_zeros, y.shape[1] // v.shape[2], 1), y)
     return y.reshape(query.shape)
+
+
+def _undefined(scoring: Scoring) -> float:
+    """The factor for a query that sees keys, and has no score above -inf."""
+    return np.nan if scoring.zero_rows is ZeroRows.NONE else 0
+
+
+def _sees_only_infinities(q: Array, k: Array, mask: Array) -> Array:
+    """By head and query: whether it sees keys, and has a finite product with none of them."""
+    queries, keys = (jnp.isfinite(x).all(-1).mT for x in (q, k))
+    keys = jnp.repeat(keys, q.shape[2] // k.shape[2], 1)
+    finite = mask & queries[..., None] & keys[..., None, :]
+    return mask.any(-1, keepdims=True) & ~finite.any(-1, keepdims=True)
 
 
 def _on_any_device(
@@ -94,7 +109,5 @@ def _bias_and_mask(
     if mask is not None:  # hidden keys must not outscore those with the lowest float for a bias
         raised = straight_through(*jnp.broadcast_arrays(bias, jnp.where(seen == peak, _VERY_LOW, -np.inf)))
         bias = jnp.where(peak < _VERY_LOW, raised, bias)
-    of_dead: Array | int = 0
-    if scoring.zero_rows is ZeroRows.NONE and sees_any is not None:
-        of_dead = jnp.where(sees_any, np.nan, 0)
+    of_dead = 0 if sees_any is None else jnp.where(sees_any, _undefined(scoring), 0)
     return jnp.where(is_dead, 0, bias), mask, jnp.where(is_dead, of_dead, 1)

@@ -13,7 +13,8 @@ from onnx2jax.files.importer import escaped
 from onnx2jax.files.tensors import text
 
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
-_WEIGHT = re.compile(r"(.+)\.(?:weight|bias)")
+_WEIGHT = re.compile(r"(.+)(?:\.weight|\.bias|/kernel:0|/bias:0)")
+_TENSORFLOW_RESULT = re.compile(r"[^/].*:\d+")
 # TensorFlow's own scopes: around a saved model's call, and inside a layer.
 _CALL = re.compile(r"(?:Stateful)?PartitionedCall(?:_\d+)?")
 _INSIDE_LAYER = re.compile(r"(?:Tensordot|batchnorm|moments|einsum|Gelu|Conv[123]D|MatMul|BiasAdd)(?:_\d+)?")
@@ -52,7 +53,9 @@ def _matches(name: str, pattern: str) -> bool:
 def _described(node: onnx.NodeProto, weights: Container[str]) -> FileNode:
     name = text(node.name or next(filter(None, node.output), node.op_type))  # as errors and `bounds=` have it
     inputs, outputs = tuple(map(escaped, node.input)), tuple(map(escaped, node.output))
-    module = _from_metadata(node) or _from_name(name) or _from_weights(inputs, weights)
+    module = (
+        _from_metadata(node) or _from_name(name) or _from_results(outputs) or _from_weights(inputs, weights)
+    )
     return FileNode(name, text(node.op_type), module, inputs, outputs)
 
 
@@ -80,7 +83,12 @@ def _from_name(name: str) -> str:
     return ".".join(path)
 
 
+def _from_results(outputs: Iterable[str]) -> str:
+    """keras2onnx names a node "Relu6", but keeps "model/conv2d/Relu:0" for its result."""
+    return _from_name(next(filter(_TENSORFLOW_RESULT.fullmatch, outputs), ""))
+
+
 def _from_weights(inputs: Iterable[str], weights: Container[str]) -> str:
-    """An optimiser's new nodes have lost their scopes, but may still read "layer1.0.conv1.weight"."""
+    """A node that has lost its scopes may still read "layer1.0.conv1.weight" or "conv2d/kernel:0"."""
     found = (_WEIGHT.fullmatch(name) for name in inputs if name in weights)
-    return next((match[1] for match in found if match), "")
+    return next((match[1].replace("/", ".") for match in found if match), "")

@@ -38,6 +38,14 @@ def test_the_module_follows_from_dynamos_scopes_or_from_a_weight():
     assert module_of("node_Mul_3", weight="layer1.0.conv1.weight") == "layer1.0.conv1"
 
 
+def test_a_keras_node_with_no_scopes_has_those_of_its_tensors():
+    assert module_of("stft-real", weight="time2freq/stft-real/kernel:0") == "time2freq.stft-real"
+    proto = graph("r = Relu(x) y = Neg(r)", x="float[2]")
+    relu, neg = proto.graph.node
+    relu.name, relu.output[0], neg.input[0] = "Relu6", *["model/conv2d/Relu:0"] * 2
+    assert [node.module for node in onnx2jax.compile(proto).nodes()] == ["model.conv2d", ""]
+
+
 def test_a_glob_and_an_operator_choose_among_the_files_nodes():
     body = '["/a/b/Relu"] r = Relu(x) ["/a/c/Neg"] n = Neg(r) ["odd[0]"] o = Relu(n) y = Identity(o)'
     model = onnx2jax.compile(graph(body, x="float[2]"))

@@ -1,6 +1,7 @@
 """The commands and their options. Nothing here may import JAX or onnx, so that `--help` is quick."""
 
 import functools
+import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -53,25 +54,38 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 def _command(work: Callable[..., Report]) -> Callable[..., None]:
     """Registers a command that returns its report. Each has the option `as_json`, which is read here."""
 
-    @functools.wraps(work)
-    def command(**given: object) -> None:
+    def report(given: dict[str, object]) -> Report:
         from onnx2jax.cli.cache import use_cache
+        from onnx2jax.kernels.native.library import SWITCH, chosen_library
 
         use_cache()
-        deliver(lambda: work(**given), bool(given["as_json"]))
+        if SWITCH in os.environ:  # a bad choice would otherwise be blamed on the first node that asks
+            chosen_library()
+        return work(**given)
+
+    @functools.wraps(work)
+    def command(**given: object) -> None:
+        deliver(lambda: report(given), bool(given["as_json"]))
 
     return app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
+    def report() -> Report:
+        from onnx2jax.kernels.native.library import kernels_in_use
+
+        return Report({}, [f"onnx2jax {version('onnx2jax')}", f"CPU kernels: {kernels_in_use()}"])
+
     if wanted:
-        typer.echo(f"onnx2jax {version('onnx2jax')}")
-        raise typer.Exit
+        deliver(report, as_json=False)
 
 
 @app.callback()
 def onnx2jax(
-    _: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+    _: Annotated[
+        bool,
+        Option("--version", callback=_print_version, help="Print the version, and which kernels are in use."),
+    ] = False,
 ) -> None:
     """Run ONNX models with JAX.
 

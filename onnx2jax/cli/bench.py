@@ -12,6 +12,7 @@ from onnx2jax.api.model import compile, program_of
 from onnx2jax.cli import cache, oracle, samples, timings
 from onnx2jax.cli.profile import profile_report
 from onnx2jax.cli.terminal import Report, progress, span, table
+from onnx2jax.kernels.native.library import kernels_in_use
 
 T = TypeVar("T")
 Figures = dict[str, float]
@@ -27,6 +28,7 @@ def bench_model(
     path: Path, maker: samples.InputMaker, runs: int | None, precision: str, profile: bool
 ) -> Report:
     device = jax.devices()[0].device_kind  # starts the backend, which is no part of loading
+    kernels = kernels_in_use()
     if profile:  # the profiler does not describe a program that comes from the cache
         jax.config.update("jax_enable_compilation_cache", False)
     with progress("Loading"):
@@ -58,9 +60,15 @@ def bench_model(
             remark = str(error)
     rows = [("", "load", "compile", "median run", "fastest run", "runs"), _row(f"onnx2jax ({device})", ours)]
     rows += [_row("ONNX Runtime (cpu)", theirs)] if theirs else []
-    setting = {"device": device, "precision": precision, "inputs": feeds.listing()}
+    setting = {"device": device, "kernels": kernels, "precision": precision, "inputs": feeds.listing()}
     data = {**setting, "onnx2jax": ours, "onnxruntime": theirs, "cached_programs": len(cached)}
-    lines = [f"Inputs: {feeds}", *table(rows), remark, *([_FROM_CACHE] if cached else [])]
+    lines = [
+        f"Inputs: {feeds}",
+        f"CPU kernels: {kernels}",
+        *table(rows),
+        remark,
+        *([_FROM_CACHE] if cached else []),
+    ]
     if our_nodes is None:
         return Report(data, lines)
     by_node = profile_report(program.graph, our_nodes, their_nodes)

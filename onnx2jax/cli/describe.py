@@ -70,7 +70,7 @@ def describe_nodes(path: Path, pattern: str, pulsing: Pulsing) -> Report:
 
     lines = []
     for node in nodes:
-        rows = [("module", node.module)] * bool(node.module)
+        rows = [("module", node.module)] if node.module else []
         rows += [("input", tensor(name)) for name in node.inputs] + [("output", y) for y in node.outputs]
         lines += [f"{node.name} ({node.op})", *table(rows)]
     if not nodes:

@@ -53,7 +53,7 @@ def _by_node(graph: Graph, ours: Timed, theirs: Timed | None) -> list[_Cost]:
     groups, sides = Groups(graph), [ours, theirs] if theirs else [ours]
     matches = [groups.match(works) for works, _ in sides]
     seconds: dict[Node | None, list[float]] = {}
-    leaders: dict[Node | None, tuple[float, Work]] = {}
+    leaders: dict[Node | None, tuple[float, Work]] = {}  # our costliest part of each group
     for side, ((works, timed), match) in enumerate(zip(sides, matches, strict=True)):
         named = {work.name: work for work in reversed(works)}
         for name, time in timed.items():
@@ -64,9 +64,10 @@ def _by_node(graph: Graph, ours: Timed, theirs: Timed | None) -> list[_Cost]:
     members, costs = groups.members(), []
     for group, (own, other) in seconds.items():
         nodes = members[group] if group else []
-        name, op = (
-            leaders[group][1][:2] if group in leaders else (group.name, group.op.name) if group else ("", "")
-        )
+        name, op = (group.name, group.op.name) if group else ("", "")
+        if group in leaders:
+            _, leader = leaders[group]
+            name, op = leader.name, leader.op
         names, operators = [node.name for node in nodes], [node.op.name for node in nodes]
         costs.append(_Cost(name, op, names, operators, own, other if theirs else None))
     return _costliest_first(costs)

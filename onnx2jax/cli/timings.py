@@ -44,7 +44,9 @@ def time_ours(run: Callable[[], object], graph: Graph, runs: int) -> tuple[list[
                 with jax.profiler.TraceAnnotation(_RUN):
                     run()
         trace = next(Path(folder).rglob("*.xplane.pb")).read_bytes()
-    nodes = [Work(node.name, node.op.name, node.reads, node.outputs) for node in graph.walk()]
+    nodes = [
+        Work(node.name, node.written_as or node.op.name, node.reads, node.outputs) for node in graph.walk()
+    ]
     scopes = {scope_name(node): node.name for node in graph.walk()}
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of jaxlib's own types
         planes = jax.profiler.ProfileData.from_serialized_xspace(trace).planes

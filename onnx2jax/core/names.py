@@ -19,7 +19,8 @@ def unknown_tensors(option: str, names: list[str], graph: Graph, among: Iterable
     """The error for `names`, which `option` (such as "outputs") got and which are not `among` its choices."""
     choices, tensors = list(among), set(tensors_of(graph))
     fault = "which it cannot take" if tensors.issuperset(names) else "but the main graph has no such tensor"
-    option += "=" if option.isidentifier() else ""
+    if option.isidentifier():  # a keyword, and not a command's "--option"
+        option += "="
     hints = (_explained(name, graph, choices) for name in names[:_MOST_EXPLAINED])
     return InvalidInput(f"{option} names {listed(names)}, {fault}.{''.join(hints)}")
 

@@ -28,6 +28,13 @@ def test_nodes_that_either_runtime_fuses_share_a_row(cli):
         assert rows[nodes]["onnx2jax_s"] > 0 and rows[nodes]["onnxruntime_s"] > 0
 
 
+def test_equal_fused_layers_each_have_their_own_time_and_the_files_operator(cli):
+    body = "p = MatMul(x, w) r = Relu(p) q = MatMul(r, v) y = Relu(q)"
+    rows = rows_of(cli, graph(body, x="float[64,64]", w=normal(64, 64), v=normal(64, 64, seed=1)))
+    for name in "pq":
+        assert rows[name]["onnx2jax_s"] > 0 and rows[name]["op"] == "MatMul"
+
+
 def test_each_stage_and_the_body_of_a_loop_are_followed(cli):
     body = """
         i = NonZero(x)

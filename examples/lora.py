@@ -8,7 +8,6 @@ python examples/lora.py
 import hub_models
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from fine_tune import HELD_OUT, TRAINING, batch, logits
 
@@ -29,15 +28,16 @@ def adapted(model, adapters, tokens):
     return model.tap(tokens, read=[layer.inputs[0] for layer in layers], patch=patch)[0]
 
 
-def main(steps: int = 20, pattern: str = "*.attention.self.value") -> tuple[float, float]:
-    model = onnx2jax.compile(hub_models.minilm_q4())
+def main(steps: int = 20, pattern: str = "*.self.value", output: str | None = None) -> tuple[float, float]:
+    """`pattern` chooses the layers to adapt. An inner tensor as `output` leaves out the layers after it."""
+    model = onnx2jax.compile(hub_models.minilm_q4(), outputs=output)
     training, (held_out, answers) = batch(TRAINING), batch(HELD_OUT)
     layers = model.nodes(pattern, op="MatMulNBits")
     downs = jax.random.normal(jax.random.key(0), (len(layers), WIDTH, RANK)) / WIDTH**0.5
     adapters = {
         node.module: (down, jnp.zeros((RANK, WIDTH))) for node, down in zip(layers, downs, strict=True)
     }
-    optimiser = optax.adam(5e-3)
+    optimiser = optax.adam(1e-2)
 
     def loss(adapters, model, tokens, labels):
         scores = logits(adapted(model, adapters, tokens), tokens)
@@ -49,14 +49,15 @@ def main(steps: int = 20, pattern: str = "*.attention.self.value") -> tuple[floa
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(adapters, updates), state, value
 
-    def accuracy(adapters):
-        return float(np.mean(logits(adapted(model, adapters, held_out), held_out).argmax(1) == answers))
+    @jax.jit
+    def accuracy(adapters, model):
+        return jnp.mean(logits(adapted(model, adapters, held_out), held_out).argmax(1) == answers)
 
-    before, state = accuracy(adapters), optimiser.init(adapters)
+    before, state = float(accuracy(adapters, model)), optimiser.init(adapters)
     for index in range(steps):
         adapters, state, value = step(adapters, state, model, *training)
         print(f"step {index + 1}: loss {value:.3f}")
-    after, count = accuracy(adapters), sum(x.size for x in jax.tree.leaves(adapters))
+    after, count = float(accuracy(adapters, model)), sum(x.size for x in jax.tree.leaves(adapters))
     print(f"held-out accuracy: {before:.0%} before, {after:.0%} after training {count:,} numbers")
     return before, after
 

@@ -17,32 +17,22 @@ import onnx2jax
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
-def normalised(pixels):
-    return ((pixels - MEAN) / DEVIATION).transpose(0, 3, 1, 2)
+def explain(model, pixels, copies):
+    """The top class and both maps, from one backward pass over the photo and noisy copies of it."""
+    features = model.nodes(op="GlobalAveragePool")[-1].inputs[0]
 
+    def logits(pixels, nudges):
+        inputs = {"pixel_values": ((pixels - MEAN) / DEVIATION).transpose(0, 3, 1, 2)}
+        return model.tap(inputs, read=[features], patch={features: lambda maps, seen: maps + nudges})
 
-def saliency(model, pixels, copies):
-    """The top class, and the size of its gradient at each pixel, averaged over noisy copies."""
     noise = 0.05 * jax.random.normal(jax.random.key(0), (copies, *pixels.shape))
-    scores, pull_back = jax.vjp(lambda pixels: model(normalised(pixels)), pixels + noise.at[0].set(0))
+    photos, nudges = pixels + noise.at[0].set(0), jnp.zeros((copies, 2048, 1, 1))
+    scores, pull_back, seen = jax.vjp(logits, photos, nudges, has_aux=True)
     label = scores[0].argmax()
-    (gradients,) = pull_back(jnp.zeros_like(scores).at[:, label].set(1))
-    return label, jnp.abs(gradients).mean((0, 3))
-
-
-def grad_cam(model, pixels, label):
-    """The last feature maps, each weighted by how much the class's score rises with it."""
-    name, inputs = (
-        model.nodes(op="GlobalAveragePool")[-1].inputs[0],
-        {"pixel_values": normalised(pixels[None])},
-    )
-
-    def score(nudges):
-        scores, seen = model.tap(inputs, read=[name], patch={name: lambda x, _: x + nudges[:, None, None]})
-        return scores[0, label], seen[name][0]
-
-    weights, maps = jax.grad(score, has_aux=True)(jnp.zeros(2048))
-    return jax.nn.relu(jnp.tensordot(weights, maps, 1))
+    by_pixel, by_map = pull_back(jnp.zeros_like(scores).at[:, label].set(1))
+    # Grad-CAM weights each of the last feature maps by how much the class's score rises with it.
+    grad_cam = jax.nn.relu((by_map[0] * seen[features][0]).sum(0))
+    return label, jnp.abs(by_pixel).mean((0, 3)), grad_cam
 
 
 def glowing(heat, blur=0):
@@ -55,9 +45,7 @@ def main(source: str | None = None, target: str = "saliency.png", copies: int = 
     photo = ImageOps.exif_transpose(Image.open(source)) if source else samples.traffic_light()
     photo = ImageOps.fit(photo.convert("RGB"), (224, 224))
     model = onnx2jax.compile(hub_models.resnet50())
-    pixels = np.float32(photo) / 255
-    label, heat = jax.jit(saliency, static_argnums=2)(model, pixels, copies)
-    regions = jax.jit(grad_cam)(model, pixels, label)
+    label, heat, regions = jax.jit(explain, static_argnums=2)(model, np.float32(photo) / 255, copies)
 
     picture = Image.new("RGB", (3 * 224, 224))
     for place, panel in enumerate([photo, glowing(heat, blur=2), Image.blend(photo, glowing(regions), 0.75)]):

@@ -45,7 +45,8 @@ def test_fine_tuning_raises_held_out_accuracy_in_onnx_runtime(example, tmp_path)
 
 def test_adapters_raise_the_four_bit_models_held_out_accuracy(example):
     lora = example("lora", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    before, after = lora.main(steps=10, pattern="*.[45].attention.self.value")
+    third_layer = "/encoder/layer.2/output/LayerNorm/Add_1_output_0"
+    before, after = lora.main(steps=10, pattern="*.2.attention.self.value", output=third_layer)
     assert after > before + 0.2
 
 

@@ -74,7 +74,7 @@ def _sees_only_infinities(q: Array, k: Array, mask: Array) -> Array:
     queries, keys = (jnp.isfinite(x).all(-1).mT for x in (q, k))
     keys = jnp.repeat(keys, q.shape[2] // k.shape[2], 1)
     finite = mask & queries[..., None] & keys[..., None, :]
-    return mask.any(-1, keepdims=True) & ~finite.any(-1, keepdims=True)
+    return jnp.logical_and(mask.any(-1, keepdims=True), ~finite.any(-1, keepdims=True))
 
 
 def _on_any_device(

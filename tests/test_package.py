@@ -78,6 +78,7 @@ jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rp
 onnx2jax.compile(sys.argv[1])(np.ones((1, 2, 4), "f4"))
 print(events.count("cache_hits"), events.count("cache_misses"))"""
     cache = {
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

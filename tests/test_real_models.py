@@ -20,5 +20,7 @@ def test_minilm_matches_at_each_length():
 
 def test_all_of_minilms_layers_are_recovered():
     model = onnx2jax.compile(downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    counts = Counter(node.op.name for node in program_of(model).lowered().stages.graph.nodes)
+    counts = Counter(
+        node.get("activation") or node.op.name for node in program_of(model).lowered().stages.graph.nodes
+    )
     assert [counts[name] for name in ("DotProductAttention", "Gelu", "LayerNormalization")] == [6, 6, 13]

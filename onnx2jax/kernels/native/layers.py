@@ -17,7 +17,7 @@ from onnx2jax.kernels.native.primitive import Form, Jvp, Shape
 _PANEL = 16  # columns
 
 
-class Layout(enum.IntEnum):
+class WeightOrder(enum.IntEnum):
     BY_ROWS = 0
     BY_COLUMNS = 1
     IN_PANELS = 2

@@ -13,7 +13,7 @@ from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import is_static
 from onnx2jax.kernels import integer, products
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layer, Layout, Panels, Weights, curve_of
+from onnx2jax.kernels.native.layers import FusedLayer, Layer, Panels, WeightOrder, Weights, curve_of
 from onnx2jax.kernels.native.primitive import Form, Shape, are_plain, in_use
 from onnx2jax.kernels.variants import NATIVE
 
@@ -72,9 +72,12 @@ class MatrixProduct(FusedLayer):
         shape, _ = self.result(operands)
         if isinstance(b, Panels):
             a, weights = in_words(a, b), b.array
-            layout = Layout.TURNED_PANELS if self.b_transposed else Layout.IN_PANELS
+            layout = WeightOrder.TURNED_PANELS if self.b_transposed else WeightOrder.IN_PANELS
         else:
-            weights, layout = _as_batch(b, b), Layout.BY_COLUMNS if self.b_transposed else Layout.BY_ROWS
+            weights, layout = (
+                _as_batch(b, b),
+                WeightOrder.BY_COLUMNS if self.b_transposed else WeightOrder.BY_ROWS,
+            )
         batched = (len(weights), math.prod(shape[:-1]) // len(weights), shape[-1])
         finish = bias, None if residual is None else residual.reshape(batched)
         settings = {"transposed": self.a_transposed, "layout": layout, **curve_of(self.activation)}
@@ -149,7 +152,7 @@ class ByteProduct(Form[_Bytes]):
 
     def native(self, operands: _Bytes) -> Array:
         (a, b), (shape, _) = operands, self.result(operands)
-        settings = {"transposed": False, "layout": Layout.IN_PANELS, **curve_of(None)}
+        settings = {"transposed": False, "layout": WeightOrder.IN_PANELS, **curve_of(None)}
         return self.call("product", (1, *shape), in_words(a, b)[None], b.array, None, None, **settings)[0]
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
 from onnx2jax.core.tagged import untagged
-from onnx2jax.kernels.native.layers import Layout, Panels
+from onnx2jax.kernels.native.layers import Panels, WeightOrder
 from onnx2jax.kernels.native.primitive import Form, Shape, are_plain
 from onnx2jax.kernels.recurrent import GruCell, LstmCell, Projection, RecurrentCell, RnnCell, State, sweep
 from onnx2jax.kernels.variants import NATIVE
@@ -51,9 +51,9 @@ class Sweep(Form[_Swept]):
             kind, bias = CellKind.GRU_RESET_AFTER if cell.resets_after else CellKind.GRU, cell.bias
         assert not isinstance(cell.r, Projection)
         if isinstance(cell.r, Panels):
-            r, layout = cell.r.array, Layout.IN_PANELS
+            r, layout = cell.r.array, WeightOrder.IN_PANELS
         else:
-            r, layout = untagged(cell.r)[None], Layout.BY_ROWS
+            r, layout = untagged(cell.r)[None], WeightOrder.BY_ROWS
         if active is not None:
             active = jnp.broadcast_to(active, frames.shape[:2]).astype(np.float32)
         settings = {"kind": kind, "reversed": self.reverse, "layout": layout}

@@ -15,7 +15,7 @@ from onnx2jax.core.traits import MAXIMUM, Monoid
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import windows as cpu
 from onnx2jax.kernels.finishing import Activation
-from onnx2jax.kernels.native.layers import FusedLayer, Layer, Layout, Panels, Weights, curve_of
+from onnx2jax.kernels.native.layers import FusedLayer, Layer, Panels, WeightOrder, Weights, curve_of
 from onnx2jax.kernels.native.primitive import Form, Jvp, Shape, are_plain
 from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
 from onnx2jax.kernels.variants import NATIVE
@@ -80,9 +80,9 @@ class Convolution(FusedLayer):
         if x.shape[-1] < _FEW_CHANNELS:  # the kernel can then read a row of taps as one run
             x, window = padded_ahead(x, window)
         if isinstance(w, Panels):
-            weights, layout = w.array, Layout.IN_PANELS
+            weights, layout = w.array, WeightOrder.IN_PANELS
         else:
-            weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), Layout.BY_ROWS
+            weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), WeightOrder.BY_ROWS
         x, volumes = x.astype(w.dtype).reshape(in_three_axes(x.shape)), in_three_axes(shape)
         finish = bias, None if residual is None else residual.reshape(volumes)
         settings: dict[str, object] = {"window": as_numbers(window), "layout": layout, "groups": self.group}

@@ -69,7 +69,7 @@ NETWORK = graph(
 @pytest.mark.parametrize(
     ("precision", "mark"), [("float32", "HIGHEST"), ("tf32", "HIGH"), ("bfloat16", "bf16")]
 )
-def test_precision_reaches_every_product(platform, precision, mark):
+def test_precision_reaches_every_product(platform, precision, mark, portable):
     model = onnx2jax.compile(NETWORK, precision=precision, platform=platform)
     with jax.default_matmul_precision("default"):
         text = jax.jit(lambda m, x: m(x)).lower(model, normal(1, 3, 9)).as_text()

@@ -43,7 +43,7 @@ def test_packed_zero_points_follow_their_groups():
     assert_close(onnx2jax.compile(model)(**feeds), want)
 
 
-def test_one_row_goes_through_a_large_matrix_in_pieces():
+def test_one_row_goes_through_a_large_matrix_in_pieces(portable):
     inputs = [normal(1, 1, 1000), codes(u8, 1024, 8, 64), scales(1024, 8), codes(u8, 1024, 4)]
     model = check_node(N_BITS, inputs, K=1000, N=1024, block_size=128, tolerance=1e-4)
     assert "scan" in str(jax.make_jaxpr(model)(inputs[0]))

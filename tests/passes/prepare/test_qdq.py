@@ -19,7 +19,7 @@ from tests.support import assert_close, check, graph, normal
         ("Gemm<beta=0.5>(a, d, b)", ((3, 4), (4, 4)), 1, False),
     ],
 )
-def test_a_layer_multiplies_integers_when_scales_follow_its_outputs(layer, shapes, axis, fused):
+def test_a_layer_multiplies_integers_when_scales_follow_its_outputs(layer, shapes, axis, fused, portable):
     body = f"a = DequantizeLinear(x, s, z) d = DequantizeLinear<axis={axis}>(w, t, v) y = {layer}"
     weights = {"w": codes(i8, *shapes[1]), "t": scales(4), "v": codes(i8, 4), "b": normal(4)}
     x = codes(u8, *shapes[0])

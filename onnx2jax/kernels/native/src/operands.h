@@ -137,7 +137,7 @@ class Patches {
   std::vector<float> outside_;
 };
 
-// In the order of `Layout` in kernels/native/layers.py.
+// In the order of `WeightOrder` in kernels/native/layers.py.
 enum Layout { kByRows, kByColumns, kInPanels, kTurnedPanels };
 
 // A batch of right-hand matrices. Panels are `[panels][depth][kPanel]`, and end in zeros.

@@ -22,7 +22,7 @@ from onnx2jax.kernels.variants import NATIVE
 from onnx2jax.kernels.windows import Filters
 
 _AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
-_MOST_TAPS = 4096
+_MOST_TAPS = 2048
 _FEW_CHANNELS = 16
 _MOST_PHASES, _MOST_UNROLLED_TAPS = 16, 64  # each is a kernel for XLA to compile
 

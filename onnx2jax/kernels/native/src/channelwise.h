@@ -9,57 +9,57 @@
 
 namespace onnx2jax {
 
-constexpr Index kMostTaps = 4096;
+constexpr Index kMostTaps = 2048;
 
 // Folds each window with `combine(so_far, item, weight)`. The weights are `[taps][channels]`, if there are
 // any.
 template <class Combine>
 void slide(xla::ffi::ThreadPool& pool, const Patches& patches, const float* weights, float start,
            const Output& output, Combine combine) {
-  constexpr Index kColumns = 1024;
-  static_assert(kTileRows * (kColumns + 2 * kMostTaps) <= kScratchFloats);
+  constexpr Index kColumns = 256, kRows = 48;
+  static_assert(kTileRows * kColumns + 2 * kRows * kMostTaps <= kScratchFloats);
   const Index channels = patches.depth, taps = patches.segments;
-  Team team(pool, 2 * patches.rows * (taps + 2) * ceil_div(channels, kLanes));
-  team.split(patches.rows, kTileRows, [&](Index first, Index count) {
-    float* const results = thread_scratch();
-    auto const table = reinterpret_cast<const float**>(results + kTileRows * kColumns);
-    // Two vectors at a time share the loads of the addresses.
-    auto fold = [&](Index column, Index place, auto vectors, auto fetch) {
-      constexpr int kVectors = decltype(vectors)::value;
-      Floats folded[kTileRows][kVectors];
+  const Pieces blocks = {patches.rows, kRows};
+  Team(pool, 2 * patches.rows * (taps + 2) * ceil_div(channels, kLanes))
+      .run(blocks.count(), [=, &patches](Index block) {
+        const Span own = blocks[block];
+        const Index step = table_step(own.count);
+        float* const results = thread_scratch();
+        auto const table = reinterpret_cast<const float**>(results + kTileRows * kColumns);
+        patches.locate(table, 0, own, {0, taps}, 0);
+        for (Index tap = 0; tap < taps; ++tap)
+          std::fill(table + tap * step + own.count, table + (tap + 1) * step, table[0]);
+        // Several vectors at a time share the loads of the addresses.
+        auto fold = [=](Index row, Index column, auto vectors, auto fetch) {
+          constexpr int kVectors = decltype(vectors)::value;
+          Floats folded[kTileRows * kVectors];
 #pragma GCC unroll 12
-      for (int i = 0; i < kTileRows * kVectors; ++i) folded[i / kVectors][i % kVectors] = broadcast(start);
-      for (Index tap = 0; tap < taps; ++tap)
-#pragma GCC unroll 2
-        for (int v = 0; v < kVectors; ++v) {
-          Floats weight = weights ? fetch(weights + tap * channels + column + v * kLanes) : Floats{};
-#pragma GCC unroll 6
-          for (int row = 0; row < kTileRows; ++row)
-            folded[row][v] =
-                combine(folded[row][v], fetch(table[tap * kTileRows + row] + column + v * kLanes), weight);
-        }
+          for (Floats& item : folded) item = broadcast(start);
+          for (Index tap = 0; tap < taps; ++tap)
 #pragma GCC unroll 12
-      for (int i = 0; i < kTileRows * kVectors; ++i)
-        store(results + i / kVectors * kColumns + place + i % kVectors * kLanes,
-              folded[i / kVectors][i % kVectors]);
-    };
-    for (Index row = first; row < first + count; row += kTileRows) {
-      const Index rows = std::min<Index>(kTileRows, first + count - row);
-      patches.locate(table, 0, {row, rows}, {0, taps}, 0);
-      for (Index tap = 0; rows < kTileRows && tap < taps; ++tap)
-        std::fill_n(table + tap * kTileRows + rows, kTileRows - rows, table[0]);
-      for (Index column = 0; column < channels; column += kColumns) {
-        const Index columns = std::min(kColumns, channels - column);
-        Index j = 0;
-        for (; j + 2 * kLanes <= columns; j += 2 * kLanes)
-          fold(column + j, j, std::integral_constant<int, 2>(), [](const float* at) { return load(at); });
-        for (; j < columns; j += kLanes)
-          fold(column + j, j, std::integral_constant<int, 1>(),
-               [&](const float* at) { return load(at, columns - j); });
-        output.write(results, kColumns, row, rows, column, columns);
-      }
-    }
-  });
+            for (int i = 0; i < kTileRows * kVectors; ++i) {
+              const Index at = column + i % kVectors * kLanes;
+              folded[i] = combine(folded[i], fetch(table[tap * step + row + i / kVectors] + at),
+                                  [&] { return fetch(weights + tap * channels + at); });
+            }
+#pragma GCC unroll 12
+          for (int i = 0; i < kTileRows * kVectors; ++i)
+            store(results + i / kVectors * kColumns + column % kColumns + i % kVectors * kLanes, folded[i]);
+        };
+        for (Index row = 0; row < own.count; row += kTileRows)
+          for (Index first = 0; first < channels; first += kColumns) {
+            const Index end = std::min(first + kColumns, channels),
+                        rows = std::min<Index>(kTileRows, own.count - row);
+            output.prefetch(own.first + row + kTileRows, rows, first, end - first);
+            Index j = first;
+            for (; j + 2 * kLanes <= end; j += 2 * kLanes)
+              fold(row, j, std::integral_constant<int, 2>(), [](const float* at) { return load(at); });
+            for (; j < end; j += kLanes)
+              fold(row, j, std::integral_constant<int, 1>(),
+                   [count = end - j](const float* at) { return load(at, count); });
+            output.write(results, kColumns, own.first + row, rows, first, end - first);
+          }
+      });
 }
 
 inline void normalise_row(const float* x, Index size, const float* scale, const float* bias, float epsilon,

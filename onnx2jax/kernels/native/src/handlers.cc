@@ -106,8 +106,8 @@ void channelwise(const Call& call) {
   const float* filters = call.optional(1, {volume(window.kernel), x[4]});
   const float start = filters ? 0 : -kInfinity;
   const Patches patches(x.data, x[0], x[4], 1, window, start, false);
-  auto add = [](Floats sum, Floats item, Floats weight) { return sum + item * weight; };
-  auto maximum = [](Floats most, Floats item, Floats) { return item != item ? item : at_least(most, item); };
+  auto add = [](Floats sum, Floats item, auto weight) { return sum + item * weight(); };
+  auto maximum = [](Floats most, Floats item, auto) { return item != item ? item : at_least(most, item); };
   if (filters) return slide(call.pool, patches, filters, start, output_of(call), add);
   slide(call.pool, patches, filters, start, output_of(call), maximum);
 }
@@ -132,8 +132,9 @@ void normalisation(const Call& call) {
   const Index size = x[1];
   require(x.type == F32 && call.y.is(x.shape) && scale.is({size}));
   const float *bias = call.optional(2, {size}), epsilon = call.attribute<float>("epsilon");
-  Team(call.pool, 12 * x[0] * ceil_div(size, kLanes)).split(x[0], 1, [&](Index first, Index count) {
-    for (Index row = first; row < first + count; ++row)
+  const Pieces blocks = {x[0], ceil_div(4096, size)};
+  Team(call.pool, 12 * x[0] * ceil_div(size, kLanes)).run(blocks.count(), [&](Index block) {
+    for (Index row = blocks[block].first; row < blocks[block].end(); ++row)
       normalise_row(x.data + row * size, size, scale.data, bias, epsilon, call.y.data + row * size);
   });
 }

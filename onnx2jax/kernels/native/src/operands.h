@@ -30,10 +30,8 @@ struct Pieces {
   }
 };
 
-// Where row `row` of a task finds its start for a segment, in a table of `segments` for each row tile.
-inline Index place_in_table(Index row, Index segments) {
-  return row / kTileRows * segments * kTileRows + row % kTileRows;
-}
+// `locate` fills a table of `[segments][rows]`, with room for whole tiles.
+constexpr Index table_step(Index rows) { return round_up(rows, kTileRows); }
 
 // A batch of matrices, transposed or not.
 struct Matrices {
@@ -106,21 +104,25 @@ class Patches {
       taps_.push_back({window.reach(tap), window.offset(window.reach(tap)) * channels});
   }
 
+  // A line of positions at a time, along which each tap moves by a fixed step.
   void locate(const float** table, Index group, Span own, Span taps, Index skip) const {
-    Sizes position = unravelled(own.first, window_.output);
-    Index image = own.first / volume(window_.output);
-    const Tap* const first_tap = &taps_[taps.first];
-    for (Index row = 0; row < own.count; ++row) {
-      Sizes corner = window_.corner(position);
-      Index start =
+    const Index stride = window_.strides[2], width = window_.input[2], pace = stride * channels_;
+    const float* const outside = outside_.data();
+    for (Index row = 0, end; row < own.count; row = end) {
+      const Sizes position = unravelled(own.first + row, window_.output), corner = window_.corner(position);
+      const Index image = (own.first + row) / volume(window_.output);
+      const Index start =
           (image * volume(window_.input) + window_.offset(corner)) * channels_ + group * depth + skip;
-      bool is_inner = window_.holds(corner, {}) && window_.holds(corner, taps_.back().reach);
-      const float** entry = table + place_in_table(row, taps.count);
-      for (const Tap* tap = first_tap; tap != first_tap + taps.count; ++tap, entry += kTileRows)
-        *entry = is_inner || window_.holds(corner, tap->reach) ? x_ + (start + tap->offset) : outside_.data();
-      int axis = 2;
-      while (axis >= 0 && ++position[axis] == window_.output[axis]) position[axis--] = 0;
-      image += axis < 0;
+      end = std::min(own.count, row + window_.output[2] - position[2]);
+      for (Index i = 0; i < taps.count; ++i) {
+        const Tap& tap = taps_[taps.first + i];
+        const std::uint64_t room =
+            window_.holds({corner[0], corner[1], -tap.reach[2]}, tap.reach) ? width : 0;
+        Index place = corner[2] + tap.reach[2], at = start + tap.offset;
+        const float** entry = table + i * table_step(own.count);
+        for (Index r = row; r < end; ++r, place += stride, at += pace)
+          entry[r] = std::uint64_t(place) < room ? x_ + at : outside;
+      }
     }
   }
 

@@ -45,16 +45,14 @@ struct Output {
 
   // `sums` can be read up to a whole number of vectors in each row.
   void write(const float* sums, Index sums_step, Index row, Index rows, Index column, Index columns) const {
-    auto each = [&, own = *this](auto activate) {
-      for (Index j = 0; j < columns; j += kLanes) {
-        Floats offsets = own.bias ? load(own.bias + column + j, columns - j) : Floats{};
-        for (Index i = 0, at = row * own.step + column + j; i < rows; ++i, at += own.step) {
+    auto each = [=, own = *this](auto activate) __attribute__((always_inline)) {
+      for (Index i = 0; i < rows; ++i)
+        for (Index j = 0, at = (row + i) * own.step + column; j < columns; j += kLanes) {
           Floats x = load(sums + i * sums_step + j);
-          if (own.bias) x += offsets;
-          if (own.residual) x += load(own.residual + at, columns - j);
-          store(own.y + at, activate(x), columns - j);
+          if (own.bias) x += load(own.bias + column + j, columns - j);
+          if (own.residual) x += load(own.residual + at + j, columns - j);
+          store(own.y + at + j, activate(x), columns - j);
         }
-      }
     };
     switch (const float a = alpha, b = beta; curve) {
       case kClip:

@@ -97,10 +97,11 @@ class Product {
           const Span own = {column, std::min<Index>(kStrip, block.columns.end() - column)};
           const Strip strip = right_.strip(block.batch, terms, own, rows.count > 2 * kTileRows, copy);
           const Strip next = band.count > kTileRows ? strip_after(task, block, part, column) : Strip{};
-          Tile tile = {nullptr, segments.count, words.count, left_.step, strip, sums, kStrip, part > 0};
+          Tile tile = {nullptr, segments.count, words.count,           left_.step, strip, sums,
+                       kStrip,  part > 0,       table_step(rows.count)};
           for (Index row = band.first; row < band.end(); row += kTileRows) {
             const Index count = std::min<Index>(kTileRows, rows.count - row);
-            tile.starts = table + row * segments.count;
+            tile.starts = table + row;
             if (last) tile.sums = sums + (column - block.columns.first) * rows_.size + row * kStrip;
             tile.look_ahead(next, row);
             if (part == last)

@@ -84,14 +84,6 @@ class Team {
     while (!job->is_done()) std::this_thread::yield();
   }
 
-  // Calls `work(first, count)` for pieces of `items`, each a multiple of `unit` but for the last.
-  template <class Work>
-  void split(Index items, Index unit, const Work& work) const {
-    Index piece = round_up(ceil_div(items, tasks_wanted()), unit);
-    run(ceil_div(items, piece),
-        [&](Index task) { work(task * piece, std::min(piece, items - task * piece)); });
-  }
-
  private:
   xla::ffi::ThreadPool& pool_;
   Index size_ = 1;

@@ -42,12 +42,13 @@ struct Strip {
 
 // The sum runs over `segments` of `depth` words each: for a convolution, its taps and their channels.
 struct Tile {
-  const float* const* starts;  // [segments][kTileRows], where each row of the left-hand matrix is
+  const float* const* starts;  // for each segment, where each row of the left-hand matrix is
   Index segments, depth, step;
   Strip right;
   float* sums;
   Index sums_step;
-  bool continues = false;        // it adds to `sums`
+  bool continues = false;  // it adds to `sums`
+  Index starts_step = kTileRows;
   const float* ahead = nullptr;  // a line to prefetch for each word of the sum
   Index ahead_step = 0;
 
@@ -72,11 +73,10 @@ void multiply_tile(const Tile& tile, Index column) {
   const Strip right = tile.right;
   const float *b = right.data + right.offset(column), *ahead = tile.ahead ? tile.ahead : b;
   const Index ahead_step = tile.ahead_step;
-  for (auto starts = tile.starts, last = starts + tile.segments * kTileRows; starts != last;
-       starts += kTileRows) {
+  for (Index segment = 0; segment < tile.segments; ++segment) {
     const float* a[kRows];
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) a[row] = starts[row];
+    for (int row = 0; row < kRows; ++row) a[row] = tile.starts[segment * tile.starts_step + row];
     for (Index k = 0; k != end; k += step, b += right.row_step, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
       Floats columns[kVectors];

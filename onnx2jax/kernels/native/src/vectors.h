@@ -39,13 +39,10 @@ inline Floats broadcast(const float& word) {
   return (Floats)(Ints{} + bits);
 }
 
-inline Floats load(const float* from) {
-  Floats x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
-}
+using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+inline Floats load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+inline void store(float* to, Floats x) { *reinterpret_cast<Unaligned*>(to) = x; }
 
 inline Ints lanes_below(Index count) {
   Ints lanes;

@@ -66,9 +66,9 @@ class Winograd {
       for (int plane = 0; plane < 16; ++plane) {
         Strip right = {filters + plane * kFilterPlane, kStrip, kPanel};
         Tile tile = {nullptr, 1, channels.count, 1, right, sums + plane * kPlane, kStrip, piece > 0};
-        Strip next = {};
-        if (plane < 9 && channels.end() < channels_)
-          next = filters_.source(0, plane * channels_ + channels.end(), columns.first);
+        const Index column = channels.end() < channels_ ? columns.first : columns.end() % filters_.columns;
+        const Strip next =
+            plane < 9 ? filters_.source(0, plane * channels_ + channels.end() % channels_, column) : Strip{};
         multiply_rows(tile, inputs + plane * kPlane, kStrip, patches.count, columns.count, next);
       }
     }
@@ -82,8 +82,8 @@ class Winograd {
     };
     for (Index patch = 0; patch < patches; ++patch)
       for (Index j = 0; j < channels; j += kLanes) {
-        auto at = [&, own = table + place_in_table(patch, 16)](int i) {
-          return load(own[i * kTileRows] + j, channels - j);
+        auto at = [&, step = table_step(patches)](int i) {
+          return load(table[i * step + patch] + j, channels - j);
         };
         std::array<Floats, 4> rows[4];
 #pragma GCC unroll 4

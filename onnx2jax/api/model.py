@@ -5,7 +5,7 @@ import copy
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from onnx2jax.api.nodes import FileNode, find_nodes
 from onnx2jax.api.outputs import one_or_many, presented
 from onnx2jax.api.params import as_leaf, checked_leaves, is_frozen
 from onnx2jax.api.pickling import FORMAT_VERSION, Pickled, pickled
+from onnx2jax.api.shortcuts import KEPT_SHORTCUTS, Shortcut, plain_signature
 from onnx2jax.api.signature import bind, convert_all, convert_key
 from onnx2jax.core import Array, Spec, Value
 from onnx2jax.core.checks import FAILED_CHECK
@@ -34,6 +35,7 @@ from onnx2jax.runtime.choosing import mistakable, program_for
 from onnx2jax.runtime.host import run_stages
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Lowered, Program
+from onnx2jax.runtime.stages import Stages
 
 
 def compile(
@@ -93,6 +95,7 @@ class Model:
     def __init__(self, program: Program, leaves: Iterable[Array]) -> None:
         self._program, self._leaves = program, tuple(leaves)
         self._packed: dict[tuple[object, ...], Weights] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
         self._applied: Model | None = None
 
     @property
@@ -165,7 +168,7 @@ class Model:
         for known in (self, self._applied):
             if known is not None and all(a is b for a, b in zip(known._leaves, model._leaves, strict=True)):
                 return known(*inputs, rng=rng, **named)
-        if all(map(is_frozen, model._leaves)):
+        if model._is_frozen:
             self._applied = model
         return model(*inputs, rng=rng, **named)
 
@@ -215,6 +218,24 @@ class Model:
         return cls(program, leaves)
 
     def _evaluate(self, feeds: Mapping[str, object], rng: Key | None) -> list[object]:
+        signature = plain_signature(feeds)
+        try:
+            if (shortcut := self._shortcuts.get(signature)) is not None:
+                results = shortcut(feeds, convert_key(rng) if self._program.is_random else None)
+                if results is not None:
+                    return results
+            return self._evaluate_in_full(feeds, rng, None if shortcut else signature)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
+                raise InvalidInput(failed[1]) from None
+            if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+                raise Unsupported(f"the model needs more memory than the device has: {error}") from error
+            raise
+
+    def _evaluate_in_full(
+        self, feeds: Mapping[str, object], rng: Key | None, signature: Hashable | None
+    ) -> list[object]:
+        """Given the call's `signature`, it leaves a shortcut for the next, if there can be one."""
         program = self._program
         program.settings.require_x64()
         inputs = convert_all(program.inputs, program.optional_inputs, feeds)
@@ -222,31 +243,42 @@ class Model:
         rng = convert_key(rng) if program.is_random else None
         exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
         if not (exact and not x64_enabled() and is_top_level()):
-            return [presented(y) for y in self._run(lowered, inputs, rng)]
+            shortcut = partial(Shortcut.after, feeds, turns_on_x64=False)
+            return [presented(y) for y in self._run(lowered, inputs, rng, signature, shortcut)]
+        if not lowered.needs_64_bits:  # only these values do
+            signature = None
         if inputs.keys() <= program.inputs.keys():
             lowered = program.lowered_with_narrow_outputs
         # With no transformation around it, the whole program can be traced and lowered with x64 on.
         with jax.enable_x64(True):
-            results = self._run(lowered, convert_all(program.inputs, program.optional_inputs, feeds), rng)
+            inputs = convert_all(program.inputs, program.optional_inputs, feeds)
+            shortcut = partial(Shortcut.after, feeds, turns_on_x64=True)
+            results = self._run(lowered, inputs, rng, signature, shortcut)
         return [presented(y, from_x64=True) for y in results]
 
-    def _run(self, lowered: Lowered, inputs: dict[str, Value], rng: Key | None) -> list[Value]:
-        try:
-            placed = sharding.first_on_explicit_axes(inputs) if self._placed is None else self._placed
-            if mesh := sharding.explicit_mesh(placed):
-                with sharding.entered(placed):
-                    results = self._run_on_mesh(mesh, lowered, inputs, rng)
-            else:
-                # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
-                place = None if self._leaves else placement_of(inputs.values())
-                results = run_stages(lowered.stages, inputs, self._weights(lowered, place=place), rng)
+    def _run(
+        self,
+        lowered: Lowered,
+        inputs: dict[str, Value],
+        rng: Key | None,
+        signature: Hashable | None,
+        make_shortcut: Callable[[dict[str, Value], Stages, Weights], Shortcut | None],
+    ) -> list[Value]:
+        placed = sharding.first_on_explicit_axes(inputs) if self._placed is None else self._placed
+        if mesh := sharding.explicit_mesh(placed):
+            with sharding.entered(placed):
+                results = self._run_on_mesh(mesh, lowered, inputs, rng)
             return jax.block_until_ready(results) if self._program.calls_back else results
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if failed := re.search(f"{FAILED_CHECK}(.*)", str(error)):
-                raise InvalidInput(failed[1]) from None
-            if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-                raise Unsupported(f"the model needs more memory than the device has: {error}") from error
-            raise
+        # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
+        weights = self._weights(lowered, place=None if self._leaves else placement_of(inputs.values()))
+        results = run_stages(lowered.stages, inputs, weights, rng)
+        if self._program.calls_back:
+            return jax.block_until_ready(results)
+        if signature and self._is_frozen and (shortcut := make_shortcut(inputs, lowered.stages, weights)):
+            if len(self._shortcuts) >= KEPT_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[signature] = shortcut
+        return results
 
     def _run_on_mesh(
         self, mesh: AbstractMesh, lowered: Lowered, inputs: dict[str, Value], rng: Key | None
@@ -261,6 +293,10 @@ class Model:
     def _placed(self) -> jax.Array | None:
         return sharding.first_on_explicit_axes(self._leaves)
 
+    @cached_property
+    def _is_frozen(self) -> bool:
+        return all(map(is_frozen, self._leaves))
+
     def _weights(
         self, lowered: Lowered, mesh: AbstractMesh | None = None, place: Sharding | None = None
     ) -> Weights:
@@ -270,7 +306,7 @@ class Model:
         if key in self._packed:
             return self._packed[key]
         pack = partial(sharding.with_auto_axes, mesh, partial(lowered.pack, place=place))
-        if not all(map(is_frozen, self._leaves)):
+        if not self._is_frozen:
             return pack(self._checked_params())
         with jax.core.eval_context():  # under an outer jit too, the cache gets arrays and no tracer
             return self._packed.setdefault(key, pack(self._checked_params()))

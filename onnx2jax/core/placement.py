@@ -32,6 +32,15 @@ def private_copy(array: np.ndarray) -> np.ndarray:
     return array.copy() if array.nbytes <= _SMALL or array.dtype.hasobject else _aligned_copy(array)
 
 
+def private_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """If large, XLA need not copy them."""
+    if math.prod(shape) * dtype.itemsize <= _SMALL:
+        return np.zeros(shape, dtype)
+    zeros = aligned_empty(shape, dtype)
+    zeros.fill(0)
+    return zeros
+
+
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array

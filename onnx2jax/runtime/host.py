@@ -32,12 +32,20 @@ _LONGEST_TRACED_SEQUENCE = 256  # each item is an argument of the program
 
 
 def run_stages(
-    stages: Stages, inputs: Mapping[str, Value], weights: Weights, rng: Key | None = None
+    stages: Stages,
+    inputs: Mapping[str, Value],
+    weights: Weights,
+    rng: Key | None = None,
+    begun: tuple[Known, Results] | None = None,
 ) -> list[Value]:
+    """`begun` has what the first stage knew and gave, if it has run already."""
+
     def run(own: Stages) -> list[Value]:
         return _Run(own, inputs, weights, rng, own.hosted(inputs)).finish(_stays_on_host)
 
     try:
+        if begun is not None:
+            return _Run(stages, inputs, weights, rng, begun[0]).finish(_stays_on_host, begun[1])
         return run(stages)
     except NotStatic:
         # Where no stage can end, a result is padded to the most that it can hold, if no output shows that.
@@ -57,6 +65,11 @@ def run_stages(
             with contextlib.suppress(NotStatic):
                 return run(exact)
         raise
+
+
+def first_request(stages: Stages, inputs: Mapping[str, Value]) -> Request:
+    run = _Run(stages, inputs, {}, None, stages.hosted(inputs))
+    return run.request(run.values, _stays_on_host)
 
 
 def _has_padding(values: Iterable[object]) -> bool:
@@ -80,14 +93,16 @@ class _Run:
         self.stages, self.inputs, self.weights, self.rng, self.known = stages, inputs, weights, rng, known
         self.values: dict[str, Any] = {name: x for name, x in inputs.items() if name not in known}
 
-    def finish(self, stays_on_host: Callable[[object], bool]) -> list[Value]:
+    def request(self, read: Container[str], stays_on_host: Callable[[object], bool]) -> Request:
+        arguments = {k: _as_argument(x) for k, x in self.values.items() if k in read and not stays_on_host(x)}
+        return Request(self.known, arguments)
+
+    def finish(self, stays_on_host: Callable[[object], bool], first: Results | None = None) -> list[Value]:
         pending: tuple[Node, ...] | None = None
         read: Container[str] = self.values
         while pending != ():
-            arguments = {
-                k: _as_argument(x) for k, x in self.values.items() if k in read and not stays_on_host(x)
-            }
-            computed, progress = self._run_stage(pending, Request(self.known, arguments))
+            computed, progress = first or self._run_stage(pending, self.request(read, stays_on_host))
+            first = None
             self.values |= progress.held | {name: _settled(x) for name, x in computed.items()}
             self.known = Known(progress.known)  # a copy, since jit's cache keeps `progress`
             if pending := progress.pending:

@@ -20,17 +20,17 @@ _LARGEST_HOSTED_INPUT = 2**16
 class Known(dict[str, np.ndarray]):
     """Static values by name, hashed by content so that they can be part of a stage's cache key."""
 
-    def _content(self) -> tuple[object, ...]:
+    def content(self) -> tuple[object, ...]:
         return tuple(
             (name, x.dtype, x.shape, tuple(x.flat) if x.dtype.kind in "OT" else x.tobytes())
             for name, x in self.items()
         )
 
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(self._content())
+        return hash(self.content())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Known) and self._content() == other._content()
+        return isinstance(other, Known) and self.content() == other.content()
 
 
 def can_be_known(value: object) -> TypeGuard[np.ndarray]:

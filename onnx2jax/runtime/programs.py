@@ -4,8 +4,9 @@ import inspect
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -19,11 +20,12 @@ from onnx2jax.errors import Bug, Error, RecompileWarning, plain
 from onnx2jax.runtime.buckets import Buckets, SizeHistory, Sizing
 from onnx2jax.runtime.known import Known
 from onnx2jax.runtime.progress import Progress
-from onnx2jax.runtime.request import Form, Formulas, Request
+from onnx2jax.runtime.request import Form, Formulas, Request, padded
 
 KEPT_PROGRAMS = 128  # exact ones for each stage, and as many for buckets
 PATIENCE = 8  # sizes or values that each took a program of their own, before the warning
 _MOST_VARIANTS = 4  # programs for one bucket, which differ in what they assume
+_FAILURES = Error, Bug, CannotPad, jax.errors.JaxRuntimeError
 
 T = TypeVar("T")
 Results: TypeAlias = tuple[dict[str, Value], Progress]
@@ -65,6 +67,43 @@ class _Bucketed:
     sizing: Sizing
     progress: Progress
 
+    def results(self, arguments: Weights, values: Sequence[int], weights: Weights, rng: Key | None) -> Results:
+        """For padded arguments, and these values of its variables."""
+        computed, flags, progress = self.run(arguments, np.array(values, np.int32), weights, rng)
+        # For other types or settings `jax.jit` traces again, and may assume otherwise.
+        if progress is not self.progress and (objection := progress.objection(values)) is not None:
+            raise objection
+        return _at_true_sizes(values, *checked(computed, flags, progress))
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The way to a compiled program, for all requests with the same key and the same placement.
+
+    `find` marks the program as used, and gives None once it has left the cache. The last two fields are for
+    a bucketed one: the shapes to pad to, and the values of its variables.
+    """
+
+    find: Callable[[], "Callable[..., Traced] | _Bucketed | None"]
+    known: Known
+    names: tuple[str, ...]
+    shapes: Mapping[str, tuple[int, ...]]
+    values: tuple[int, ...] = ()
+
+    def run(self, inputs: Mapping[str, Array], weights: Weights, rng: Key | None) -> Results | None:
+        """None if anything fails. `Programs.run` then knows what to do, or what to say."""
+        if (program := self.find()) is None:
+            return None
+        arguments = {name: inputs[name] for name in self.names}
+        try:
+            if not isinstance(program, _Bucketed):
+                return checked(*program(arguments, None, weights, rng))
+            for name, shape in self.shapes.items():
+                arguments[name] = padded(arguments[name], shape)
+            return program.results(arguments, self.values, weights, rng)
+        except _FAILURES:
+            return None
+
 
 class _Cause(NamedTuple):
     """Why a request took a program of its own. `sample` is the part of it that is to blame."""
@@ -93,12 +132,28 @@ class Programs:
         history, cause = self._history(self._buckets, request)
         try:
             results = self._run_bucketed(history, request, weights, rng)
-        except (Error, Bug, CannotPad, jax.errors.JaxRuntimeError) as error:
+        except _FAILURES as error:
             # The exact program says what is wrong with the input, if anything is.
             results, cause = None, _Cause(f"its padded form failed ({plain(str(error))})", request.key)
         results = results or self._run_exact(request, weights, rng)
         self._count(request, _refusal(history, request.sizes) or cause)
         return results
+
+    def route(self, request: Request, weights: Weights) -> Route | None:
+        """To the program that `run` would take, if it has been compiled."""
+        key, names = request.key, tuple(request.arguments)
+        if self._exact.get(key) is not None:
+            return Route(partial(self._exact.get, key), request.known, names, {})
+        history = self._histories.get(frozenset(request.form.items()))
+        if history is None or not _host_can_pad(request, weights):
+            return None
+        if (found := self._find(history, request.sizes)) is None:
+            return None
+        history.observe(request.sizes)
+        self._count(request, _refusal(history, request.sizes))
+        program, values = found
+        shapes = request.padded_shapes(program.sizing)
+        return Route(partial(self._bucketed.get, program), request.known, names, shapes, values)
 
     def _jitted(self, request: Request, formulas: Formulas | None = None) -> Callable[..., Traced]:
         trace, static = self._trace, (Known(request.known), request.twins, formulas)
@@ -142,12 +197,7 @@ class Programs:
                 if (found := self._find(history, request.sizes)) is None:
                     return self._compile_bucketed(history, request, weights, rng)
         program, values = found
-        arguments = request.padded_arguments(program.sizing)
-        computed, flags, progress = program.run(arguments, np.array(values, np.int32), weights, rng)
-        # For other types or settings `jax.jit` traces again, and may assume otherwise.
-        if progress is not program.progress and (objection := progress.objection(values)) is not None:
-            raise objection
-        return _at_true_sizes(values, *checked(computed, flags, progress))
+        return program.results(request.padded_arguments(program.sizing), values, weights, rng)
 
     def _find(self, history: SizeHistory, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
         """A program that serves these sizes, and the values of its variables."""
@@ -215,7 +265,7 @@ def _depth_of_caller() -> int:
 
 def _host_can_pad(request: Request, weights: Weights) -> bool:
     """Whether the call is jitted, under no transformation, and has nothing split across devices."""
-    is_jitted = not jax.config.values["jax_disable_jit"]
+    is_jitted = not jax.config.jax_disable_jit
     if not (is_top_level() and is_jitted and jax.sharding.get_abstract_mesh().empty):
         return False
     arrays = [*request.tensors.values(), *jax.tree.leaves(next(iter(weights.values()), None))]
@@ -236,5 +286,7 @@ def _at_true_sizes(values: Sequence[int], computed: dict[str, Value], progress: 
             return tuple(map(trimmed, x))
         return x.at(values) if isinstance(x, PaddedTensor) else x
 
-    known = Known(progress.known | {name: x.at(values) for name, x in progress.measured.items()})
-    return {name: trimmed(x) for name, x in computed.items()}, replace(progress, known=known)
+    if progress.measured:
+        measured = {name: x.at(values) for name, x in progress.measured.items()}
+        progress = replace(progress, known=Known(progress.known | measured))
+    return {name: trimmed(x) for name, x in computed.items()}, progress

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2jax.core import Array
 from onnx2jax.core.padded import Measured, PaddedTensor, sized
-from onnx2jax.core.placement import aligned_empty, placement_of, to_device
+from onnx2jax.core.placement import placement_of, private_zeros, to_device
 from onnx2jax.core.sizes import Assumptions, Variable, varies
 from onnx2jax.runtime.buckets import LARGEST_OPEN, Buckets, SizeSlot, Sizing
 from onnx2jax.runtime.known import Known
@@ -39,7 +39,7 @@ class Request:
     def key(self) -> Hashable:
         """Equal for the requests that one exact program serves. `jax.jit` tells types and devices apart."""
         shapes = [x.shape if hasattr(x, "itemsize") else _shapes(x) for x in self.arguments.values()]
-        return self.known, *self.arguments, *shapes, self.twins
+        return self.known.content(), *self.arguments, *shapes, self.twins
 
     @property
     def twins(self) -> Twins:
@@ -88,10 +88,13 @@ class Request:
             form[name] = (x.dtype, x.shape) if name in self.counts else (form.get(name), Known({name: x}))
         return form
 
-    def padded_arguments(self, sizing: Sizing) -> dict[str, object]:
+    def padded_shapes(self, sizing: Sizing) -> dict[str, tuple[int, ...]]:
         lengths = iter(sizing.largest)
-        padded = {name: _padded(x, tuple(islice(lengths, x.ndim))) for name, x in self.tensors.items()}
-        return {**self.arguments, **padded}
+        return {name: tuple(islice(lengths, x.ndim)) for name, x in self.tensors.items()}
+
+    def padded_arguments(self, sizing: Sizing) -> dict[str, object]:
+        shapes = self.padded_shapes(sizing)
+        return {**self.arguments, **{name: padded(x, shapes[name]) for name, x in self.tensors.items()}}
 
     def formulas(self, sizing: Sizing) -> "Formulas":
         values = sizing.values(self.sizes)
@@ -113,15 +116,14 @@ def _may_be_sizes(x: np.ndarray) -> bool:
     return bool(np.all(is_whole & (np.abs(x) <= LARGEST_OPEN)))
 
 
-def _padded(x: Array, shape: tuple[int, ...]) -> Array:
+def padded(x: Array, shape: tuple[int, ...]) -> Array:
     """On the host, as `jnp.pad` would compile for each size."""
     if x.shape == shape:
         return x
-    padded = aligned_empty(shape, x.dtype)
-    padded.fill(0)
-    padded[tuple(map(slice, x.shape))] = x
+    y = private_zeros(shape, x.dtype)
+    y[tuple(map(slice, x.shape))] = x
     place = placement_of([x])
-    return padded if place is None else to_device(padded, place)
+    return y if place is None else to_device(y, place)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnx2jax.core import Graph, Node
 from onnx2jax.core.values import Role
@@ -32,6 +33,12 @@ class StaticFacts:
     """The last values on that way that follow from graph inputs alone: a stage's static arguments."""
     prelude: Graph
     """Computes `hosted`."""
+
+    @cached_property
+    def deciding(self) -> tuple[str, ...]:
+        """The graph inputs of which `hosted` needs more than the shape."""
+        read = {*self.hosted, *(name for node in self.prelude.nodes for name in content_inputs(node))}
+        return tuple(name for name in self.prelude.inputs if name in read)
 
 
 def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bool = False) -> StaticFacts:

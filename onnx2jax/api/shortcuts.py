@@ -1,0 +1,144 @@
+"""Takes a plain call whose inputs look like those of an earlier one straight to its program.
+
+The types and shapes of such inputs have been checked, so only what depends on their values is left to do.
+Whatever is out of the ordinary goes the long way, which says what is wrong. `jax.jit` still sees every call,
+and so JAX's options and the default device keep their effect.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax.sharding import get_abstract_mesh
+
+from onnx2jax.api.outputs import presented
+from onnx2jax.core import Array, Value
+from onnx2jax.core.placement import private_copy
+from onnx2jax.core.values import Key, Weights, is_top_level, is_tracer, x64_enabled
+from onnx2jax.runtime.host import first_request, run_stages
+from onnx2jax.runtime.programs import Route
+from onnx2jax.runtime.stages import Stages
+
+KEPT_SHORTCUTS = 1024
+_KEPT_ROUTES = 64  # for each shortcut
+_MOST_DECIDING_BYTES = 4096
+_SCALARS = (np.generic, int, float)
+
+
+def plain_signature(feeds: Mapping[str, object]) -> Hashable | None:
+    """All about a call but its inputs' values. None unless it is a plain one, on arrays and numbers."""
+    if not is_top_level() or not get_abstract_mesh().empty or jax.config.jax_disable_jit:
+        return None
+    parts: list[Hashable] = [x64_enabled()]
+    for name, x in feeds.items():
+        if type(x) is np.ndarray:
+            parts.append((name, x.shape, x.dtype))
+        elif isinstance(x, jax.Array) and not is_tracer(x):
+            parts.append((name, x.shape, x.dtype, getattr(x, "weak_type", None), x.sharding, x.committed))
+        elif isinstance(x, _SCALARS):
+            parts.append((name, type(x), np.asarray(x).dtype))
+        else:
+            return None
+    return tuple(parts)
+
+
+def cast_exactly(x: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """A copy in another type, or None if it has integers that do not fit."""
+    y = x.astype(dtype)
+    return None if dtype.kind in "iu" and np.count_nonzero(y != x) else y
+
+
+@dataclass(frozen=True, eq=False)
+class Shortcut:
+    """For the calls of one model with one signature.
+
+    Attributes:
+        hosted: The inputs that come from the host, with their declared types.
+        narrowed: Those of them that JAX takes in 32 bits, with that type.
+        deciding: The inputs whose values choose the program.
+        turns_on_x64: The model needs x64, and the caller has it off.
+    """
+
+    stages: Stages
+    weights: Weights
+    hosted: Mapping[str, np.dtype]
+    narrowed: Mapping[str, np.dtype]
+    deciding: tuple[str, ...]
+    turns_on_x64: bool
+    _routes: dict[tuple[bytes, ...], Route] = field(default_factory=dict)
+
+    @classmethod
+    def after(
+        cls,
+        feeds: Mapping[str, object],
+        inputs: Mapping[str, Value],
+        stages: Stages,
+        weights: Weights,
+        *,
+        turns_on_x64: bool,
+    ) -> "Shortcut | None":
+        """From a call that has turned `feeds` into `inputs`, under the x64 that its stages run with."""
+        hosted, narrowed, deciding = {}, {}, stages.static.deciding
+        for name, x in inputs.items():
+            given = feeds.get(name)
+            if isinstance(given, jax.Array):
+                if not (isinstance(x, jax.Array) and x.is_fully_addressable):
+                    return None
+                if x is not given and jax.typeof(x) != jax.typeof(given):
+                    return None
+            elif isinstance(x, np.ndarray) and x.dtype.kind not in "OT":
+                hosted[name], own = x.dtype, np.asarray(given).dtype
+                if own != x.dtype and not (own.kind in "iuf" and x.dtype.kind in "iuf"):
+                    return None
+                if (narrow := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
+                    narrowed[name] = narrow
+            else:
+                return None
+            if name in deciding and x.nbytes > _MOST_DECIDING_BYTES:
+                return None
+        if any(dtype.kind not in "iu" for dtype in narrowed.values()):  # each call must warn of that
+            return None
+        return cls(stages, weights, hosted, narrowed, deciding, turns_on_x64)
+
+    def __call__(self, feeds: Mapping[str, object], rng: Key | None) -> list[object] | None:
+        """The outputs in their public form, or None if the call must go the long way."""
+        if not self.turns_on_x64:
+            return self._run(feeds, rng)
+        with jax.enable_x64(True):
+            results = self._run(feeds, rng)
+        return results and [presented(y, from_x64=True) for y in results]
+
+    def _run(self, feeds: Mapping[str, object], rng: Key | None) -> list[object] | None:
+        inputs: dict[str, Array] = dict(feeds)  # type: ignore[arg-type]
+        for name, dtype in self.hosted.items():
+            x = np.asarray(inputs[name])
+            if (y := private_copy(x) if x.dtype == dtype else cast_exactly(x, dtype)) is None:
+                return None
+            inputs[name] = y
+        arguments = inputs.copy()
+        for name, dtype in self.narrowed.items():
+            if (y := cast_exactly(np.asarray(inputs[name]), dtype)) is None:
+                return None
+            arguments[name] = y
+
+        content = tuple([np.asarray(inputs[name]).tobytes() for name in self.deciding])
+        if (route := self._routes.get(content) or self._find_route(content, inputs)) is None:
+            return None
+        if (first := route.run(arguments, self.weights, rng)) is None:
+            self._routes.pop(content, None)
+            return None
+        computed, progress = first
+        outputs: list[object] = [computed.get(name) for name in self.stages.graph.outputs]
+        if not progress.pending and all([isinstance(y, jax.Array) for y in outputs]):
+            return outputs
+        results = run_stages(self.stages, inputs, self.weights, rng, (route.known, first))
+        return list(results if self.turns_on_x64 else map(presented, results))
+
+    def _find_route(self, content: tuple[bytes, ...], inputs: Mapping[str, Array]) -> Route | None:
+        request = first_request(self.stages, inputs)
+        if (route := self.stages.programs(None).route(request, self.weights)) is not None:
+            if len(self._routes) >= _KEPT_ROUTES:
+                self._routes.clear()
+            self._routes[content] = route
+        return route

@@ -127,7 +127,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, object], *, rng: Key | None = None) -> dict[str, Any]:
         """Inputs by name to outputs by name, in the graph's order."""
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InvalidInput(f"run takes a dict with the keys {listed(self._program.inputs)}")
         # JAX sorts the keys of a plain dict that passes through a transformation.
         return OrderedDict(zip(self._program.graph.outputs, self._evaluate(inputs, rng), strict=True))

@@ -159,7 +159,9 @@ def one_or_many(names: Sequence[str], values: Sequence[object]) -> Any:
 def presented(value: Any, *, from_x64: bool = False) -> Any:
     """A result in its public form. `from_x64` says that it was computed with x64 on, and x64 is off."""
     if isinstance(value, tuple):
-        return [presented(item, from_x64=from_x64) for item in value]
+        return [item if type(item) is dict else presented(item, from_x64=from_x64) for item in value]
+    if not from_x64 and isinstance(value, jax.Array):
+        return value
     if isinstance(value, PaddedTensor):
         padded = Padded(value.array, value.true_shape)
         padded._is_result = True

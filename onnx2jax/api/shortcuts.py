@@ -5,17 +5,20 @@ Whatever is out of the ordinary goes the long way, which says what is wrong. `ja
 and so JAX's options and the default device keep their effect.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 import jax
 import numpy as np
 from jax.sharding import get_abstract_mesh
 
 from onnx2jax.api.outputs import presented
-from onnx2jax.core import Array, Value
+from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.placement import private_copy
-from onnx2jax.core.values import Key, Weights, is_top_level, is_tracer, x64_enabled
+from onnx2jax.core.values import Key, Weights, is_top_level, x64_enabled
+from onnx2jax.runtime.ending import Ending
+from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.host import first_request, run_stages
 from onnx2jax.runtime.programs import Route
 from onnx2jax.runtime.stages import Stages
@@ -23,6 +26,7 @@ from onnx2jax.runtime.stages import Stages
 KEPT_SHORTCUTS = 1024
 _KEPT_ROUTES = 64  # for each shortcut
 _MOST_DECIDING_BYTES = 4096
+_FEW_ITEMS = 32  # Python compares these sooner than NumPy starts to
 _SCALARS = (np.generic, int, float)
 
 
@@ -34,7 +38,7 @@ def plain_signature(feeds: Mapping[str, object]) -> Hashable | None:
     for name, x in feeds.items():
         if type(x) is np.ndarray:
             parts.append((name, x.shape, x.dtype))
-        elif isinstance(x, jax.Array) and not is_tracer(x):
+        elif isinstance(x, jax.Array) and _is_array_type(type(x)):
             parts.append((name, x.shape, x.dtype, getattr(x, "weak_type", None), x.sharding, x.committed))
         elif isinstance(x, _SCALARS):
             parts.append((name, type(x), np.asarray(x).dtype))
@@ -43,10 +47,22 @@ def plain_signature(feeds: Mapping[str, object]) -> Hashable | None:
     return tuple(parts)
 
 
+@cache
+def _is_array_type(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+def _are_arrays(values: Iterable[object]) -> bool:
+    return all(map(_is_array_type, map(type, values)))
+
+
 def cast_exactly(x: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """A copy in another type, or None if it has integers that do not fit."""
     y = x.astype(dtype)
-    return None if dtype.kind in "iu" and np.count_nonzero(y != x) else y
+    if dtype.kind == "f":
+        return y
+    fits = y.tolist() == x.tolist() if x.size <= _FEW_ITEMS else not np.count_nonzero(y != x)
+    return y if fits else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +82,8 @@ class Shortcut:
     narrowed: Mapping[str, np.dtype]
     deciding: tuple[str, ...]
     turns_on_x64: bool
-    _routes: dict[tuple[bytes, ...], Route] = field(default_factory=dict)
+    _routes: dict[bytes, Route] = field(default_factory=dict)
+    _endings: dict[tuple[Node, ...], Ending] = field(default_factory=dict)
 
     @classmethod
     def after(
@@ -107,35 +124,50 @@ class Shortcut:
             return self._run(feeds, rng)
         with jax.enable_x64(True):
             results = self._run(feeds, rng)
-        return results and [presented(y, from_x64=True) for y in results]
+        return None if results is None else [presented(y, from_x64=True) for y in results]
 
     def _run(self, feeds: Mapping[str, object], rng: Key | None) -> list[object] | None:
+        """A small model pays for each step here, so the usual case has few calls."""
         inputs: dict[str, Array] = dict(feeds)  # type: ignore[arg-type]
         for name, dtype in self.hosted.items():
             x = np.asarray(inputs[name])
             if (y := private_copy(x) if x.dtype == dtype else cast_exactly(x, dtype)) is None:
                 return None
             inputs[name] = y
-        arguments = inputs.copy()
+        arguments = inputs.copy() if self.narrowed else inputs
         for name, dtype in self.narrowed.items():
             if (y := cast_exactly(np.asarray(inputs[name]), dtype)) is None:
                 return None
             arguments[name] = y
 
-        content = tuple([np.asarray(inputs[name]).tobytes() for name in self.deciding])
+        content = b""
+        for name in self.deciding:
+            content += np.asarray(inputs[name]).tobytes()
         if (route := self._routes.get(content) or self._find_route(content, inputs)) is None:
             return None
         if (first := route.run(arguments, self.weights, rng)) is None:
             self._routes.pop(content, None)
             return None
+
         computed, progress = first
-        outputs: list[object] = [computed.get(name) for name in self.stages.graph.outputs]
-        if not progress.pending and all([isinstance(y, jax.Array) for y in outputs]):
+        outputs: list[object] = list(map(computed.get, self.stages.graph.outputs))
+        if not progress.pending and _are_arrays(outputs):
             return outputs
-        results = run_stages(self.stages, inputs, self.weights, rng, (route.known, first))
+        results = self._ended(*first) or run_stages(self.stages, inputs, self.weights, rng, (route.known, first))
         return list(results if self.turns_on_x64 else map(presented, results))
 
-    def _find_route(self, content: tuple[bytes, ...], inputs: Mapping[str, Array]) -> Route | None:
+    def _ended(self, computed: dict[str, Value], progress: Progress) -> list[Value] | None:
+        """The outputs, if the first stage and a simple ending give all of them."""
+        if (ending := self._endings.get(progress.pending)) is None:
+            ending = self._endings[progress.pending] = Ending(self.stages, progress)
+        if not (ended := ending.results(computed)):
+            return None
+        names = self.stages.graph.outputs
+        if not _are_arrays([computed.get(name) for name in names if name not in ended]):
+            return None
+        return list(map((computed | ended).get, names))
+
+    def _find_route(self, content: bytes, inputs: Mapping[str, Array]) -> Route | None:
         request = first_request(self.stages, inputs)
         if (route := self.stages.programs(None).route(request, self.weights)) is not None:
             if len(self._routes) >= _KEPT_ROUTES:

@@ -25,6 +25,7 @@ MODES = {
 }
 BELOW, AT, ABOVE, MISSING = range(4)
 
+_MASK_BITS = 63
 _VOTES_AT_ONCE = 2**18  # rows go through in blocks, so that memory does not grow with batch x trees
 
 
@@ -51,6 +52,8 @@ class Forest:
     depth: int = tables.fixed()
     feature_count: int = tables.fixed()
     target_count: int = tables.fixed()
+    always_votes: bool = tables.fixed()
+    """Every target gets a vote, whatever the row."""
 
 
 def children_by_outcome(
@@ -84,6 +87,7 @@ def plant(
     target_table[row, slot], weight_table[row, slot] = targets[order], weights[order]
     leaves = np.full(len(nodes.features), len(voting), np.int32)
     leaves[voting] = np.arange(len(voting))
+    levels = _levels(nodes.children, roots)
     return Forest(
         roots.astype(np.int32),
         nodes.features.astype(np.int32),
@@ -92,20 +96,35 @@ def plant(
         leaves,
         target_table,
         weight_table,
-        _depth(nodes.children, roots),
+        len(levels) - 1,
         int(nodes.features.max(initial=0)) + 1,
         target_count,
+        _always_votes(nodes.children, levels, voters, targets, target_count),
     )
 
 
-def _depth(children: np.ndarray, roots: np.ndarray) -> int:
-    level = roots
-    for depth in range(len(children) + 1):
-        below = children[level]
-        level = np.unique(below[(below != level[:, None]).any(1)])
+def _levels(children: np.ndarray, roots: np.ndarray) -> list[np.ndarray]:
+    """The nodes at each depth."""
+    levels = [roots]
+    for _ in range(len(children) + 1):
+        below = children[levels[-1]]
+        level = np.unique(below[(below != levels[-1][:, None]).any(1)])
         if not level.size:
-            return depth
+            return levels
+        levels.append(level)
     raise InvalidModel("a tree has a cycle")
+
+
+def _always_votes(
+    children: np.ndarray, levels: list[np.ndarray], voters: np.ndarray, targets: np.ndarray, target_count: int
+) -> bool:
+    if target_count > _MASK_BITS:
+        return False
+    sure = np.zeros(len(children), np.int64)  # a bit for each target that all leaves below a node vote for
+    np.bitwise_or.at(sure, voters, 1 << targets.astype(np.int64))
+    for level in reversed(levels):
+        sure[level] = np.bitwise_and.reduce(sure[children[level]], 1)
+    return bool(np.bitwise_or.reduce(sure[levels[0]]) == 2**target_count - 1)
 
 
 @partial(jax.jit, static_argnames="combine")
@@ -134,6 +153,8 @@ def _evaluate_row(forest: Forest, combine: str, row: Array) -> tuple[Array, Arra
     start = jnp.full(forest.target_count, {"add": 0, "min": np.inf, "max": -np.inf}[combine], weights.dtype)
     # On the CPU a scatter adds tree by tree, as ONNX Runtime does, so that tied votes fall the same way.
     scores = getattr(start.at[targets], combine)(weights, mode="drop")
+    if forest.always_votes:
+        return scores, jnp.ones(forest.target_count, bool)
     voted = jnp.zeros(forest.target_count, bool).at[targets].set(True, mode="drop")
     return (scores if combine == "add" else jnp.where(voted, scores, 0)), voted
 

@@ -1,5 +1,6 @@
 """Operators that take or make maps, which live on the host."""
 
+from itertools import repeat
 from typing import Annotated, TypeAlias
 
 import jax
@@ -11,7 +12,7 @@ from onnx2jax.core import ML, Array, Context, op
 from onnx2jax.core.dtypes import available
 from onnx2jax.core.labels import NO_TENSORS
 from onnx2jax.core.values import TEXT, AsIs, NeedsHost, concrete, describe, is_static, is_symbolic
-from onnx2jax.errors import InvalidInput
+from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.ops.ml.tables import Ints, OnHost, Strings, as_rows, choice, from_attributes, one_of
 
 Map: TypeAlias = dict[object, object]
@@ -26,15 +27,17 @@ def zip_map(
     """Scores become Python floats once they are concrete; until then they keep their derivatives."""
     if not ctx.on_host:
         raise NeedsHost("it makes maps, which XLA cannot hold")
-    labels = one_of(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings).tolist()
+    labels = classlabels_int64s or classlabels_strings
+    if bool(classlabels_int64s) == bool(classlabels_strings):
+        raise InvalidModel("it needs exactly one of the attributes 'classlabels_int64s', 'classlabels_strings'")
     is_traced = isinstance(x, jax.core.Tracer)
     rows = as_rows(x if is_traced else np.asarray(x))
-    if is_symbolic(*rows.shape):
+    if is_traced and is_symbolic(*rows.shape):
         raise NeedsHost("it makes a list of maps of symbolic length, which XLA cannot hold")
     if rows.shape[1] != len(labels):
         raise InvalidInput(f"it has {len(labels)} labels for {rows.shape[1]} columns")
     scores = map(jnp.unstack, jnp.unstack(rows)) if is_traced else rows.tolist()
-    return tuple(dict(zip(labels, row, strict=True)) for row in scores)
+    return tuple(map(dict, map(zip, repeat(labels), scores)))
 
 
 def _values(mapping: object, key_type: type) -> Array:

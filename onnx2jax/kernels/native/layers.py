@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from onnx2jax.core import Array
+from onnx2jax.core.dtypes import is_half
 from onnx2jax.core.placement import aligned_empty
 from onnx2jax.core.tagged import Tagged
 from onnx2jax.kernels.finishing import Activation, Curve, KnownActivation, finished
-from onnx2jax.kernels.native.primitive import Form, Operands, Shape
+from onnx2jax.kernels.native.primitive import Form, Jvp, Operands, Shape
 
 _PANEL = 16  # columns
 
@@ -20,6 +21,7 @@ class Layout(enum.IntEnum):
     BY_ROWS = 0
     BY_COLUMNS = 1
     IN_PANELS = 2
+    TURNED_PANELS = 3  # those of the transposition
 
 
 @jax.tree_util.register_dataclass
@@ -76,6 +78,8 @@ class FusedLayer(Form):
         self, x: Array, w: object, bias: Array | None, activation: Activation | None, residual: Array | None
     ) -> Array:
         """The layer with as much of its finish as the kernel can take. The terms broadcast as in any sum."""
+        if is_half(x.dtype):
+            return finished(self.bare(x.astype(np.float32), w).astype(x.dtype), bias, activation, residual)
         shape, _ = self.result((x, w))
         vector = whole = rest = None
         for term in (term for term in (bias, residual) if term is not None):
@@ -105,14 +109,19 @@ class FusedLayer(Form):
         x, w, bias, residual = operands
         return finished(self.sums(x, w), bias, self.activation, residual)
 
-    def differentiable(self, operands: Operands) -> Array:
-        x, w, bias, residual = operands
-        return finished(self.bare(x, w), bias, self.activation, residual)
-
-    @property
-    def curve(self) -> dict[str, object]:
-        """The kernel's attributes for the activation."""
+    def derivative(self, operands: Operands, along: Jvp) -> tuple[Array, Array]:
         if self.activation is None:
-            return {"curve": Curve.NONE, "alpha": 0.0, "beta": 0.0}
-        own = self.activation
-        return {"curve": own.curve, "alpha": float(own.alpha), "beta": float(own.beta)}
+            return self(*operands), along(lambda own: finished(self.bare(*own[:2]), own[2], None, own[3]))[1]
+        linear = replace(self, activation=None, is_bare=operands[2] is None and operands[3] is None)
+        sums, tangent = along(lambda own: linear(*own))
+        if not self.activation.keeps_slope:
+            return jax.jvp(jax.checkpoint(self.activation), (sums,), (tangent,))
+        y = self(*operands)
+        return y, jax.jvp(self.activation, (y,), (tangent,))[1]
+
+
+def curve_of(activation: KnownActivation | None) -> dict[str, object]:
+    """A kernel's attributes for the activation."""
+    if activation is None:
+        return {"curve": Curve.NONE, "alpha": 0.0, "beta": 0.0}
+    return {"curve": activation.curve, "alpha": float(activation.alpha), "beta": float(activation.beta)}

@@ -7,10 +7,11 @@ omitted input or an output that nothing reads. Stored tensors live in one table,
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from onnx2jax.core.registry import BY_FUNCTION, Operator
+from onnx2jax.core.values import Role
 from onnx2jax.errors import plain
 
 
@@ -47,7 +48,7 @@ class Node:
         """The operator's name, qualified unless it is of the default domain."""
         return f"{self.op.domain}.{self.op.name}" if self.op.domain else self.op.name
 
-    @property
+    @cached_property
     def label(self) -> str:
         return f"node {self.name!r} ({plain(self.written_as or self.op.name)})"
 
@@ -58,8 +59,13 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Its inputs, and the outer values that its subgraphs capture."""
-        captured = (name for graph in self.subgraphs.values() for name in graph.captures)
+        captured = [name for graph in self.subgraphs.values() for name in graph.captures]
         return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+    @cached_property
+    def roles(self) -> tuple[tuple[str, Role], ...]:
+        """Each input that it has, with how the operator takes it."""
+        return tuple((name, self.op.parameter(i).role) for i, name in enumerate(self.inputs) if name)
 
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
@@ -68,6 +74,8 @@ class Node:
         if not self.subgraphs:
             return self
         rewritten = {name: rewrite(graph) for name, graph in self.subgraphs.items()}
+        if rewritten == self.subgraphs:
+            return self
         return self.replace(attributes={**self.attributes, **rewritten})
 
 
@@ -109,10 +117,16 @@ class Graph:
 
     def walk(self) -> Iterator[Node]:
         """Every node, each after the nodes of its subgraphs."""
+        return iter(self._walked)
+
+    @cached_property
+    def _walked(self) -> tuple[Node, ...]:
+        nodes: list[Node] = []
         for node in self.nodes:
             for graph in node.subgraphs.values():
-                yield from graph.walk()
-            yield node
+                nodes += graph.walk()
+            nodes.append(node)
+        return tuple(nodes)
 
     def ancestors(self, names: Iterable[str], through: Callable[[Node], bool] = lambda _: True) -> set[Node]:
         """The nodes that `names` are computed by, going back only past those that `through` accepts."""
@@ -133,12 +147,15 @@ class Graph:
         return Graph((), tuple(node for node in self.nodes if node in needed), tuple(names))
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
-        return Graph(self.inputs, tuple(nodes), self.outputs)
+        """With the same nodes it is the same graph, and so keeps what has been worked out about it."""
+        nodes = tuple(nodes)
+        return self if nodes == self.nodes else Graph(self.inputs, nodes, self.outputs)
 
     def with_replaced(self, replaced: Mapping[Node, Sequence[Node]]) -> "Graph":
         """The graph with some nodes, at any level, each replaced by any number of others."""
         nodes = (new for node in self.nodes for new in replaced.get(node, [node]))
-        return self.with_nodes(node.map_subgraphs(lambda g: g.with_replaced(replaced)) for node in nodes)
+        inside = partial(Graph.with_replaced, replaced=replaced)
+        return self.with_nodes(node.map_subgraphs(inside) for node in nodes) if replaced else self
 
     def map_nodes(self, rewrite: Callable[[Node], Node]) -> "Graph":
         """The graph with every node rewritten, in the order of `walk`."""

@@ -30,6 +30,7 @@ def divide_exactly(a: Array, b: ArrayLike) -> Array:
     )
 
 
+@jax.jit
 def _divided(a: Array, b: Array) -> Array:
     rough = a / b
     if rough.dtype == np.float64:  # every device that has this type rounds it correctly
@@ -37,7 +38,6 @@ def _divided(a: Array, b: Array) -> Array:
     return straight_through(rough, _corrected(*map(jax.lax.stop_gradient, (rough, a, b))))
 
 
-@jax.jit
 def _corrected(rough: Array, a: Array, b: Array) -> Array:
     accelerators = dict.fromkeys(("cuda", "rocm", "tpu"), long_division)
     return jax.lax.platform_dependent(rough, a, b, default=lambda rough, a, b: rough, **accelerators)
@@ -71,6 +71,11 @@ def rounded(x: Array) -> Array:
     """`x`, so that XLA cannot merge the arithmetic that makes it with the arithmetic that reads it."""
     if is_static(x) or not is_float(x.dtype):
         return x
+    return _rounded(x)
+
+
+@jax.jit  # traced and lowered once for each shape, of which a model has few
+def _rounded(x: Array) -> Array:
     # XLA flushes subnormals anyway, but cannot prove that this selection changes nothing.
     subnormal = jnp.abs(x) < jnp.finfo(jnp.promote_types(x.dtype, np.float32)).tiny.astype(x.dtype)
     return straight_through(x, jnp.where(subnormal | jnp.isnan(x), x * 0, x))

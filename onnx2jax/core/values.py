@@ -7,6 +7,7 @@ A sequence is a tuple, a map is a dict, and an empty optional is None.
 """
 
 import enum
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -115,6 +116,7 @@ class Failed:
 
 TEXT = np.dtypes.StringDType()
 _NARROWED = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32, "complex128": np.complex64}
+_FEW_ITEMS = 16  # Python goes through these sooner than NumPy starts to
 
 
 def is_static(value: object) -> TypeGuard[np.ndarray]:
@@ -189,14 +191,21 @@ def x64_enabled() -> bool:
     return bool(jax.enable_x64.value)
 
 
+@functools.cache
+def _narrow_type(dtype: DTypeLike) -> type[np.generic] | None:
+    """A type's name is slow to get."""
+    return _NARROWED.get(np.dtype(dtype).name)
+
+
 def is_wide(dtype: DTypeLike) -> bool:
-    dtype = np.dtype(dtype)
-    return dtype.itemsize >= 8 and dtype.name in _NARROWED  # a name is slow to get
+    return _narrow_type(dtype) is not None
 
 
 def fits_32_bits(integers: np.ndarray) -> bool:
-    limits = np.iinfo(_NARROWED[integers.dtype.name])
-    return not integers.size or (limits.min <= integers.min() and integers.max() <= limits.max)
+    low, high = (0, 2**32) if integers.dtype.kind == "u" else (-(2**31), 2**31)
+    if integers.size <= _FEW_ITEMS:
+        return all(low <= n < high for n in integers.ravel().tolist())
+    return bool(low <= int(integers.min()) and int(integers.max()) < high)
 
 
 def warn_narrowed(what: str) -> None:
@@ -211,9 +220,8 @@ def warn_narrowed(what: str) -> None:
 
 def narrowed(value: np.ndarray) -> np.ndarray:
     """A host array in the types that JAX has now. Integers saturate, so INT64_MAX keeps its meaning."""
-    if x64_enabled() or not is_wide(value.dtype):
+    if x64_enabled() or (target := _narrow_type(value.dtype)) is None:
         return value
-    target = _NARROWED[value.dtype.name]
     if value.dtype.kind in "fc":
         warn_narrowed("a float64 tensor")
     elif not fits_32_bits(value):

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +31,12 @@ class Match:
         """An empty name if the pattern is in an alternative that was not taken."""
         return self.names.get(pattern, "")
 
+    def naming(self, pattern: "Pattern", name: str) -> "Match":
+        return Match(self.graph, self.stored, {**self.names, pattern: name}, self.nodes)
+
+    def taking(self, nodes: Iterable[Node]) -> "Match":
+        return Match(self.graph, self.stored, self.names, self.nodes.union(nodes))
+
     def node(self, pattern: "Pattern") -> Node:
         return self.graph.producers[self[pattern]]
 
@@ -43,9 +49,14 @@ class Pattern:
 
     def matches(self, name: str, match: Match) -> Iterator[Match]:
         if name and self not in match.names:
-            yield from self._bind(name, replace(match, names={**match.names, self: name}))
+            if self.may_match(name, match.graph):
+                yield from self._bind(name, match.naming(self, name))
         elif name and match[self] == name:
             yield match
+
+    def may_match(self, name: str, graph: Graph) -> bool:
+        """A quick look, which rules out most values."""
+        return True
 
     def _bind(self, name: str, match: Match) -> Iterator[Match]:
         yield match
@@ -58,6 +69,9 @@ class Pattern:
 class _Either(Pattern):
     first: Pattern
     second: Pattern
+
+    def may_match(self, name: str, graph: Graph) -> bool:
+        return self.first.may_match(name, graph) or self.second.may_match(name, graph)
 
     def _bind(self, name: str, match: Match) -> Iterator[Match]:
         yield from self.first.matches(name, match)
@@ -103,10 +117,14 @@ class Op(Pattern):
         self.functions = function if isinstance(function, tuple) else (function,)
         self.inputs, self.where, self.shared = inputs, where, shared
 
+    def may_match(self, name: str, graph: Graph) -> bool:
+        node = graph.producers.get(name)
+        return node is not None and node.op.function in self.functions
+
     def _bind(self, name: str, match: Match) -> Iterator[Match]:
-        node = match.graph.producers.get(name)
-        if node and node.is_a(*self.functions) and not any(node.outputs[1:]) and self.where(node, match):
-            match = match if self.shared else replace(match, nodes=match.nodes | {node})
+        node = match.graph.producers[name]
+        if not any(node.outputs[1:]) and self.where(node, match):
+            match = match if self.shared else match.taking([node])
             if len(node.inputs) >= len(self.inputs):
                 yield from _match_all(self.inputs, node.inputs, match)
 
@@ -117,7 +135,7 @@ class Terms(Op):
     def _bind(self, name: str, match: Match) -> Iterator[Match]:
         for names, nodes in self._groupings(name, len(self.inputs), match.graph):
             for order in itertools.permutations(names):
-                yield from _match_all(self.inputs, order, replace(match, nodes=match.nodes.union(nodes)))
+                yield from _match_all(self.inputs, order, match.taking(nodes))
 
     def _groupings(self, name: str, count: int, graph: Graph) -> Iterator[tuple[list[str], list[Node]]]:
         """The ways to read a value as `count` terms, with the nodes that join them."""
@@ -181,7 +199,7 @@ def rewrite(pattern: Pattern) -> Callable[[Callable[[Match, Builder], None]], Pa
             replaced: dict[Node, list[Node]] = {}
             for level in graph.levels():
                 for node in reversed(level.nodes):  # so that the largest match wins
-                    if node not in replaced:
+                    if pattern.may_match(node.outputs[0], graph) and node not in replaced:
                         replaced |= replacement(node, level, Match(graph, stored))
             return prune(graph.with_replaced(replaced)) if replaced else graph
 

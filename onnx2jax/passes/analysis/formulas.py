@@ -16,11 +16,15 @@ def is_literal(x: np.ndarray) -> bool:
 
 def is_mask(x: np.ndarray) -> bool:
     """One step of training would turn -inf into NaN, or let a causal model see ahead."""
-    items = x.reshape(-1)[:_INSPECTED_ITEMS].astype(np.float64)
-    if not np.all(np.abs(items) < 1e30):  # infinite, NaN, or the type's limit
-        return True
-    filled = items[items != 0]
-    if not filled.size or np.any(filled != filled[0]):
+    items = x.reshape(-1)[:_INSPECTED_ITEMS]
+    items = items if items.dtype == np.float32 else items.astype(np.float64)
+    if items.size and not -1e30 < float(items.min()) <= float(items.max()) < 1e30:
+        return True  # infinite, NaN, or the type's limit
+    for part in (items[:_GLANCE], items):  # a glance rules out most weights
+        filled = part[part != 0]
+        if np.any(filled != filled[:1]):
+            return False
+    if not filled.size:
         return False
     if filled[0] != 1 or x.ndim < 2 or min(x.shape[-2:]) < 2:
         return bool(filled[0] <= -1e4)

@@ -1,9 +1,10 @@
 """Finds the values that must be known at trace time, from the operators' signatures."""
 
 import enum
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from onnx2jax.core import Graph, Node
 from onnx2jax.core.values import Role
@@ -18,10 +19,15 @@ class Origin(enum.Flag):
     WEIGHT = enum.auto()
     DATA = enum.auto()  # the program's own computation
 
-    @property
+    @cached_property
     def is_computed(self) -> bool:
         """Whether the value can differ between calls with the same shapes."""
         return bool(self & (Origin.INPUT | Origin.DATA))
+
+
+# The walks work on plain bits, as a flag's operators would take most of their time.
+_INPUT, _TRACE, _WEIGHT, _DATA = (origin.value for origin in Origin)
+_BY_BITS = [Origin(bits) for bits in range(2 ** len(Origin))]
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,23 @@ class StaticFacts:
         return tuple(name for name in self.prelude.inputs if name in read)
 
 
+_FOUND: WeakKeyDictionary[Graph, dict[Hashable, StaticFacts]] = WeakKeyDictionary()
+"""Many passes ask, and few of them change the graph."""
+
+
 def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bool = False) -> StaticFacts:
     """Stored tensors that are not in `constants` count as weights."""
-    stored = Origin.WEIGHT if weights_may_fold else Origin.DATA
-    origins = {name: Origin(0) if name in constants else stored for name in graph.captures}
-    origins |= dict.fromkeys(graph.inputs, Origin.INPUT)
-    _trace_origins(graph, origins, set(graph.inputs), Origin(0))
+    weights = frozenset(name for name in graph.captures if name not in constants)
+    found, key = _FOUND.setdefault(graph, {}), (weights, weights_may_fold)
+    if key not in found:
+        found[key] = _find_static(graph, weights, _WEIGHT if weights_may_fold else _DATA)
+    return found[key]
+
+
+def _find_static(graph: Graph, weights: Container[str], of_weights: int) -> StaticFacts:
+    origins = {name: of_weights if name in weights else 0 for name in graph.captures}
+    origins |= dict.fromkeys(graph.inputs, _INPUT)
+    _trace_origins(graph, origins, set(graph.inputs), 0)
 
     required: set[str] = set()
     hosted: dict[str, None] = {}
@@ -54,10 +71,10 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
     frontier = set(pending)
     while pending:
         name = pending.pop()
-        if name in required or Origin.DATA in origins[name]:
+        if name in required or origins[name] & _DATA:
             continue
         required.add(name)
-        if origins[name] & ~Origin.WEIGHT == Origin.INPUT:
+        if origins[name] & ~_WEIGHT == _INPUT:
             hosted[name] = None
         if node := graph.producers.get(name):
             pending += content_inputs(node)
@@ -70,36 +87,43 @@ def find_static(graph: Graph, constants: Container[str], *, weights_may_fold: bo
     kept = tuple(name for name in hosted if name in frontier)
     part = graph.behind(kept)
     prelude = Graph(tuple(name for name in graph.inputs if name in part.captures), part.nodes, kept)
-    return StaticFacts(origins, frozenset(required), kept, prelude)
+    flags = {name: _BY_BITS[bits] for name, bits in origins.items()}
+    return StaticFacts(flags, frozenset(required), kept, prelude)
 
 
-def _wanted(node: Node, origins: dict[str, Origin]) -> Iterator[str]:
-    for index, name in enumerate(node.inputs):
-        role = node.op.parameter(index).role
+def _wanted(node: Node, origins: dict[str, int]) -> Iterator[str]:
+    for name, role in node.roles:
         preferred = role is Role.PREFER_STATIC and node.bound is None
-        if name and (role is Role.STATIC or (preferred and Origin.WEIGHT not in origins[name])):
+        if role is Role.STATIC or (preferred and not origins[name] & _WEIGHT):
             yield name
 
 
 def content_inputs(node: Node) -> list[str]:
     """The values whose content goes into a node's outputs."""
-    names = [n for i, n in enumerate(node.inputs) if n and node.op.parameter(i).role is not Role.SHAPED]
-    return names + [name for graph in node.subgraphs.values() for name in graph.outputs]
+    names = [name for name, role in node.roles if role is not Role.SHAPED]
+    for graph in node.subgraphs.values():
+        names += graph.outputs
+    return names
 
 
-def _trace_origins(graph: Graph, origins: dict[str, Origin], inputs: set[str], base: Origin) -> None:
+def _trace_origins(graph: Graph, origins: dict[str, int], inputs: set[str], base: int) -> None:
     for node in graph.nodes:
         for subgraph in node.subgraphs.values():
-            origins |= dict.fromkeys(subgraph.inputs, Origin.DATA)
-            _trace_origins(subgraph, origins, inputs, Origin.TRACE)
-        origin = base | Origin.TRACE if node.subgraphs else base
+            origins |= dict.fromkeys(subgraph.inputs, _DATA)
+            _trace_origins(subgraph, origins, inputs, _TRACE)
+        origin = base | _TRACE if node.subgraphs else base
         sources = content_inputs(node)
         for name in sources:
             origin |= origins[name]
-        shaped = [name for name in node.inputs if name and name not in sources]
-        if not inputs.issuperset(shaped):
-            origin |= Origin.TRACE
-        computes = not (node.op.foldable or node.is_a(if_)) or Origin.WEIGHT in origin
-        if node.op.random or node.op.host or (Origin.INPUT in origin and computes):
-            origin |= Origin.DATA
-        origins |= dict.fromkeys(node.outputs, origin)
+        for name in node.inputs:
+            if name and name not in sources and name not in inputs:
+                origin |= _TRACE
+        op = node.op
+        if op.random or op.host or (origin & _INPUT and (origin & _WEIGHT or not _folds(node))):
+            origin |= _DATA
+        for name in node.outputs:
+            origins[name] = origin
+
+
+def _folds(node: Node) -> bool:
+    return node.op.foldable or node.is_a(if_)

@@ -7,14 +7,16 @@ import platform
 import jax
 import onnxruntime
 
-from benchmarks import memory, startup, streams, traffic, whole
+from benchmarks import calls, memory, startup, streams, traffic, whole
 
 SECTIONS = {
     "float32": whole.float32,
     "bfloat16": whole.bfloat16,
+    "calls": calls.overhead,
     "traffic": traffic.varying_sizes,
     "streams": streams.against_tract,
     "startup": startup.first_result,
+    "restart": startup.with_warm_cache,
     "scaling": startup.scaling,
     "memory": memory.peak,
 }

@@ -3,17 +3,22 @@
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import jax
 import onnx
 
 import onnx2jax
-from benchmarks.measure import in_fresh_process
-from benchmarks.models import from_text, normal
+from benchmarks.measure import in_fresh_process, session
+from benchmarks.models import from_text, normal, phonemes, piper
 from benchmarks.whole import WORKLOADS
 
 # Ours is the rest: reading the file, the passes, packing, tracing and JAX's lowering to StableHLO.
 XLA_EVENT = "/jax/core/compile/backend_compile_duration"
+RESTARTED = {
+    **{name: WORKLOADS[name] for name in ("MiniLM, 1 x 128", "ResNet-50, batch 1")},
+    "Piper, 40 phonemes": (piper, phonemes(40)),
+}
 
 
 def shares(path, workload):
@@ -41,6 +46,32 @@ def first_result():
             f"  {name:30} ours {took['ours']:.2f}, XLA {took['xla']:.2f}, in all {took['total']:.2f}",
             flush=True,
         )
+
+
+def from_cache(path, workload, folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    feeds, compile_model = RESTARTED[workload][1], onnx2jax.compile
+    jax.devices()
+    start = time.perf_counter()
+    jax.block_until_ready(compile_model(path).run(feeds))
+    return time.perf_counter() - start
+
+
+def by_peer(path, workload):
+    jax.devices()
+    start = time.perf_counter()
+    session(path).run(None, RESTARTED[workload][1])
+    return time.perf_counter() - start
+
+
+def with_warm_cache():
+    """seconds from file to first result in a fresh process, once JAX's persistent cache has the programs"""
+    for name, (path, _) in RESTARTED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            _, *warm = (in_fresh_process(from_cache, str(path()), name, folder) for _ in range(4))
+        peer = [in_fresh_process(by_peer, str(path()), name) for _ in range(3)]
+        print(f"  {name:30} ours {median(warm):.2f}, ONNX Runtime {median(peer):.2f}", flush=True)
 
 
 def chain(layers):

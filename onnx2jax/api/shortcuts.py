@@ -18,9 +18,9 @@ from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.placement import private_copy
 from onnx2jax.core.values import Key, Weights, is_top_level, x64_enabled
 from onnx2jax.runtime.ending import Ending
-from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.host import first_request, run_stages
 from onnx2jax.runtime.programs import Route
+from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.stages import Stages
 
 KEPT_SHORTCUTS = 1024
@@ -153,7 +153,9 @@ class Shortcut:
         outputs: list[object] = list(map(computed.get, self.stages.graph.outputs))
         if not progress.pending and _are_arrays(outputs):
             return outputs
-        results = self._ended(*first) or run_stages(self.stages, inputs, self.weights, rng, (route.known, first))
+        results = self._ended(*first) or run_stages(
+            self.stages, inputs, self.weights, rng, (route.known, first)
+        )
         return list(results if self.turns_on_x64 else map(presented, results))
 
     def _ended(self, computed: dict[str, Value], progress: Progress) -> list[Value] | None:

@@ -97,7 +97,9 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
     if spec.containers:
         return _convert_container(name, spec, value)
     literal = False
-    if not isinstance(value, jax.Array):
+    if type(value) is np.ndarray and value.dtype is spec.dtype and value.dtype.kind in "fiub":
+        value = private_copy(value)  # the usual input, in few steps
+    elif not isinstance(value, jax.Array):
         literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)
     elif value.dtype.itemsize >= 8:
         value = without_stale_width(value)

@@ -15,7 +15,7 @@ from onnx2jax.cells.growth import with_growing_axes
 from onnx2jax.cells.layout import Decoder, Layout, context_for, find_carried, find_decoder, with_history
 from onnx2jax.cells.pairing import find_pairs
 from onnx2jax.cells.running import Runner
-from onnx2jax.cells.state import State, initial_state, require_keys
+from onnx2jax.cells.state import State, initial_state, keys_of, require_keys
 from onnx2jax.cells.step import advance
 from onnx2jax.core import Array, Spec
 from onnx2jax.core.names import did_you_mean
@@ -97,6 +97,10 @@ class _Plan:
         }
 
     @cached_property
+    def state_keys(self) -> frozenset[str]:
+        return frozenset(keys_of(self.layout))
+
+    @cached_property
     def required(self) -> list[str]:
         return [name for name in self.inputs if name not in self.layout.decoder.optional]
 
@@ -123,7 +127,8 @@ class Cell:
         omitted `position_ids` count the unmasked tokens.
         """
         plan = self._plan
-        require_keys(plan.layout, state)
+        if type(state) is not dict or state.keys() != plan.state_keys:
+            require_keys(plan.layout, state)
         given = {name: _as_argument(name, plan.inputs[name], x) for name, x in self._by_name(inputs).items()}
         state, outputs, verdict = plan.step(self._weights, dict(state), given)
         if verdict is not None and (flags := concrete(verdict.flags)) is not None and not flags.all():
@@ -131,7 +136,11 @@ class Cell:
         return state, one_or_many(plan.layout.outputs, outputs)
 
     def _by_name(self, inputs: object) -> Mapping[str, object]:
+        if type(inputs) is dict and inputs.keys() == self._plan.inputs.keys():
+            return inputs
         names, required = list(self._plan.inputs), self._plan.required
+        if type(inputs) is np.ndarray and len(required) == 1:
+            return {required[0]: inputs}
         if isinstance(inputs, Mapping):
             named, count = inputs, len(inputs)
         else:

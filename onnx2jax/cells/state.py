@@ -60,8 +60,12 @@ def _given_length(layout: Layout, given: Mapping[str, Array]) -> int:
     return length
 
 
+def keys_of(layout: Layout) -> list[str]:
+    return [*layout.carried, LENGTH] if layout.context else list(layout.carried)
+
+
 def require_keys(layout: Layout, state: object) -> None:
-    keys = [*layout.carried, LENGTH] if layout.context else list(layout.carried)
+    keys = keys_of(layout)
     if not isinstance(state, Mapping) or state.keys() != set(keys):
         got = listed(state, 4) if isinstance(state, Mapping) else describe(state)
         raise InvalidInput(

@@ -9,8 +9,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from onnx2jax.api.outputs import one_or_many
+from onnx2jax.api.params import is_frozen
 from onnx2jax.core import Array
-from onnx2jax.core.values import Weights, is_tracer
+from onnx2jax.core.values import Weights, is_top_level, is_tracer
 from onnx2jax.errors import InvalidInput
 from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.opening import Phases
@@ -18,6 +19,8 @@ from onnx2jax.pulse.plan import Arrays, Plan
 from onnx2jax.pulse.ports import by_name, checked
 
 Advance = Callable[..., tuple[list[Array], list[Array]]]
+Given = tuple[list[Array], list[Array]]
+"""The weights and the fixed inputs, each as their bundles."""
 
 _BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
 
@@ -29,16 +32,18 @@ class Driver:
         self.phases, plan = phases, phases.steady
         types = plan.state_types
         # A vector is read inside another kernel, but a matrix would first be copied out of its bundle.
-        self.given = Bundle((plan.source.packed, types["fixed"]), lambda x: x.ndim < 2)
+        self.weights = Bundle(plan.source.packed, lambda x: x.ndim < 2)
+        self.fixed = Bundle(types["fixed"], lambda x: x.ndim < 2)
         self.changing = Bundle((types["clock"], types["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
         self.steady = self._program(plan)
         self.opening = self.steady if phases.opening is plan else self._program(phases.opening)
 
     def _program(self, plan: Plan) -> Advance:
         def advance(
-            given: list[Array], changing: list[Array], chunk: list[Array], valid: Array
+            given: Given, changing: list[Array], chunk: list[Array], valid: Array
         ) -> tuple[list[Array], list[Array]]:
-            (weights, fixed), (clock, buffers) = self.given.unpack(given), self.changing.unpack(changing)
+            weights, fixed = self.weights.unpack(given[0]), self.fixed.unpack(given[1])
+            clock, buffers = self.changing.unpack(changing)
             state = {"clock": clock, "buffers": buffers, "fixed": fixed}
             state, outputs, _ = plan.unchecked_step(
                 weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid
@@ -48,6 +53,21 @@ class Driver:
         return jax.jit(advance, donate_argnums=1)
 
 
+class BundledWeights:
+    """A stream's weights, and the bundles that have been made of them."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.whole = weights
+        self._kept: dict[tuple[Driver, Sharding | None], list[Array]] = {}
+
+    def on(self, driver: Driver, device: Sharding | None) -> list[Array]:
+        if (bundles := self._kept.get((driver, device))) is None:
+            bundles = _put(driver.weights.pack(self.whole, np), device)
+            if is_top_level() and all(map(is_frozen, jax.tree.leaves(self.whole))):
+                self._kept[driver, device] = bundles
+        return bundles
+
+
 class Live:
     """Made by `Stream.open`. Results are NumPy arrays; joined along time, they equal the model's.
 
@@ -55,17 +75,19 @@ class Live:
     `copy.copy` gives a snapshot, which goes on independently.
     """
 
-    def __init__(self, driver: Driver, weights: Weights, fixed: Arrays, whole: Arrays | None = None) -> None:
+    def __init__(
+        self, driver: Driver, bundled: BundledWeights, fixed: Arrays, whole: Arrays | None = None
+    ) -> None:
         """Given the `whole` input, it will only be closed, so nothing is compiled ahead."""
-        plan = driver.phases.steady
+        plan, weights = driver.phases.steady, bundled.whole
         state = plan.init(weights, fixed)
         if any(map(is_tracer, jax.tree.leaves((weights, state)))):
             raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
         self._driver, self._plan = driver, plan
         placed = list(filter(_is_placed, jax.tree.leaves((weights, fixed, whole))))
         self._device = _replicated(placed[0]) if placed else None
-        given = driver.given.pack((weights, state["fixed"]), np)
-        self._given = [x if _is_placed(x) else jax.device_put(x, self._device) for x in given]
+        own = _put(driver.fixed.pack(state["fixed"], np), self._device)
+        self._given: Given = bundled.on(driver, self._device), own
         self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
         self._whole = jax.device_put(np.int32(plan.size))
         self._warm = max(driver.phases.steps, *(-(-x.delay // (x.size or 1)) for x in plan.outputs.values()))
@@ -186,10 +208,14 @@ class Live:
         return [jax.device_put(np.array(x), self._device, may_alias=False) for x in arrays]
 
 
-def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays) -> object:
+def run_whole(driver: Driver, weights: BundledWeights, fixed: Arrays, streamed: Arrays) -> object:
     """All outputs for a whole input. Python counts the steps, so no length compiles."""
     live = Live(driver, weights, fixed, streamed)
     return jax.device_put(live.close(), live._device)
+
+
+def _put(arrays: Sequence[Array], device: Sharding | None) -> list[Array]:
+    return [x if _is_placed(x) else jax.device_put(x, device) for x in arrays]
 
 
 def _is_placed(x: object) -> bool:

@@ -29,7 +29,7 @@ class Ending:
         results: dict[str, Value] = {}
         for node, call in self._calls:
             args = [computed.get(name) for name in node.inputs]
-            if not all([isinstance(x, jax.Array) for x in args]):
+            if not all(isinstance(x, jax.Array) for x in args):
                 return {}
             try:
                 node.op.check_inputs(args)
@@ -37,7 +37,7 @@ class Ending:
                     outputs = call(*args)
             except Exception:  # the host meets it again, and names the node
                 return {}
-            if any([isinstance(y, Tagged) for y in outputs]):
+            if any(isinstance(y, Tagged) for y in outputs):
                 return {}
             results.update(zip(node.outputs, outputs, strict=False))
         return results

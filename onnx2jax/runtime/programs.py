@@ -67,7 +67,9 @@ class _Bucketed:
     sizing: Sizing
     progress: Progress
 
-    def results(self, arguments: Weights, values: Sequence[int], weights: Weights, rng: Key | None) -> Results:
+    def results(
+        self, arguments: Weights, values: Sequence[int], weights: Weights, rng: Key | None
+    ) -> Results:
         """For padded arguments, and these values of its variables."""
         computed, flags, progress = self.run(arguments, np.array(values, np.int32), weights, rng)
         # For other types or settings `jax.jit` traces again, and may assume otherwise.

@@ -29,7 +29,9 @@ def zip_map(
         raise NeedsHost("it makes maps, which XLA cannot hold")
     labels = classlabels_int64s or classlabels_strings
     if bool(classlabels_int64s) == bool(classlabels_strings):
-        raise InvalidModel("it needs exactly one of the attributes 'classlabels_int64s', 'classlabels_strings'")
+        raise InvalidModel(
+            "it needs exactly one of the attributes 'classlabels_int64s', 'classlabels_strings'"
+        )
     is_traced = isinstance(x, jax.core.Tracer)
     rows = as_rows(x if is_traced else np.asarray(x))
     if is_traced and is_symbolic(*rows.shape):

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -66,6 +66,8 @@ class _Bucketed:
     history: SizeHistory
     sizing: Sizing
     progress: Progress
+    key: Hashable = field(default_factory=object)
+    """In the cache. Whoever holds it does not keep the program alive."""
 
     def results(
         self, arguments: Weights, values: Sequence[int], weights: Weights, rng: Key | None
@@ -155,7 +157,7 @@ class Programs:
         self._count(request, _refusal(history, request.sizes))
         program, values = found
         shapes = request.padded_shapes(program.sizing)
-        return Route(partial(self._bucketed.get, program), request.known, names, shapes, values)
+        return Route(partial(self._bucketed.get, program.key), request.known, names, shapes, values)
 
     def _jitted(self, request: Request, formulas: Formulas | None = None) -> Callable[..., Traced]:
         trace, static = self._trace, (Known(request.known), request.twins, formulas)
@@ -206,7 +208,7 @@ class Programs:
         for program in self._bucketed.newest_first():
             values = program.sizing.values(sizes) if program.history is history else None
             if values is not None and program.progress.objection(values) is None:
-                self._bucketed.get(program)  # marks it as used
+                self._bucketed.get(program.key)  # marks it as used
                 return program, values
         return None
 
@@ -225,7 +227,7 @@ class Programs:
                 history.refuse(sizing, at_fault, request.sizes, refusal.label or "a node")
                 continue
             program = _Bucketed(run, history, sizing, traced[-1])
-            self._bucketed.add(program, program)
+            self._bucketed.add(program.key, program)
             return _at_true_sizes(values, *checked(*traced))
         return None
 

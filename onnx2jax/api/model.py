@@ -35,7 +35,6 @@ from onnx2jax.runtime.choosing import mistakable, program_for
 from onnx2jax.runtime.host import run_stages
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Lowered, Program
-from onnx2jax.runtime.stages import Stages
 
 
 def compile(
@@ -243,42 +242,53 @@ class Model:
         rng = convert_key(rng) if program.is_random else None
         exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
         if not (exact and not x64_enabled() and is_top_level()):
-            shortcut = partial(Shortcut.after, feeds, turns_on_x64=False)
-            return [presented(y) for y in self._run(lowered, inputs, rng, signature, shortcut)]
-        if not lowered.needs_64_bits:  # only these values do
-            signature = None
+            results = self._run(lowered, inputs, rng)
+            self._leave_shortcut(signature, lowered, feeds, inputs, turns_on_x64=False)
+            return [presented(y) for y in results]
         if inputs.keys() <= program.inputs.keys():
             lowered = program.lowered_with_narrow_outputs
         # With no transformation around it, the whole program can be traced and lowered with x64 on.
         with jax.enable_x64(True):
             inputs = convert_all(program.inputs, program.optional_inputs, feeds)
-            shortcut = partial(Shortcut.after, feeds, turns_on_x64=True)
-            results = self._run(lowered, inputs, rng, signature, shortcut)
+            results = self._run(lowered, inputs, rng)
+            if lowered.needs_64_bits:  # and not just for these values
+                self._leave_shortcut(signature, lowered, feeds, inputs, turns_on_x64=True)
         return [presented(y, from_x64=True) for y in results]
 
-    def _run(
+    def _leave_shortcut(
         self,
-        lowered: Lowered,
-        inputs: dict[str, Value],
-        rng: Key | None,
         signature: Hashable | None,
-        make_shortcut: Callable[[dict[str, Value], Stages, Weights], Shortcut | None],
-    ) -> list[Value]:
-        placed = sharding.first_on_explicit_axes(inputs) if self._placed is None else self._placed
-        if mesh := sharding.explicit_mesh(placed):
-            with sharding.entered(placed):
-                results = self._run_on_mesh(mesh, lowered, inputs, rng)
-            return jax.block_until_ready(results) if self._program.calls_back else results
-        # A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs.
-        weights = self._weights(lowered, place=None if self._leaves else placement_of(inputs.values()))
-        results = run_stages(lowered.stages, inputs, weights, rng)
-        if self._program.calls_back:
-            return jax.block_until_ready(results)
-        if signature and self._is_frozen and (shortcut := make_shortcut(inputs, lowered.stages, weights)):
+        lowered: Lowered,
+        feeds: Mapping[str, object],
+        inputs: dict[str, Value],
+        *,
+        turns_on_x64: bool,
+    ) -> None:
+        if signature is None or self._program.calls_back or not self._is_frozen:
+            return
+        if self._on_explicit_axes(inputs) is not None:
+            return
+        weights = self._weights_for(lowered, inputs)
+        if shortcut := Shortcut.after(feeds, inputs, lowered.stages, weights, turns_on_x64=turns_on_x64):
             if len(self._shortcuts) >= KEPT_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[signature] = shortcut
-        return results
+
+    def _run(self, lowered: Lowered, inputs: dict[str, Value], rng: Key | None) -> list[Value]:
+        placed = self._on_explicit_axes(inputs)
+        if mesh := sharding.explicit_mesh(placed):
+            with sharding.entered(placed):
+                results = self._run_on_mesh(mesh, lowered, inputs, rng)
+        else:
+            results = run_stages(lowered.stages, inputs, self._weights_for(lowered, inputs), rng)
+        return jax.block_until_ready(results) if self._program.calls_back else results
+
+    def _on_explicit_axes(self, inputs: dict[str, Value]) -> jax.Array | None:
+        return sharding.first_on_explicit_axes(inputs) if self._placed is None else self._placed
+
+    def _weights_for(self, lowered: Lowered, inputs: dict[str, Value]) -> Weights:
+        """A model with no leaves, such as a forest, cannot be put anywhere: it follows its inputs."""
+        return self._weights(lowered, place=None if self._leaves else placement_of(inputs.values()))
 
     def _run_on_mesh(
         self, mesh: AbstractMesh, lowered: Lowered, inputs: dict[str, Value], rng: Key | None

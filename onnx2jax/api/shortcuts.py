@@ -7,16 +7,15 @@ and so JAX's options and the default device keep their effect.
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import repeat
 
 import jax
 import numpy as np
-from jax.sharding import get_abstract_mesh
 
 from onnx2jax.api.outputs import presented
 from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.placement import private_copy
-from onnx2jax.core.values import Key, Weights, is_top_level, x64_enabled
+from onnx2jax.core.values import Key, Weights, is_plain_call, x64_enabled
 from onnx2jax.runtime.ending import Ending
 from onnx2jax.runtime.host import first_request, run_stages
 from onnx2jax.runtime.programs import Route
@@ -32,13 +31,13 @@ _SCALARS = (np.generic, int, float)
 
 def plain_signature(feeds: Mapping[str, object]) -> Hashable | None:
     """All about a call but its inputs' values. None unless it is a plain one, on arrays and numbers."""
-    if not is_top_level() or not get_abstract_mesh().empty or jax.config.jax_disable_jit:
+    if not is_plain_call():
         return None
-    parts: list[Hashable] = [x64_enabled()]
+    parts: list[object] = [x64_enabled()]
     for name, x in feeds.items():
         if type(x) is np.ndarray:
             parts.append((name, x.shape, x.dtype))
-        elif isinstance(x, jax.Array) and _is_array_type(type(x)):
+        elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
             parts.append((name, x.shape, x.dtype, getattr(x, "weak_type", None), x.sharding, x.committed))
         elif isinstance(x, _SCALARS):
             parts.append((name, type(x), np.asarray(x).dtype))
@@ -47,16 +46,11 @@ def plain_signature(feeds: Mapping[str, object]) -> Hashable | None:
     return tuple(parts)
 
 
-@cache
-def _is_array_type(kind: type) -> bool:
-    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
-
-
 def _are_arrays(values: Iterable[object]) -> bool:
-    return all(map(_is_array_type, map(type, values)))
+    return all(map(isinstance, values, repeat(jax.Array)))
 
 
-def cast_exactly(x: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+def _cast_exactly(x: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """A copy in another type, or None if it has integers that do not fit."""
     y = x.astype(dtype)
     if dtype.kind == "f":
@@ -131,12 +125,12 @@ class Shortcut:
         inputs: dict[str, Array] = dict(feeds)  # type: ignore[arg-type]
         for name, dtype in self.hosted.items():
             x = np.asarray(inputs[name])
-            if (y := private_copy(x) if x.dtype == dtype else cast_exactly(x, dtype)) is None:
+            if (y := private_copy(x) if x.dtype == dtype else _cast_exactly(x, dtype)) is None:
                 return None
             inputs[name] = y
         arguments = inputs.copy() if self.narrowed else inputs
         for name, dtype in self.narrowed.items():
-            if (y := cast_exactly(np.asarray(inputs[name]), dtype)) is None:
+            if (y := _cast_exactly(np.asarray(inputs[name]), dtype)) is None:
                 return None
             arguments[name] = y
 

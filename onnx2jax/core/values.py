@@ -132,6 +132,12 @@ def is_top_level() -> bool:
     return bool(get_opaque_trace_state() == _TOP_LEVEL)
 
 
+def is_plain_call() -> bool:
+    """Whether `jax.jit` compiles what is called here, under no transformation and no mesh."""
+    is_jitted = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return is_jitted and is_top_level() and jax.sharding.get_abstract_mesh().empty
+
+
 def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 

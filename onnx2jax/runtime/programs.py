@@ -15,7 +15,7 @@ import numpy as np
 from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.padded import CannotPad, PaddedTensor
-from onnx2jax.core.values import Key, Weights, is_top_level
+from onnx2jax.core.values import Key, Weights, is_plain_call
 from onnx2jax.errors import Bug, Error, RecompileWarning, plain
 from onnx2jax.runtime.buckets import Buckets, SizeHistory, Sizing
 from onnx2jax.runtime.known import Known
@@ -269,8 +269,7 @@ def _depth_of_caller() -> int:
 
 def _host_can_pad(request: Request, weights: Weights) -> bool:
     """Whether the call is jitted, under no transformation, and has nothing split across devices."""
-    is_jitted = not jax.config.jax_disable_jit
-    if not (is_top_level() and is_jitted and jax.sharding.get_abstract_mesh().empty):
+    if not is_plain_call():
         return False
     arrays = [*request.tensors.values(), *jax.tree.leaves(next(iter(weights.values()), None))]
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)

@@ -113,6 +113,14 @@ def test_probit():
     check_node("TreeEnsembleRegressor", rows(rng), n_targets=1, post_transform="PROBIT", **trees)
 
 
+@pytest.mark.parametrize("aggregate", ["SUM", "MIN"])
+@pytest.mark.parametrize("voted", [[0, 1], [1]])
+def test_forests_in_which_every_leaf_votes_for_the_same_targets(aggregate, voted):
+    rng = np.random.default_rng(0)
+    trees = forest(rng, "target", lambda: voted)
+    check_node("TreeEnsembleRegressor", rows(rng), n_targets=2, aggregate_function=aggregate, **trees)
+
+
 def test_tied_votes_fall_as_in_onnx_runtime():
     rng = np.random.default_rng(0)
     trees = forest(rng, "class", lambda: [0], trees=60, depth=1)

@@ -97,7 +97,7 @@ def convert(name: str, spec: Spec, value: Any) -> Any:
     if spec.containers:
         return _convert_container(name, spec, value)
     literal = False
-    if type(value) is np.ndarray and value.dtype is spec.dtype and value.dtype.kind in "fiub":
+    if type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype is spec.dtype:
         value = private_copy(value)  # the usual input, in few steps
     elif not isinstance(value, jax.Array):
         literal, value = not hasattr(value, "dtype"), _as_input(name, spec, value)

@@ -198,13 +198,13 @@ def x64_enabled() -> bool:
 
 
 @functools.cache
-def _narrow_type(dtype: DTypeLike) -> type[np.generic] | None:
+def _narrow_type(dtype: np.dtype) -> np.dtype | None:
     """A type's name is slow to get."""
-    return _NARROWED.get(np.dtype(dtype).name)
+    return np.dtype(_NARROWED[dtype.name]) if dtype.name in _NARROWED else None
 
 
 def is_wide(dtype: DTypeLike) -> bool:
-    return _narrow_type(dtype) is not None
+    return _narrow_type(np.dtype(dtype)) is not None
 
 
 def fits_32_bits(integers: np.ndarray) -> bool:

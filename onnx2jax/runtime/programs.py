@@ -4,8 +4,9 @@ import inspect
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -14,16 +15,17 @@ import numpy as np
 from onnx2jax.core import Array, Node, Value
 from onnx2jax.core.checks import enforce
 from onnx2jax.core.padded import CannotPad, PaddedTensor
-from onnx2jax.core.values import Key, Weights, is_top_level
+from onnx2jax.core.values import Key, Weights, is_plain_call
 from onnx2jax.errors import Bug, Error, RecompileWarning, plain
 from onnx2jax.runtime.buckets import Buckets, SizeHistory, Sizing
 from onnx2jax.runtime.known import Known
 from onnx2jax.runtime.progress import Progress
-from onnx2jax.runtime.request import Form, Formulas, Request
+from onnx2jax.runtime.request import Form, Formulas, Request, padded
 
 KEPT_PROGRAMS = 128  # exact ones for each stage, and as many for buckets
 PATIENCE = 8  # sizes or values that each took a program of their own, before the warning
 _MOST_VARIANTS = 4  # programs for one bucket, which differ in what they assume
+_FAILURES = Error, Bug, CannotPad, jax.errors.JaxRuntimeError
 
 T = TypeVar("T")
 Results: TypeAlias = tuple[dict[str, Value], Progress]
@@ -64,6 +66,47 @@ class _Bucketed:
     history: SizeHistory
     sizing: Sizing
     progress: Progress
+    key: Hashable = field(default_factory=object)
+    """In the cache. Whoever holds it does not keep the program alive."""
+
+    def results(
+        self, arguments: Weights, values: Sequence[int], weights: Weights, rng: Key | None
+    ) -> Results:
+        """For padded arguments, and these values of its variables."""
+        computed, flags, progress = self.run(arguments, np.array(values, np.int32), weights, rng)
+        # For other types or settings `jax.jit` traces again, and may assume otherwise.
+        if progress is not self.progress and (objection := progress.objection(values)) is not None:
+            raise objection
+        return _at_true_sizes(values, *checked(computed, flags, progress))
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The way to a compiled program, for all requests with the same key and the same placement.
+
+    `find` marks the program as used, and gives None once it has left the cache. The last two fields are for
+    a bucketed one: the shapes to pad to, and the values of its variables.
+    """
+
+    find: Callable[[], "Callable[..., Traced] | _Bucketed | None"]
+    known: Known
+    names: tuple[str, ...]
+    shapes: Mapping[str, tuple[int, ...]]
+    values: tuple[int, ...] = ()
+
+    def run(self, inputs: Mapping[str, Array], weights: Weights, rng: Key | None) -> Results | None:
+        """None if anything fails. `Programs.run` then knows what to do, or what to say."""
+        if (program := self.find()) is None:
+            return None
+        arguments = {name: inputs[name] for name in self.names}
+        try:
+            if not isinstance(program, _Bucketed):
+                return checked(*program(arguments, None, weights, rng))
+            for name, shape in self.shapes.items():
+                arguments[name] = padded(arguments[name], shape)
+            return program.results(arguments, self.values, weights, rng)
+        except _FAILURES:
+            return None
 
 
 class _Cause(NamedTuple):
@@ -93,12 +136,28 @@ class Programs:
         history, cause = self._history(self._buckets, request)
         try:
             results = self._run_bucketed(history, request, weights, rng)
-        except (Error, Bug, CannotPad, jax.errors.JaxRuntimeError) as error:
+        except _FAILURES as error:
             # The exact program says what is wrong with the input, if anything is.
             results, cause = None, _Cause(f"its padded form failed ({plain(str(error))})", request.key)
         results = results or self._run_exact(request, weights, rng)
         self._count(request, _refusal(history, request.sizes) or cause)
         return results
+
+    def route(self, request: Request, weights: Weights) -> Route | None:
+        """To the program that `run` would take, if it has been compiled."""
+        key, names = request.key, tuple(request.arguments)
+        if self._exact.get(key) is not None:
+            return Route(partial(self._exact.get, key), request.known, names, {})
+        history = self._histories.get(frozenset(request.form.items()))
+        if history is None or not _host_can_pad(request, weights):
+            return None
+        if (found := self._find(history, request.sizes)) is None:
+            return None
+        history.observe(request.sizes)
+        self._count(request, _refusal(history, request.sizes))
+        program, values = found
+        shapes = request.padded_shapes(program.sizing)
+        return Route(partial(self._bucketed.get, program.key), request.known, names, shapes, values)
 
     def _jitted(self, request: Request, formulas: Formulas | None = None) -> Callable[..., Traced]:
         trace, static = self._trace, (Known(request.known), request.twins, formulas)
@@ -142,19 +201,14 @@ class Programs:
                 if (found := self._find(history, request.sizes)) is None:
                     return self._compile_bucketed(history, request, weights, rng)
         program, values = found
-        arguments = request.padded_arguments(program.sizing)
-        computed, flags, progress = program.run(arguments, np.array(values, np.int32), weights, rng)
-        # For other types or settings `jax.jit` traces again, and may assume otherwise.
-        if progress is not program.progress and (objection := progress.objection(values)) is not None:
-            raise objection
-        return _at_true_sizes(values, *checked(computed, flags, progress))
+        return program.results(request.padded_arguments(program.sizing), values, weights, rng)
 
     def _find(self, history: SizeHistory, sizes: Sequence[int]) -> tuple[_Bucketed, tuple[int, ...]] | None:
         """A program that serves these sizes, and the values of its variables."""
         for program in self._bucketed.newest_first():
             values = program.sizing.values(sizes) if program.history is history else None
             if values is not None and program.progress.objection(values) is None:
-                self._bucketed.get(program)  # marks it as used
+                self._bucketed.get(program.key)  # marks it as used
                 return program, values
         return None
 
@@ -173,7 +227,7 @@ class Programs:
                 history.refuse(sizing, at_fault, request.sizes, refusal.label or "a node")
                 continue
             program = _Bucketed(run, history, sizing, traced[-1])
-            self._bucketed.add(program, program)
+            self._bucketed.add(program.key, program)
             return _at_true_sizes(values, *checked(*traced))
         return None
 
@@ -215,8 +269,7 @@ def _depth_of_caller() -> int:
 
 def _host_can_pad(request: Request, weights: Weights) -> bool:
     """Whether the call is jitted, under no transformation, and has nothing split across devices."""
-    is_jitted = not jax.config.values["jax_disable_jit"]
-    if not (is_top_level() and is_jitted and jax.sharding.get_abstract_mesh().empty):
+    if not is_plain_call():
         return False
     arrays = [*request.tensors.values(), *jax.tree.leaves(next(iter(weights.values()), None))]
     return all(not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1 for x in arrays)
@@ -236,5 +289,7 @@ def _at_true_sizes(values: Sequence[int], computed: dict[str, Value], progress: 
             return tuple(map(trimmed, x))
         return x.at(values) if isinstance(x, PaddedTensor) else x
 
-    known = Known(progress.known | {name: x.at(values) for name, x in progress.measured.items()})
-    return {name: trimmed(x) for name, x in computed.items()}, replace(progress, known=known)
+    if progress.measured:
+        measured = {name: x.at(values) for name, x in progress.measured.items()}
+        progress = replace(progress, known=Known(progress.known | measured))
+    return {name: trimmed(x) for name, x in computed.items()}, progress

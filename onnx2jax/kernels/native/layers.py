@@ -38,16 +38,20 @@ class Panels(Tagged):
 
     @classmethod
     def of(cls, w: Array, groups: int = 1) -> "Panels":
-        rows, columns, terms = w.shape[0], w.shape[1] // groups, 4 // w.itemsize
-        by_group = w.reshape(rows, groups, columns)
-        if rows % terms or columns % _PANEL:
-            by_group = np.pad(by_group, [(0, -rows % terms), (0, 0), (0, -columns % _PANEL)])
-        ordered = by_group.reshape(-1, terms, groups, by_group.shape[2] // _PANEL, _PANEL).transpose(
-            2, 3, 0, 4, 1
-        )
+        """`w` is `[..., columns]`. Its rows may have several axes, which saves a copy of filters."""
+        (*outer, inner, width), terms = w.shape, 4 // w.itemsize
+        by_group = w.reshape(*outer, inner, groups, width // groups)
+        if inner % terms or width // groups % _PANEL:
+            ends = [0] * len(outer) + [-inner % terms, 0, -(width // groups) % _PANEL]
+            by_group = np.pad(by_group, [(0, end) for end in ends])
+        split = by_group.reshape(*outer, -1, terms, groups, by_group.shape[-1] // _PANEL, _PANEL)
+        ordered = np.moveaxis(split, (-3, -2, -4), (0, 1, -1))
         array = aligned_empty(ordered.shape, w.dtype)
-        array[...] = ordered
-        return cls(array, *w.shape)
+        if terms == 1 and ordered.strides[-2] == 4:  # NumPy moves a whole line faster than its 16 items
+            array[..., 0].view("V64")[...] = ordered[..., 0].view("V64")
+        else:
+            array[...] = ordered
+        return cls(array.reshape(*array.shape[:2], -1, _PANEL, terms), w.size // width, width)
 
     @property
     def shape(self) -> Shape:

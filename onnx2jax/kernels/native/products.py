@@ -22,14 +22,14 @@ _FEWEST_COLUMNS = 4  # fewer would leave most of each vector idle
 
 def is_worth_packing(w: Array) -> bool:
     """Only what is packed ahead of time is. The kernels read float32 as it lies too."""
-    if not is_static(w) or w.ndim != 2 or not w.size or w.shape[1] < _FEWEST_COLUMNS:
+    if not is_static(w) or not w.size or w.shape[-1] < _FEWEST_COLUMNS:
         return False
     return w.dtype == np.float32 or (w.dtype == jnp.bfloat16 and in_use().multiplies_bfloat16)
 
 
 @products.laid_out.variant(NATIVE)
 def _in_panels(ctx: Context, w: Array) -> Tensor:
-    return Panels.of(w) if is_worth_packing(w) else w
+    return Panels.of(w) if w.ndim == 2 and is_worth_packing(w) else w
 
 
 def can_multiply(x: Array, w: Tensor) -> bool:

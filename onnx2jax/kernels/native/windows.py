@@ -52,9 +52,9 @@ def can_slide(window: Window) -> bool:
 
 @cpu.pack_taps.variant(NATIVE)
 def _pack(ctx: Context, xp: Namespace, w: Array, group: int) -> Tensor:
-    matrix = products.factor(xp, ctx, cpu.taps_by_rows(xp, w))
-    fills_words = w.shape[1] * matrix.dtype.itemsize % 4 == 0
-    return Panels.of(matrix, group) if fills_words and is_worth_packing(matrix) else matrix
+    w = products.factor(xp, ctx, w)
+    by_taps, fills_words = xp.moveaxis(w, (1, 0), (-2, -1)), w.shape[1] * w.dtype.itemsize % 4 == 0
+    return Panels.of(by_taps, group) if fills_words and is_worth_packing(by_taps) else cpu.taps_by_rows(xp, w)
 
 
 @dataclass(frozen=True)

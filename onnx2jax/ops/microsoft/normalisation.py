@@ -41,12 +41,12 @@ def skip_layer_normalization(
     bias: Array | None = None,
     *,
     epsilon: float = 1e-12,
-) -> list[Array]:
+) -> list[Array | None]:
     total = _summed(widened(x), skip, bias)
-    y, mean, inverse = layer_normalization(
+    y, *statistics = layer_normalization(
         ctx, total, widened(gamma), beta, epsilon=epsilon, stash_type=_stash_type(ctx)
     )
-    return [y.astype(x.dtype), mean, inverse, total.astype(x.dtype)]
+    return [y.astype(x.dtype), *(statistics or [None, None]), total.astype(x.dtype)]
 
 
 @op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, axes=_SKIP_AXES, learns=("gamma", "bias"))

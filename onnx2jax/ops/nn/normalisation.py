@@ -111,6 +111,8 @@ def layer_normalization(
     """Statistics are worked out in float32 or wider, and only given out in `stash_type`."""
     wide, axes = widened(x), _trailing(x, axis)
     y = normalise_layer(ctx, wide, axes, scale, bias, epsilon).astype(x.dtype)
+    if not (ctx.wants(1) or ctx.wants(2)):
+        return [y]
     mean, variance = moments(wide, axes, ctx.real_mask)
     return [y, *(term.astype(_stashed(stash_type)) for term in (mean, jax.lax.rsqrt(variance + epsilon)))]
 

@@ -7,11 +7,12 @@ import platform
 import jax
 import onnxruntime
 
-from benchmarks import memory, startup, streams, traffic, whole
+from benchmarks import layers, memory, startup, streams, traffic, whole
 
 SECTIONS = {
     "float32": whole.float32,
     "bfloat16": whole.bfloat16,
+    "layers": layers.sweep,
     "traffic": traffic.varying_sizes,
     "streams": streams.against_tract,
     "startup": startup.first_result,

@@ -9,10 +9,11 @@ import time
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 
 
-def session(path):
+def session(model):
     """ONNX Runtime with all its optimisations, on the GPU if JAX is there and this build can be."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
@@ -21,7 +22,8 @@ def session(path):
     providers = ["CPUExecutionProvider"]
     if jax.default_backend() == "gpu" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"use_tf32": 0}))
-    return onnxruntime.InferenceSession(str(path), options, providers=providers)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=providers)
 
 
 def require_agreement(name, got, want, tolerance):

@@ -48,6 +48,13 @@ def cond(chosen: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     return jax.lax.cond(chosen, lambda: _all_varying(then(), axes), lambda: _all_varying(otherwise(), axes))
 
 
+def varying_alike(tree: Tree) -> Tree:
+    """For the operands of a primitive of our own, which must vary along the same axes."""
+    if not _in_shard_map():
+        return tree
+    return _all_varying(tree, frozenset().union(*map(_axes, jax.tree.leaves(tree))))
+
+
 def _in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 

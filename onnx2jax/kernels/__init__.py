@@ -4,6 +4,7 @@ Each kernel is a portable function in jax.numpy, which defines its result and it
 under `cpu/` and `cuda/` add faster variants in jax.numpy, and those under `native/` variants in C++.
 """
 
+import onnx2jax.kernels.cpu.attention
 import onnx2jax.kernels.cpu.products
 import onnx2jax.kernels.cpu.windows
 import onnx2jax.kernels.cuda.attention

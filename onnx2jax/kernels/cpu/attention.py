@@ -1,0 +1,92 @@
+"""Long attention a piece at a time, so that its scores stay in the cache and need no fresh pages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.core import Array, Context
+from onnx2jax.core.values import is_symbolic
+from onnx2jax.kernels.attention import Scoring, attend, visible_keys
+from onnx2jax.kernels.products import is_on_mesh
+
+_MOST_SCORES = 2**21  # in one go
+_PIECE = 2**19
+_FEWEST_QUERIES = 128  # XLA rearranges the keys and values for each piece
+
+Tensors = Sequence[Array | None]
+"""The query, key, value, bias, mask and sink, all of one rank."""
+
+
+def _is_long(query: Array, key: Array, value: Array, scoring: Scoring) -> bool:
+    """On a mesh, a loop over an axis would gather it if it is split."""
+    tensors = [x for x in (query, key, value, scoring.bias, scoring.mask) if x is not None]
+    if any(is_on_mesh(x) or x.ndim > query.ndim or any(map(is_symbolic, x.shape)) for x in tensors):
+        return False
+    if query.ndim != 4 and (scoring.band or scoring.lengths is not None or scoring.sink is not None):
+        return False
+    are_matrices = query.ndim == key.ndim == value.ndim >= 2
+    return are_matrices and math.prod(query.shape[:-1]) * key.shape[-1] > _MOST_SCORES
+
+
+@attend.variant("cpu", when=_is_long)
+def _in_pieces(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
+    mask = visible_keys(scoring, query.shape[-2], key.shape[-1])
+    sink = None if scoring.sink is None else scoring.sink.reshape(-1, 1, 1)
+
+    @jax.checkpoint  # a gradient would keep the scores of all pieces
+    def whole(tensors: Tensors) -> Array:
+        query, key, value, bias, mask, sink = tensors
+        plain = replace(scoring, bias=bias, mask=mask, sink=sink, band=None, lengths=None)
+        return attend.portable(ctx, query, key, value, plain)
+
+    tensors = query, key, value, scoring.bias, mask, sink
+    return _split(whole, jax.tree.map(lambda x: x.reshape((1,) * (query.ndim - x.ndim) + x.shape), tensors))
+
+
+def _split(whole: Callable[[Tensors], Array], tensors: Tensors, axis: int = 0) -> Array:
+    """Loops over parts of this axis, and of those after it while a part is too large."""
+    query, key, *_ = tensors
+    scores = math.prod(query.shape[:-1]) * key.shape[-1]
+    if scores <= _PIECE:
+        return whole(tensors)
+    if axis == query.ndim - 2:
+        return _by_queries(whole, tensors, min(-(-scores // _PIECE), query.shape[-2] // _FEWEST_QUERIES))
+    # Heads may share keys, so a part takes whole groups.
+    sizes = [1 if x is None else x.shape[axis] for x in tensors]
+    units = math.gcd(*(size for size in sizes if size != 1)) if query.shape[axis] > 1 else 1
+    count = next((n for n in range(1, units) if units % n == 0 and scores <= n * _PIECE), units)
+    cut = [size > 1 for size in sizes]
+    return _mapped(lambda part: _split(whole, part, axis + 1), tensors, cut, axis, count)
+
+
+def _by_queries(whole: Callable[[Tensors], Array], tensors: Tensors, count: int) -> Array:
+    """The last query is repeated to fill the last part."""
+    axis, queries = tensors[0].ndim - 2, tensors[0].shape[-2]
+    cut = [x is not None and x.shape[-2] > 1 and place not in (1, 2) for place, x in enumerate(tensors)]
+    if count < 2:
+        return whole(tensors)
+    widths = [(0, 0)] * axis + [(0, -queries % count), (0, 0)]
+    filled = [jnp.pad(x, widths, "edge") if is_cut else x for x, is_cut in zip(tensors, cut, strict=True)]
+    return _mapped(whole, filled, cut, axis, count)[..., :queries, :]
+
+
+def _mapped(
+    function: Callable[[Tensors], Array], tensors: Tensors, cut: Sequence[bool], axis: int, count: int
+) -> Array:
+    """`function` of `count` equal parts, joined. The tensors that are not `cut` go whole into each."""
+    if count == 1:
+        return function(tensors)
+    parts = {
+        place: jnp.moveaxis(
+            x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]), axis, 0
+        )
+        for place, x in enumerate(tensors)
+        if cut[place]
+    }
+
+    y = jax.lax.map(lambda part: function([part.get(place, x) for place, x in enumerate(tensors)]), parts)
+    y = jnp.moveaxis(y, 0, axis)
+    return y.reshape(*y.shape[:axis], count * y.shape[axis + 1], *y.shape[axis + 2 :])

@@ -114,12 +114,11 @@ def compare(name):
     proto = from_text(f"(float{list(shape)} x) => (float[{unknown}] y)", nodes, weights)
     model, peer, x = onnx2jax.compile(proto), session(proto), normal(*shape)
     y, on_device = model(x), jax.device_put(x)
-    require_agreement(name, [np.asarray(y)], peer.run(None, {"x": x}), 1e-4)
     pull_back = jax.jit(lambda model, x, slope: jax.vjp(lambda model, x: model(x), model, x)[1](slope))
     ours = least_time(lambda: model(on_device))
     gradient = least_time(lambda: pull_back(model, on_device, y))
+    require_agreement(name, [np.asarray(y)], peer.run(None, {"x": x}), 1e-4)  # from here its threads spin
     theirs = least_time(lambda: peer.run(None, {"x": x}))
-    del peer  # its threads would go on spinning
     is_cliff = ours > CLIFF * theirs or gradient > GRADIENT_CLIFF * max(ours, theirs)
     print(
         f"  {name:30} {ours:7.2f} ms {theirs:7.2f} ms {ours / theirs:6.2f}x "

@@ -15,14 +15,17 @@ from jax.lax import optimization_barrier
 
 from onnx2jax.core import Array, Context, Window, flow
 from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.tagged import Tensor, untagged
 from onnx2jax.core.values import surely_at_most
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu.bilinear import Shape
+from onnx2jax.kernels.cpu.products import ByColumns
 
 MOST_TAPS = 32  # each tap of an unrolled form is more for XLA to compile
 _NARROW = 64  # channels times features
 _FEW_CHANNELS = 8
 _SMALL_MAP = 64  # output positions
+_MIDDLING_MAP = 1000
 _SHORT_SIGNAL = 256  # as in one step of a stream
 
 
@@ -48,11 +51,11 @@ def _groups_joined(x: Array) -> Array:
     return jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], x.shape[0] * x.shape[-1])
 
 
-def is_small(x: Array, window: Window) -> bool:
+def is_worth_unfolding(x: Array, matrix: Tensor, window: Window) -> bool:
     """Patches are worth copying while they are few, or no larger than the input."""
     taps, rows = math.prod(window.kernel), x.shape[0] * math.prod(window.output_sizes(x.shape[1:-1]))
-    are_few = surely_at_most(rows, _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP) and taps <= MOST_TAPS
-    return taps == 1 or are_few
+    most = _MIDDLING_MAP if isinstance(matrix, ByColumns) else _SHORT_SIGNAL if x.ndim == 3 else _SMALL_MAP
+    return taps == 1 or (taps <= MOST_TAPS and surely_at_most(rows, most))
 
 
 def _is_narrow(x: Array, features: int, group: int) -> bool:
@@ -80,22 +83,20 @@ def products_of(ctx: Context, x: Array, w: Array, window: Window, group: int) ->
     return _groups_joined(jax.lax.map(lambda pair: _direct(ctx, *pair, window), pairs))
 
 
-def unfolded(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
-    """One product over copied patches."""
+def unfolded(ctx: Context, x: Array, matrix: Tensor, window: Window, group: int) -> Array:
+    """One product over copied patches. The matrix has a row for each tap and channel of a group."""
     counts, taps = window.output_sizes(x.shape[1:-1]), math.prod(window.kernel)
     if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
         at = np.arange(counts[0])[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
         patches = jnp.take(window.padded(x, [1]), at.ravel().astype(np.int32), 1, mode="clip")
     else:
         patches = jnp.concatenate(list(window.taps(x, _spatial(x))), -1)
-    rows, channels = (x.shape[0], *counts), w.shape[-2]
-    matrix = w.reshape(taps * channels, w.shape[-1])
+    rows, (inner, features) = (x.shape[0], *counts), matrix.shape
     if group == 1:
-        return products.dense(ctx, patches.reshape(*rows, len(matrix)), matrix)
-    patches = _groups_first(patches.reshape(*rows, taps, group * channels), group)
-    patches = patches.reshape(group, math.prod(rows), len(matrix))
-    y = products.contract(ctx, jnp.matmul, patches, _groups_first(matrix, group))
-    return _groups_joined(y).reshape(*rows, w.shape[-1])
+        return products.dense(ctx, patches.reshape(*rows, inner), matrix)
+    patches = _groups_first(patches.reshape(*rows, taps, x.shape[-1]), group)
+    factors = patches.reshape(group, math.prod(rows), inner), _groups_first(untagged(matrix), group)
+    return _groups_joined(products.contract(ctx, jnp.matmul, *factors)).reshape(*rows, features)
 
 
 def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
@@ -172,7 +173,7 @@ def filter_gradient(ctx: Context, x: Array, y: Array, window: Window, group: int
 
 
 def _correlated(ctx: Context, x: Array, y: Array, window: Window) -> Array:
-    """The gradient as a convolution of each channel, with the cotangent as filters and the batch as channels."""
+    """A convolution of each channel, with the cotangent as filters and the batch as channels."""
     if y.shape[-1] < x.shape[-1] and max(window.strides) == 1:  # XLA copies patches, so give it the narrower
         pads = tuple((n - 1 - a, n - 1 - b) for n, (a, b) in zip(window.extents, window.pads, strict=True))
         return jnp.flip(_correlated(ctx, y, x, replace(window, pads=pads)), range(len(pads))).mT

@@ -18,6 +18,8 @@ from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.kernels.variants import Kernel
 from onnx2jax.kernels.windows import Filters
 
+_DEEP = 256  # channels
+
 windows.pool.variant("cpu", when=lambda x, axes, window, monoid: math.prod(window.kernel) <= MOST_TAPS)(
     windows.pool_by_taps
 )
@@ -37,7 +39,10 @@ def taps_by_rows(xp: Namespace, w: Array) -> Array:
 
 @Kernel
 def pack_taps(ctx: Context, xp: Namespace, w: Array, group: int) -> Tensor:
-    pack = products.pack_matrix if group == 1 and math.prod(w.shape[2:]) == 1 else products.factor
+    taps = math.prod(w.shape[2:])
+    # An image network is mostly this wide where its maps have become small.
+    deep = w.ndim > 3 and taps <= MOST_TAPS and min(w.shape[:2]) >= _DEEP
+    pack = products.pack_matrix if group == 1 and (taps == 1 or deep) else products.factor
     return pack(xp, ctx, taps_by_rows(xp, w))
 
 
@@ -73,17 +78,12 @@ def channels_last_layer(
     activation: Activation | None = None,
     residual: Array | None = None,
 ) -> Array:
-    weights = untagged(w.array)
     if w.form == "depthwise":
-        # Fused with a transposition that follows, the sum would not be vectorised.
-        y = finished(depthwise(x, weights, window, group), bias, activation, residual)
-        return optimization_barrier(y)
-    if group == 1 and math.prod(window.kernel) == 1:
-        (tap,) = window.taps(x, range(1, x.ndim - 1))
-        return products.dense(ctx, tap, w.array, bias, activation, residual)
-    filters = weights.reshape(*window.kernel, x.shape[-1] // group, weights.shape[-1])
-    if sliding.is_small(x, window):
-        return finished(sliding.unfolded(ctx, x, filters, window, group), bias, activation, residual)
+        y = finished(depthwise(x, untagged(w.array), window, group), bias, activation, residual)
+        return optimization_barrier(y)  # fused with a transposition, the sum would not be vectorised
+    if sliding.is_worth_unfolding(x, w.array, window):
+        return finished(sliding.unfolded(ctx, x, w.array, window, group), bias, activation, residual)
+    filters = untagged(w.array).reshape(*window.kernel, x.shape[-1] // group, w.array.shape[1])
     return finished(_ByProducts(ctx.settings, window, group)(x, filters), bias, activation, residual)
 
 

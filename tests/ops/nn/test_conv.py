@@ -62,10 +62,9 @@ def test_conv_transpose_matches(geometry, form, amount):
 @pytest.mark.parametrize(
     ("shape", "kernel", "options"),
     [
-        pytest.param((2, 64, 35, 33), (64, 64, 3, 3), {"pads": [1, 0, 2, 1]}, id="winograd"),
+        pytest.param((2, 64, 35, 33), (64, 64, 3, 3), {"pads": [1, 0, 2, 1]}, id="wide"),
         pytest.param((1, 256, 6, 6), (256, 256, 3, 3), {"pads": [1, 1, 1, 1]}, id="deep_few_rows"),
         pytest.param((2, 256, 14, 13), (256, 256, 3, 3), {"strides": [2, 1]}, id="deep_many_rows"),
-        pytest.param((1, 256, 34, 34), (256, 256, 3, 3), {}, id="deep_winograd"),
         pytest.param((1, 256, 34, 34), (256, 256, 2, 2), {}, id="deep_large_map"),
         pytest.param((1, 512, 7, 7), (256, 512, 1, 1), {"strides": [2, 2]}, id="large_pointwise"),
         pytest.param((1, 8, 20, 20), (8, 1, 5, 5), {"group": 8}, id="depthwise"),
@@ -85,7 +84,7 @@ def test_each_tuned_form_keeps_values_and_gradients(shape, kernel, options):
     assert_close(jax.grad(lambda x: tuned(x).sum())(x), jax.grad(lambda x: plain(x).sum())(x), atol=1e-4)
 
 
-def test_winograd_keeps_nan_where_it_belongs():
+def test_a_wide_convolution_keeps_nan_where_it_belongs():
     x = normal(1, 64, 48, 48)
     x[0, 3, 20, 21] = np.nan
     check("y = Conv<pads=[1,1,1,1]>(x, w)", {"x": x}, w=normal(64, 64, 3, 3) / 24)

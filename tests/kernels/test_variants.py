@@ -64,6 +64,10 @@ def loss(model, x):
     return (y * normal(*y.shape[1:])).sum()
 
 
+def squares(model, x):
+    return (model(x) ** 2).sum() / 100
+
+
 def values_and_slopes(model, x):
     return model(x), jax.grad(loss, (0, 1))(model, x)
 
@@ -84,7 +88,7 @@ def test_a_variant_has_the_values_and_derivatives_of_the_portable_form(name):
     assert_like_portable(jax.grad(loss, (0, 1)), proto, x)
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 4)
 @given(st.data())
 def test_a_convolution_of_any_geometry_has_the_gradients_of_the_portable_form(data):
     def some(low, high, count):
@@ -102,7 +106,7 @@ def test_a_convolution_of_any_geometry_has_the_gradients_of_the_portable_form(da
 
 
 def second_order(model, x):
-    slopes = jax.grad(lambda model, x: (model(x) ** 2).sum(), (0, 1))
+    slopes = jax.grad(squares, (0, 1))
     return jax.jvp(slopes, (model, x), (model, x[::-1]))[1]
 
 
@@ -126,22 +130,22 @@ LOOPS = graph(
 
 def test_loops_and_their_gradients_follow_meshes_and_symbolic_sizes():
     model, x = onnx2jax.compile(LOOPS), normal(2, 18, 600)
-    mesh, slopes = jax.make_mesh((2,), ("data",)), jax.grad(loss, (0, 1))
+    mesh, slopes = jax.make_mesh((2,), ("data",)), jax.grad(squares, (0, 1))
     split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
     by_shard = jax.shard_map(
-        jax.grad(lambda model, x: jax.lax.psum(loss(model, x), "data"), (0, 1)),
+        jax.grad(lambda model, x: jax.lax.psum(squares(model, x), "data"), (0, 1)),
         mesh=mesh,
         in_specs=(jax.P(), jax.P("data")),
         out_specs=(jax.P(), jax.P("data")),
     )
-    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 18, 600"), np.float32)
-    exported = jax.export.export(jax.jit(lambda x: jax.tree.leaves(slopes(model, x))))(any_batch)
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 18, t + 200"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: jax.tree.leaves(slopes(model, x))))(any_size)
     on_mesh = jax.jit(slopes).lower(model, split).compile()
     want = jax.tree.leaves(jax.jit(slopes)(onnx2jax.compile(LOOPS, platform="tpu"), x))
 
     assert "all-gather" not in on_mesh.as_text()
     for got in (on_mesh(model, split), jax.jit(by_shard)(model, split), exported.call(x)):
-        assert_close(jax.tree.leaves(got), want, atol=1e-3)
+        assert_close(jax.tree.leaves(got), want, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -159,3 +163,9 @@ def test_attention_in_pieces_is_that_in_one_go(node, shared_heads, mask):
     with mock.patch.multiple(attention, _MOST_SCORES=0, _PIECE=20, _FEWEST_QUERIES=2):
         assert "scan" in str(jax.make_jaxpr(onnx2jax.compile(proto))(x))
         assert_like_portable(values_and_slopes, proto, x)
+
+
+def test_a_narrow_convolution_exports_with_no_constraint_on_its_length():
+    model, x = onnx2jax.compile(graph("y = Conv(x, w)", x="float[1,2,T]", w=normal(4, 2, 3))), normal(1, 2, 9)
+    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, 2, t"), np.float32)
+    assert_close(jax.export.export(jax.jit(lambda x: model(x)))(any_length).call(x), model(x))

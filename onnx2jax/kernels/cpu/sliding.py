@@ -4,9 +4,11 @@ Tensors are channels last, and filters are `[*kernel, channels of a group, featu
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from jax.lax import optimization_barrier
 from onnx2jax.core import Array, Context, Window, flow
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import surely_at_most
+from onnx2jax.core.values import is_symbolic, surely_at_most
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu.bilinear import Shape
 from onnx2jax.kernels.cpu.products import ByColumns
@@ -31,6 +33,11 @@ _SHORT_SIGNAL = 256  # as in one step of a stream
 
 def _spatial(x: Array) -> range:
     return range(1, x.ndim - 1)
+
+
+def _is_sized(x: Array) -> bool:
+    """Slices of a symbolic axis need constraints on it, and XLA's convolution does not."""
+    return not any(map(is_symbolic, x.shape[1:-1]))
 
 
 def _padded_ahead(x: Array, window: Window) -> tuple[Array, Window]:
@@ -73,7 +80,7 @@ def _channels_as_taps(x: Array, window: Window, group: int) -> tuple[Array, Wind
 
 def products_of(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
     """A convolution. XLA's own grouped one is several times slower than a loop over the groups."""
-    if _is_narrow(x, w.shape[-1], group):
+    if _is_narrow(x, w.shape[-1], group) and _is_sized(x):
         inputs, deeper = _channels_as_taps(products.factor(jnp, ctx, x), window, group)
         y = optimization_barrier(shifted_sum(inputs, optimization_barrier(_by_group(w, group).mT), deeper))
         return y.mT.reshape(*y.shape[:-2], w.shape[-1]).astype(x.dtype)
@@ -100,9 +107,10 @@ def unfolded(ctx: Context, x: Array, matrix: Tensor, window: Window, group: int)
 
 
 def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
+    # XLA takes no symbolic padding. It would swap an input with larger filters, and then use a naive loop.
     sizes = x.shape[1:-1]
-    # XLA would swap an input with larger filters, and then has only a naive loop for them.
-    if any(not surely_at_most(extent, size) for extent, size in zip(window.kernel, sizes, strict=True)):
+    are_known = not any(map(is_symbolic, chain(sizes, window.kernel, *window.pads)))
+    if not are_known or any(map(operator.gt, window.kernel, sizes)):
         x, window = _padded_ahead(x, window)
     data, filters = (0, x.ndim - 1, *_spatial(x)), (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
     numbers = jax.lax.ConvDimensionNumbers(data, filters, data)
@@ -113,7 +121,7 @@ def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
 
 def _direct(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     """XLA is quick for two spatial axes. The taps along a third become channels."""
-    if x.ndim <= 4 or window.kernel[0] > MOST_TAPS:
+    if x.ndim <= 4 or window.kernel[0] > MOST_TAPS or not _is_sized(x):
         return _xla(ctx, x, w, window)
     parts = window.kernel, window.strides, window.dilations, window.pads
     depth, plane = Window(*(part[:1] for part in parts)), Window(*(part[1:] for part in parts))

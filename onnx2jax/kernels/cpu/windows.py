@@ -9,7 +9,7 @@ from jax.lax import optimization_barrier
 
 from onnx2jax.core import Array, Context, Namespace, Settings, Window
 from onnx2jax.core.tagged import Permutable, Tensor, channels_first, channels_last, untagged
-from onnx2jax.core.values import is_symbolic, surely_at_most
+from onnx2jax.core.values import is_symbolic
 from onnx2jax.kernels import products, windows
 from onnx2jax.kernels.cpu import sliding
 from onnx2jax.kernels.cpu.bilinear import Bilinear, Shape
@@ -200,7 +200,7 @@ def by_phases(ctx: Context, x: Array, w: Filters, window: Window, group: int) ->
     for axis, (crops, stride) in enumerate(zip(window.pads, window.strides, strict=True)):
         reach = phases.extents[axis] - 1  # steps that are cropped whole need not be computed
         skipped = [0 if is_symbolic(n) else min(max(n // stride, 0), reach) for n in crops]
-        if surely_at_most(sum(skipped) - reach + 1, x.shape[1 + axis]):
+        if sum(skipped) < reach + (1 if is_symbolic(x.shape[1 + axis]) else x.shape[1 + axis]):
             phases = phases.with_pads(axis, (reach - skipped[0], reach - skipped[1]))
             starts[axis], stops[axis] = (n - skipped[0] * stride for n in (starts[axis], stops[axis]))
     y = channels_last_layer(ctx, x, w, phases, group)

@@ -1,7 +1,7 @@
 """Long attention a piece at a time, so that its scores stay in the cache and need no fresh pages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import jax
@@ -16,8 +16,8 @@ _MOST_SCORES = 2**21  # in one go
 _PIECE = 2**19
 _FEWEST_QUERIES = 128  # XLA rearranges the keys and values for each piece
 
-Tensors = Sequence[Array | None]
-"""The query, key, value, bias, mask and sink, all of one rank."""
+Tensors = dict[str, Array]
+"""The query, key and value, and any bias, mask and sink, all of one rank."""
 
 
 def _is_long(query: Array, key: Array, value: Array, scoring: Scoring) -> bool:
@@ -35,58 +35,59 @@ def _is_long(query: Array, key: Array, value: Array, scoring: Scoring) -> bool:
 def _in_pieces(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
     mask = visible_keys(scoring, query.shape[-2], key.shape[-1])
     sink = None if scoring.sink is None else scoring.sink.reshape(-1, 1, 1)
+    given = {"query": query, "key": key, "value": value, "bias": scoring.bias, "mask": mask, "sink": sink}
+    tensors = {
+        name: x.reshape((1,) * (query.ndim - x.ndim) + x.shape) for name, x in given.items() if x is not None
+    }
 
-    @jax.checkpoint  # a gradient would keep the scores of all pieces
-    def whole(tensors: Tensors) -> Array:
-        query, key, value, bias, mask, sink = tensors
+    def whole(part: Tensors) -> Array:
+        bias, mask, sink = map(part.get, ("bias", "mask", "sink"))
         plain = replace(scoring, bias=bias, mask=mask, sink=sink, band=None, lengths=None)
-        return attend.portable(ctx, query, key, value, plain)
+        return attend.portable(ctx, part["query"], part["key"], part["value"], plain)
 
-    tensors = query, key, value, scoring.bias, mask, sink
-    return _split(whole, jax.tree.map(lambda x: x.reshape((1,) * (query.ndim - x.ndim) + x.shape), tensors))
+    jax.eval_shape(whole, tensors)  # the parts of tensors that do not fit might broadcast
+    return _split(jax.checkpoint(whole), tensors)  # a gradient would keep the scores of all pieces
 
 
 def _split(whole: Callable[[Tensors], Array], tensors: Tensors, axis: int = 0) -> Array:
     """Loops over parts of this axis, and of those after it while a part is too large."""
-    query, key, *_ = tensors
-    scores = math.prod(query.shape[:-1]) * key.shape[-1]
+    query = tensors["query"]
+    scores = math.prod(query.shape[:-1]) * tensors["key"].shape[-1]
     if scores <= _PIECE:
         return whole(tensors)
     if axis == query.ndim - 2:
-        return _by_queries(whole, tensors, min(-(-scores // _PIECE), query.shape[-2] // _FEWEST_QUERIES))
+        count = min(-(-scores // _PIECE), query.shape[-2] // _FEWEST_QUERIES)
+        return _by_queries(whole, tensors, max(count, 1))
     # Heads may share keys, so a part takes whole groups.
-    sizes = [1 if x is None else x.shape[axis] for x in tensors]
-    units = math.gcd(*(size for size in sizes if size != 1)) if query.shape[axis] > 1 else 1
+    cut = {name: x.shape[axis] for name, x in tensors.items() if x.shape[axis] > 1}
+    units = math.gcd(*cut.values()) if "query" in cut else 1
     count = next((n for n in range(1, units) if units % n == 0 and scores <= n * _PIECE), units)
-    cut = [size > 1 for size in sizes]
     return _mapped(lambda part: _split(whole, part, axis + 1), tensors, cut, axis, count)
 
 
 def _by_queries(whole: Callable[[Tensors], Array], tensors: Tensors, count: int) -> Array:
     """The last query is repeated to fill the last part."""
-    axis, queries = tensors[0].ndim - 2, tensors[0].shape[-2]
-    cut = [x is not None and x.shape[-2] > 1 and place not in (1, 2) for place, x in enumerate(tensors)]
-    if count < 2:
-        return whole(tensors)
+    axis, queries = tensors["query"].ndim - 2, tensors["query"].shape[-2]
     widths = [(0, 0)] * axis + [(0, -queries % count), (0, 0)]
-    filled = [jnp.pad(x, widths, "edge") if is_cut else x for x, is_cut in zip(tensors, cut, strict=True)]
-    return _mapped(whole, filled, cut, axis, count)[..., :queries, :]
+    filled = {
+        name: jnp.pad(x, widths, "edge")
+        for name, x in tensors.items()
+        if name not in ("key", "value") and x.shape[-2] > 1
+    }
+    return _mapped(whole, tensors | filled, filled, axis, count)[..., :queries, :]
 
 
 def _mapped(
-    function: Callable[[Tensors], Array], tensors: Tensors, cut: Sequence[bool], axis: int, count: int
+    function: Callable[[Tensors], Array], tensors: Tensors, cut: Collection[str], axis: int, count: int
 ) -> Array:
     """`function` of `count` equal parts, joined. The tensors that are not `cut` go whole into each."""
     if count == 1:
         return function(tensors)
-    parts = {
-        place: jnp.moveaxis(
-            x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]), axis, 0
-        )
-        for place, x in enumerate(tensors)
-        if cut[place]
-    }
 
-    y = jax.lax.map(lambda part: function([part.get(place, x) for place, x in enumerate(tensors)]), parts)
+    def in_parts(x: Array) -> Array:
+        parts = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+        return jnp.moveaxis(parts, axis, 0)
+
+    y = jax.lax.map(lambda part: function(tensors | part), {name: in_parts(tensors[name]) for name in cut})
     y = jnp.moveaxis(y, 0, axis)
     return y.reshape(*y.shape[:axis], count * y.shape[axis + 1], *y.shape[axis + 2 :])

@@ -123,8 +123,10 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     """XLA is quick for two spatial axes. The taps along a third become channels."""
     if x.ndim <= 4 or window.kernel[0] > MOST_TAPS or not _is_sized(x):
         return _xla(ctx, x, w, window)
-    parts = window.kernel, window.strides, window.dilations, window.pads
-    depth, plane = Window(*(part[:1] for part in parts)), Window(*(part[1:] for part in parts))
+    depth, plane = (
+        Window(window.kernel[axes], window.strides[axes], window.dilations[axes], window.pads[axes])
+        for axes in (slice(1), slice(1, None))
+    )
     x = jnp.concatenate(list(depth.taps(x, [1])), -1)
     w = jnp.moveaxis(w, 0, -3).reshape(*plane.kernel, x.shape[-1], w.shape[-1])
     y = _direct(ctx, x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), w, plane)
@@ -146,17 +148,17 @@ def _sum_of_taps(x: Array, w: Array, window: Window) -> Array:
         return sum(terms[1:], terms[0])
     size, counts = window.kernel[axis], window.output_sizes(x.shape[1:-1])
 
-    def slab(start: Array, thickness: int) -> Array:
+    def slab(start: Array | int, thickness: int) -> Array:
         filters = jax.lax.dynamic_slice_in_dim(w, start, thickness, axis)
         part = replace(window, kernel=filters.shape[:-2])
         span = part.spanned_sizes(counts)[axis]
         inputs = jax.lax.dynamic_slice_in_dim(x, start * window.dilations[axis], span, 1 + axis)
-        return _sum_of_taps(*optimization_barrier((inputs, filters)), part)
+        return _sum_of_taps(optimization_barrier(inputs), optimization_barrier(filters), part)
 
     thickness = max(MOST_TAPS * size // taps, 1)
     first = size % thickness
     shape = jnp.broadcast_shapes((x.shape[0], *counts, 1), w.shape[-2:])
-    y = slab(np.int32(0), first) if first else jnp.zeros(shape, w.dtype)
+    y = slab(0, first) if first else jnp.zeros(shape, w.dtype)
     starts = np.arange(first, size, thickness, dtype=np.int32)
     return flow.scan(lambda y, start: (y + slab(start, thickness), None), y, starts)[0]
 
@@ -170,7 +172,7 @@ def filter_gradient(ctx: Context, x: Array, y: Array, window: Window, group: int
         return sums.mT.reshape(*window.kernel, channels, y.shape[-1])
     if min(channels, features) < _FEW_CHANNELS:
         pairs = _groups_first(x, group), _groups_first(y, group)
-        return _groups_joined(jax.lax.map(lambda pair: _correlated(ctx, *pair, window), pairs))
+        return _groups_joined(jax.lax.map(lambda pair: _correlated(ctx, pair[0], pair[1], window), pairs))
     slopes = _groups_first(y, group).reshape(group, rows, features)
 
     def product(tap: Array) -> Array:

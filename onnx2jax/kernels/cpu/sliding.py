@@ -87,12 +87,13 @@ def products_of(ctx: Context, x: Array, w: Array, window: Window, group: int) ->
     if group == 1:
         return _direct(ctx, x, w, window)
     pairs = _groups_first(x, group), _groups_first(w, group)
-    return _groups_joined(jax.lax.map(lambda pair: _direct(ctx, *pair, window), pairs))
+    return _groups_joined(jax.lax.map(lambda pair: _direct(ctx, pair[0], pair[1], window), pairs))
 
 
 def unfolded(ctx: Context, x: Array, matrix: Tensor, window: Window, group: int) -> Array:
     """One product over copied patches. The matrix has a row for each tap and channel of a group."""
     counts, taps = window.output_sizes(x.shape[1:-1]), math.prod(window.kernel)
+    patches: Array
     if x.ndim == 3 and taps > 1 and surely_at_most(counts[0], _SHORT_SIGNAL):  # one kernel for all taps
         at = np.arange(counts[0])[:, None] * window.strides[0] + np.arange(taps) * window.dilations[0]
         patches = jnp.take(window.padded(x, [1]), at.ravel().astype(np.int32), 1, mode="clip")

@@ -7,12 +7,14 @@ import platform
 import jax
 import onnxruntime
 
-from benchmarks import calls, memory, startup, streams, traffic, whole
+from benchmarks import calls, decoding, layers, memory, startup, streams, traffic, whole
 
 SECTIONS = {
     "float32": whole.float32,
     "bfloat16": whole.bfloat16,
+    "layers": layers.sweep,
     "calls": calls.overhead,
+    "decoding": decoding.greedy_tokens,
     "traffic": traffic.varying_sizes,
     "streams": streams.against_tract,
     "startup": startup.first_result,

@@ -37,7 +37,10 @@ def masked_softmax(scores: Array, *, any_undefined: bool = False) -> Array:
     """
     peak = peak_of(jnp, scores, -1)
     below_peak = shifted(jnp, scores, peak, by=jnp.where(peak == -np.inf, 0, peak))
-    powers = jnp.exp(jnp.where(jnp.isfinite(peak), below_peak, -np.inf) if any_undefined else below_peak)
+    if any_undefined:  # XLA's maximum of a row may pass over a NaN
+        is_defined = jnp.isfinite(peak) & ~jnp.isnan(scores).any(-1, keepdims=True)
+        below_peak = jnp.where(is_defined, below_peak, -np.inf)
+    powers = jnp.exp(below_peak)
     total = powers.sum(-1, keepdims=True)
     return powers / jnp.where(total == 0, 1, total)
 

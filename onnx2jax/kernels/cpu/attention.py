@@ -32,7 +32,7 @@ def _is_long(query: Array, key: Array, value: Array, scoring: Scoring) -> bool:
 
 
 @attend.variant("cpu", when=_is_long)
-def _in_pieces(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
+def in_pieces(ctx: Context, query: Array, key: Array, value: Array, scoring: Scoring) -> Array:
     mask = visible_keys(scoring, query.shape[-2], key.shape[-1])
     sink = None if scoring.sink is None else scoring.sink.reshape(-1, 1, 1)
     given = {"query": query, "key": key, "value": value, "bias": scoring.bias, "mask": mask, "sink": sink}

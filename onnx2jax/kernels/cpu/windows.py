@@ -124,6 +124,10 @@ class _ByShifts(_ByProducts):
     def forward(self, x: Array, w: Array) -> Array:
         return sliding.shifted_sum(per_output(x, w, self.group), w, self.window).astype(x.dtype)
 
+    def input_gradient(self, w: Array, y: Array, shape: Shape) -> Array:
+        """It is a convolution again, which a native kernel may take."""
+        return _input_gradient(Context(self.settings), w, y, shape, self.window, self.group)
+
     def weight_gradient(self, x: Array, y: Array, shape: Shape) -> Array:
         if self.group == 1:
             return super().weight_gradient(x, y, shape)

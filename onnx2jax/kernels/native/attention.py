@@ -1,15 +1,14 @@
 """Native softmax attention, which holds only a small block of scores at a time."""
 
 from dataclasses import dataclass
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from onnx2jax.core import Array, Context
 from onnx2jax.kernels.attention import Scoring, ZeroRows, attend, visible_keys
+from onnx2jax.kernels.cpu.attention import in_pieces
 from onnx2jax.kernels.native.primitive import Form, Jvp, Shape, are_plain
 from onnx2jax.kernels.variants import NATIVE
 
@@ -34,16 +33,16 @@ class FusedAttention(Form[_Attended]):
         return (*query.shape[:3], value.shape[3]), np.float32
 
     def portable(self, operands: _Attended) -> Array:
-        return self._spelled_out(self.ctx, operands)
+        return attend(self.ctx, *operands[:3], self._scoring(operands))
 
     def derivative(self, operands: _Attended, along: Jvp[_Attended]) -> tuple[Array, Array]:
-        with_native_products = partial(self._spelled_out, Context(self.settings))
-        return self(operands), along(jax.checkpoint(with_native_products))[1]
+        def with_native_products(own: _Attended) -> Array:
+            return in_pieces(Context(self.settings), *own[:3], self._scoring(own))
 
-    def _spelled_out(self, ctx: Context, operands: _Attended) -> Array:
-        query, key, value, bias, mask = operands
-        scoring = Scoring(self.scale, bias=bias, mask=mask, zero_rows=self.zero_rows)
-        return attend.portable(ctx, query, key, value, scoring)
+        return self(operands), along(with_native_products)[1]
+
+    def _scoring(self, operands: _Attended) -> Scoring:
+        return Scoring(self.scale, bias=operands[3], mask=operands[4], zero_rows=self.zero_rows)
 
     def native(self, operands: _Attended) -> Array:
         query, key, value, *per_score = operands

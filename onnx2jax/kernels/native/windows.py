@@ -24,6 +24,7 @@ from onnx2jax.kernels.windows import Filters
 _AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
 _MOST_TAPS = 2048
 _FEW_CHANNELS = 16
+_FEWEST_FEATURES = 5  # in a group; fewer leave most of each vector idle, and the portable form is quicker
 _MOST_PHASES, _MOST_UNROLLED_TAPS = 16, 64  # each is a kernel for XLA to compile
 
 
@@ -54,7 +55,9 @@ def can_slide(window: Window) -> bool:
 def _pack(ctx: Context, xp: Namespace, w: Array, group: int) -> Tensor:
     w = products.factor(xp, ctx, w)
     by_taps, fills_words = xp.moveaxis(w, (1, 0), (-2, -1)), w.shape[1] * w.dtype.itemsize % 4 == 0
-    return Panels.of(by_taps, group) if fills_words and is_worth_packing(by_taps) else cpu.taps_by_rows(xp, w)
+    if fills_words and w.shape[0] >= _FEWEST_FEATURES * group and is_worth_packing(by_taps):
+        return Panels.of(by_taps, group)
+    return cpu.taps_by_rows(xp, w)
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,12 @@ class Convolution(FusedLayer):
         if w.dtype != np.float32:
             return None
         if index == 0:
-            has_few_phases = math.prod(self.window.strides) <= _MOST_PHASES
-            return _input_gradient(self, cotangent, x.shape, untagged(w)) if has_few_phases else None
-        if self.group > 1 or isinstance(w, Panels) or math.prod(self.window.kernel) > _MOST_UNROLLED_TAPS:
-            return None
-        return _filter_gradient(self, x, cotangent)
+            is_wide = x.shape[-1] >= _FEWEST_FEATURES * self.group
+            is_quick = is_wide and math.prod(self.window.strides) <= _MOST_PHASES
+            return _input_gradient(self, cotangent, x.shape, untagged(w)) if is_quick else None
+        is_wide = self.group == 1 and x.shape[-1] >= _FEW_CHANNELS
+        is_quick = is_wide and math.prod(self.window.kernel) <= _MOST_UNROLLED_TAPS
+        return _filter_gradient(self, x, cotangent) if is_quick and not isinstance(w, Panels) else None
 
 
 def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array) -> Array:
@@ -132,9 +136,7 @@ def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array)
 
 def _filter_gradient(form: Convolution, x: Array, cotangent: Array) -> Array:
     """One product for each tap, so that only one copy of the input is needed at a time."""
-    taps = list(form.window.taps(x, range(1, x.ndim - 1)))
-    if x.shape[-1] < _FEW_CHANNELS:  # too few for a product of their own
-        taps = [jnp.concatenate(taps, -1)]
+    taps = form.window.taps(x, range(1, x.ndim - 1))
     product = MatrixProduct(form.settings, a_transposed=True, library=form.library)
     slopes = cotangent.reshape(-1, cotangent.shape[-1])
     return jnp.concatenate([product.bare(tap.reshape(len(slopes), -1), slopes) for tap in taps])
@@ -169,8 +171,12 @@ class Depthwise(FusedLayer):
         return self.call("channelwise", volumes, x, weights, *finish, **settings).reshape(shape)
 
 
-def _is_convolution(x: Array, w: Filters, window: Window, *_: object) -> bool:
-    return can_slide(window) and are_plain(x, w.array) and can_multiply(x, w.array)
+def _is_convolution(x: Array, w: Filters, window: Window, group: int, *_: object) -> bool:
+    if w.form == "depthwise":
+        fits = group > 1 and math.prod(window.kernel) <= _MOST_TAPS
+    else:
+        fits = w.array.shape[1] >= _FEWEST_FEATURES * group
+    return fits and can_slide(window) and are_plain(x, w.array) and can_multiply(x, w.array)
 
 
 @cpu.channels_last_layer.variant(NATIVE, when=_is_convolution)
@@ -186,10 +192,8 @@ def _convolve(
 ) -> Array:
     weights = w.array if isinstance(w.array, Panels) else untagged(w.array)
     form: FusedLayer
-    if w.form == "depthwise" and group > 1:
+    if w.form == "depthwise":
         form, x = Depthwise(ctx.settings, window), cpu.per_output(x, untagged(weights), group)
-    elif w.form == "depthwise":
-        form, weights = Convolution(ctx.settings, window, 1), untagged(weights).reshape(-1, weights.shape[-1])
     elif group == 1 and window == Window.of([1] * len(window.kernel)):
         form = MatrixProduct(ctx.settings)
     else:

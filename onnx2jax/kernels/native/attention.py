@@ -80,6 +80,8 @@ def _is_plain_softmax(query: Array, key: Array, value: Array, scoring: Scoring) 
         x.ndim <= query.ndim and all(n in (1, m) for n, m in zip(x.shape[::-1], scores[::-1], strict=False))
         for x in per_score
     )
+    by_batch = scoring.lengths, scoring.band.offset if scoring.band else None
+    fit &= all(x is None or np.size(x) in (1, batch) for x in by_batch)
     are_float32 = query.dtype == key.dtype == value.dtype == np.float32
     is_in_range = queries >= _FEWEST_QUERIES and max(size, features) <= _LARGEST_HEAD
     return fit and broadcast and are_float32 and is_in_range and key.shape[:-2] == value.shape[:-2]

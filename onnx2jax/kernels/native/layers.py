@@ -70,6 +70,8 @@ Layer = tuple[Array, Weights, Array | None, Array | None]
 
 @dataclass(frozen=True)
 class FusedLayer(Form[Layer]):
+    """Sums of products, and their finish. `is_bare` says that there is no bias, residual or activation."""
+
     activation: KnownActivation | None = field(default=None, kw_only=True)
     is_bare: bool = field(default=True, kw_only=True)
 
@@ -84,19 +86,20 @@ class FusedLayer(Form[Layer]):
         if is_half(x.dtype):
             return finished(self.bare(x.astype(np.float32), w).astype(x.dtype), bias, activation, residual)
         shape, _ = self.result((x, w, None, None))
-        vector = whole = rest = None
+        # The kernel adds one term for each feature and one for each item. XLA adds what is left.
+        by_feature = by_item = left = None
         for term in (term for term in (bias, residual) if term is not None):
-            is_fit = term.dtype == np.float32 and 0 < term.ndim <= len(shape)
-            if is_fit and term.size == term.shape[-1] == shape[-1]:
-                vector = term.reshape(-1) if vector is None else vector + term.reshape(-1)
-            elif is_fit and term.shape == shape and whole is None:
-                whole = term
+            fits = term.dtype == np.float32 and 0 < term.ndim <= len(shape)
+            if fits and term.size == term.shape[-1] == shape[-1]:
+                by_feature = term.ravel() if by_feature is None else by_feature + term.ravel()
+            elif fits and term.shape == shape and by_item is None:
+                by_item = term
             else:
-                rest = term if rest is None else rest + term
-        own = activation if rest is None and isinstance(activation, KnownActivation) else None
-        is_bare = own is None and vector is None and whole is None
-        y = replace(self, activation=own, is_bare=is_bare)((x, w, vector, whole))
-        return finished(y, rest, None if own else activation)
+                left = term if left is None else left + term
+        inner = activation if left is None and isinstance(activation, KnownActivation) else None
+        is_bare = inner is None and by_feature is None and by_item is None
+        y = replace(self, activation=inner, is_bare=is_bare)((x, w, by_feature, by_item))
+        return finished(y, left, None if inner else activation)
 
     def bare(self, x: Array, w: Weights) -> Array:
         return replace(self, activation=None, is_bare=True)((x, w, None, None))

@@ -55,7 +55,7 @@ def kernels_in_use() -> str:
 
 @functools.cache
 def opened(name: str) -> Library | None:
-    """None if it was not built from these sources, or if this processor or this jaxlib cannot run it."""
+    """None if it was not built, or if this processor or this jaxlib cannot run it."""
     try:
         handle = ctypes.CDLL(str(Path(__file__).with_name(f"lib{name}.abi3.so")))
         abilities = handle.onnx2jax_abilities()

@@ -74,7 +74,10 @@ class Form(abc.ABC, Generic[Operands]):
         return False
 
     def transposed(self, cotangent: Array, operands: Operands, index: int) -> Array | None:
-        """The cotangent of an operand of a bilinear form, of which only the shape is given."""
+        """The cotangent of the operand at `index`, of which only the shape is given, in a bilinear form.
+
+        None leaves it to the portable form.
+        """
         return None
 
     def __call__(self, operands: Operands) -> Array:
@@ -85,18 +88,18 @@ class Form(abc.ABC, Generic[Operands]):
         return native_p.bind(*leaves, form=self, tree=tree)
 
     def call(self, entry: str, shape: Shape, *operands: Array | None, **attributes: object) -> Array:
-        """For `native`."""
+        """Calls a handler of src/handlers.cc, for a result of this shape."""
         dtype = np.int32 if operands[0] is not None and operands[0].dtype == np.uint8 else np.float32
         kernel = jax.ffi.ffi_call(self.library.target(entry), jax.ShapeDtypeStruct(shape, dtype))
-        typed = {
-            name: x
-            if isinstance(x, bool)
-            else np.float32(x)
-            if isinstance(x, float)
-            else np.array(x, np.int64)[()]
-            for name, x in attributes.items()
-        }
+        typed = {name: _as_attribute(x) for name, x in attributes.items()}
         return kernel(*(ABSENT if x is None else x for x in operands), **typed)
+
+
+def _as_attribute(x: object) -> object:
+    """The kernels read bool, float32, int64 and arrays of int64."""
+    if isinstance(x, bool):
+        return x
+    return np.float32(x) if isinstance(x, float) else np.array(x, np.int64)[()]
 
 
 def are_plain(*operands: object) -> bool:
@@ -162,19 +165,28 @@ def _jvp(
 
 
 def _transpose(cotangent: Array, *leaves: Array, form: Form, tree: PyTreeDef) -> list[Array | None]:
-    ((index, unknown),) = ((i, x) for i, x in enumerate(leaves) if isinstance(x, ad.UndefinedPrimal))
-    like = jax.ShapeDtypeStruct(unknown.aval.shape, unknown.aval.dtype)
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(leaves)
+    unknowns = {
+        index: jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype)
+        for index, x in enumerate(leaves)
+        if isinstance(x, ad.UndefinedPrimal)
+    }
 
-    def of_unknown(x: Array) -> Array:
-        return form.portable(tree.unflatten(_replaced(leaves, {index: x})))
+    def of_unknowns(values: Mapping[int, Array]) -> Array:
+        return form.portable(tree.unflatten(_replaced(leaves, values)))
 
-    slope = None
-    if not isinstance(cotangent, ad.Zero):
-        with _our_options():
-            slope = form.transposed(cotangent, tree.unflatten(_replaced(leaves, {index: like})), index)
-            if slope is None:
-                (slope,) = jax.vjp(of_unknown, jnp.zeros_like(like))[1](cotangent)
-    return [slope if place == index else None for place in range(len(leaves))]
+    with _our_options():
+        index, *others = unknowns
+        if others or not form.is_bilinear:  # only a caller's own `linear_transpose` asks for this
+            (slopes,) = jax.linear_transpose(of_unknowns, unknowns)(cotangent)
+        elif (
+            slope := form.transposed(cotangent, tree.unflatten(_replaced(leaves, unknowns)), index)
+        ) is None:
+            (slopes,) = jax.vjp(of_unknowns, {index: jnp.zeros_like(unknowns[index])})[1](cotangent)
+        else:
+            slopes = {index: slope}
+    return [slopes.get(place) for place in range(len(leaves))]
 
 
 def _one_of(batch: Array, axis: int | None) -> jax.ShapeDtypeStruct:

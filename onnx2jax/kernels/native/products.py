@@ -56,7 +56,10 @@ class MatrixProduct(FusedLayer):
 
     def by_row(self, operands: Layer) -> tuple[int, ...]:
         a, b = operands[:2]
-        return (0, 1, 3) if b.ndim > 2 else () if self.a_transposed or a.ndim < 2 else (0, 3)
+        if b.ndim > 2:
+            return 0, 1, 3
+        starts_with_rows = a.ndim > 1 and not self.a_transposed
+        return (0, 3) if starts_with_rows else ()
 
     def result(self, operands: Layer) -> tuple[Shape, DTypeLike]:
         a, b = operands[:2]

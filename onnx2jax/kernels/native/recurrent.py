@@ -54,8 +54,7 @@ class Sweep(Form[_Swept]):
             r, layout = cell.r.array, Layout.IN_PANELS
         else:
             r, layout = untagged(cell.r)[None], Layout.BY_ROWS
-        if active is not None:
-            active = jnp.broadcast_to(active, frames.shape[:2]).astype(np.float32)
+        active = None if active is None else active.astype(np.float32)
         settings = {"kind": kind, "reversed": self.reverse, "layout": layout}
         tensors = frames, r, bias, active, jnp.stack(state)
         return self.call("recurrence", self.result(operands)[0], *tensors, **settings)
@@ -70,8 +69,10 @@ def _is_standard(
         return False
     biases = [cell.bias] if isinstance(cell, GruCell) and cell.bias is not None else []
     are_float32 = all(x.dtype == np.float32 for x in (cell.r, frames, *state, *biases))
-    columns = (2 + len(state)) * cell.r.shape[0]
-    fit = all(x.shape[-1] == columns for x in (cell.r, frames, *biases))
+    batch, units = state[0].shape
+    columns = units * (4 if isinstance(cell, LstmCell) else 3)
+    fit = cell.r.shape == (units, columns) and frames.shape[1:] == (batch, columns)
+    fit &= all(x.shape == (columns,) for x in biases)
     is_small = math.prod(cell.r.shape) <= _LARGEST_MATRIX
     return are_plain(cell, state, frames, active) and are_float32 and fit and is_small
 
@@ -80,5 +81,6 @@ def _is_standard(
 def _in_one_call(
     ctx: Context, cell: RecurrentCell, state: State, frames: Array, active: Array | None, reverse: bool
 ) -> tuple[State, Array]:
+    active = None if active is None else jnp.broadcast_to(active, frames.shape[:2])
     joined = Sweep(ctx.settings, reverse)((cell, state, frames, active))
     return tuple(joined[len(frames) :]), joined[: len(frames)]

@@ -32,6 +32,7 @@ def in_three_axes(shape: Shape) -> Shape:
 
 
 def as_numbers(window: Window) -> list[int]:
+    """The kernel, the strides, the dilations and the pads in front, three of each."""
     befores = [before for before, _ in window.pads]
     parts = ((1, window.kernel), (1, window.strides), (1, window.dilations), (0, befores))
     return [n for absent, own in parts for n in (*[absent] * (_AXES - len(own)), *own)]
@@ -154,7 +155,7 @@ class Depthwise(FusedLayer):
 
     @property
     def is_bilinear(self) -> bool:
-        return False
+        return False  # so that it takes the portable form's own derivative
 
     def derivative(self, operands: Layer, along: Jvp[Layer]) -> tuple[Array, Array]:
         return along(self.portable)

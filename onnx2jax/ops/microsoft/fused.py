@@ -207,6 +207,7 @@ def dense_layer(
 @op("Finish", domain=INTERNAL, elementwise=True)
 def finish(y: Array, z: Array, *, activation: str = "", activation_params: Sequence[float] = ()) -> Array:
     """What `fused_conv` does after its convolution."""
+    require_same_type(y, z)
     return finished(y, None, _activation(activation, *activation_params), z)
 
 
@@ -229,6 +230,8 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Permutable:
+    if z is not None:
+        require_same_type(x, z)
     own = conv.Geometry(**geometry)
     window, activate = own.window(x.shape, w.shape), _activation(activation, *activation_params)
     return windows.convolve(ctx, x, w, b, window, own.group, activate, z)

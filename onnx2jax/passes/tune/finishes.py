@@ -37,7 +37,7 @@ def _build_fused(layer: Node, build: Builder, inputs: tuple[str, ...], **finish:
 
 @rewrite(Terms(add, _LAYER, _ADDEND))
 def fuse_addends(match: Match, build: Builder) -> None:
-    """Both fused operators have two places for them, of which a convolution's first is only for its bias."""
+    """A fused layer takes two addends, a bias and a residual. Only a product's bias may have any shape."""
     layer = match.node(_LAYER)
     x, w, first, second = (*layer.inputs, "", "")[:4]
     # Before opset 7, a sum has attributes that say how it broadcasts.

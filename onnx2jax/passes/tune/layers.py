@@ -48,8 +48,9 @@ _RAMP = Op(arithmetic.clip, Terms(add, _X, Number(3)), Number(0), Number(6))
 
 @rewrite(_GATED | Op(div, Terms(multiply, _X, _RAMP), Number(6)))
 def recover_hard_swish(match: Match, build: Builder) -> None:
-    is_float32 = match[_GATED] or match.stored.constants[build.root.inputs[1]].dtype == np.float32
-    if is_float32 and not build.root.exact:
+    # The form with a division could be one of integers.
+    is_of_floats = match[_GATED] or match.stored.constants[build.root.inputs[1]].dtype == np.float32
+    if is_of_floats and not build.root.exact:
         build(activations.hard_swish, match[_X])
 
 

@@ -7,7 +7,7 @@ import pytest
 import onnx2jax
 from onnx2jax.kernels.native import library
 from tests.kernels.native.test_kernels import using
-from tests.support import assert_close, graph, normal, reference
+from tests.support import assert_close, declared, graph, normal, reference
 
 BUILDS = [name for name in library.available() if name != library.PORTABLE]
 NETWORK = graph(
@@ -63,6 +63,26 @@ def test_a_batch_of_models_and_second_derivatives_are_the_portable_ones():
     with using(library.PORTABLE):
         want = outcome()
     assert_close(outcome(), want, rtol=1e-3, atol=1e-4)
+
+
+def test_a_linear_model_can_be_transposed_through_a_fused_residual():
+    x, w, slope = normal(4, 4), normal(4, 4, seed=1), normal(4, 4, seed=2)
+    model = onnx2jax.compile(graph("p = MatMul(x, w) y = Add(p, z)", x="float[4,4]", z="float[4,4]", w=w))
+    assert_close(list(jax.linear_transpose(model, x, x)(slope)), [slope @ w.T, slope])
+    assert_close(list(jax.linear_transpose(lambda z: model(0 * x, z), x)(slope)), [slope])
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "lengths"),
+    [
+        ("y = GRU(x, w, w, , n)", normal(5, 1, 2), np.int32([1, 2, 3])),
+        ("y = Attention(x, x, x, , , , n)", normal(2, 1, 4, 2), np.int64([1, 2, 3])),
+    ],
+)
+def test_lengths_for_another_batch_are_refused_before_a_kernel_sees_them(body, x, lengths):
+    proto = graph(body, opset=24, x=declared(x), n=declared(lengths), w=normal(1, 6, 2))
+    with pytest.raises(onnx2jax.InvalidInput, match="node 'y'"):
+        onnx2jax.compile(proto)(x, lengths)
 
 
 @pytest.mark.parametrize(

@@ -80,3 +80,10 @@ def test_an_error_names_the_operator_of_the_file():
     proto = graph('["layer"] p = MatMul(x, w) y = Relu(p)', x="float[N,M]", **STORED)
     with pytest.raises(onnx2jax.InvalidInput, match=r"'layer' \(MatMul\)"):
         onnx2jax.compile(proto)(normal(2, 7))
+
+
+@pytest.mark.parametrize("layer", ["MatMul(x, w)", "Conv(x, k)"])
+def test_an_addend_of_another_type_is_refused(layer):
+    proto = graph(f"p = {layer} y = Add(p, z)", x="float[1,4,6]", z="int32[1]", **STORED)
+    with pytest.raises(onnx2jax.InvalidModel, match="one type"):
+        onnx2jax.compile(proto)(normal(1, 4, 6), np.int32([1]))

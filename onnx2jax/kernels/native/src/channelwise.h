@@ -11,8 +11,7 @@ namespace onnx2jax {
 
 constexpr Index kMostTaps = 4096;
 
-// Folds each window with `combine(so_far, item, weight)`. The weights are `[taps][channels]`, if there are
-// any.
+// Folds each window with `combine(so_far, item, weight)`. The weights are `[taps][channels]`, or null.
 template <class Combine>
 void slide(xla::ffi::ThreadPool& pool, const Patches& patches, const float* weights, float start,
            const Output& output, Combine combine) {

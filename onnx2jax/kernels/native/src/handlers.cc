@@ -1,5 +1,4 @@
-// The entry points that XLA calls. Each checks the shapes and types that it is given, so the kernels need
-// not.
+// The entry points that XLA calls. Each checks its shapes and types, so the kernels need not.
 
 #include "attention.h"
 #include "call.h"
@@ -19,13 +18,8 @@ Output output_of(const Call& call) {
   const float *bias = call.optional(2, {columns}), *residual = call.optional(3, call.y.shape);
   const Curve curve = call.choice("curve", kGeluByTanh);
   require(call.y.type == F32 || (!bias && !residual && !curve), "only a float32 result has a finish");
-  return {call.y.data,
-          columns,
-          bias,
-          residual,
-          curve,
-          call.attribute<float>("alpha"),
-          call.attribute<float>("beta")};
+  const float alpha = call.attribute<float>("alpha"), beta = call.attribute<float>("beta");
+  return {call.y.data, columns, bias, residual, curve, alpha, beta};
 }
 
 Weights weights_of(const Call& call, Layout last, Index batches, Index depth, Index columns) {
@@ -123,8 +117,8 @@ void blockwise(const Call& call) {
   require(a.is({a[0], depth}) && call.y.is({a[0], columns}));
   const auto bytes = reinterpret_cast<const std::uint8_t*>(codes.data);
   const BlockWeights right = {bytes, scales.data, zeros.data, bits, block, depth, columns};
-  multiply_all<Float32>(call.pool, Matrices{a.data, a[0], depth, depth, 1}, right, {call.y.data, columns}, 1,
-                        false);
+  const Matrices left = {a.data, a[0], depth, depth, 1};
+  multiply_all<Float32>(call.pool, left, right, {call.y.data, columns}, 1, false);
 }
 
 void normalisation(const Call& call) {

@@ -74,9 +74,7 @@ struct Window {
   }
 
   bool holds(const Sizes& corner, const Sizes& reach) const {
-    auto inside = [&](int axis) {
-      return std::uint64_t(corner[axis] + reach[axis]) < std::uint64_t(input[axis]);
-    };
+    auto inside = [&](int i) -> int { return std::uint64_t(corner[i] + reach[i]) < std::uint64_t(input[i]); };
     return inside(0) & inside(1) & inside(2);
   }
 
@@ -179,8 +177,7 @@ struct Weights {
   }
 };
 
-// Weights of 2, 4 or 8 bits: `[depth * bits / 8][columns]` bytes, with a scale and a zero for each block of
-// rows.
+// Codes of 2, 4 or 8 bits in `[depth * bits / 8][columns]` bytes. Each block of rows has scales and zeros.
 struct BlockWeights {
   const std::uint8_t* codes;
   const float *scales, *zeros;

@@ -53,7 +53,7 @@ class Product {
       else
         break;
     }
-    Index depth = sweeps && columns_.size > kStrip ? 32 : kBlockDepth;
+    Index depth = sweeps && right_.columns > kStrip ? 32 : kBlockDepth;  // the same for any team
     words_ =
         left_.depth <= depth ? Pieces{left_.depth, left_.depth} : Pieces::even(left_.depth, depth, kPanel);
     segments_ = Pieces::even(left_.segments, std::clamp<Index>(depth / left_.depth, 1, kBlockSegments));

@@ -12,12 +12,13 @@ constexpr int kPanel = 16;  // columns, and one cache line
 constexpr int kStrip = 64;  // the columns that are worked on together
 
 struct Float32 {
+  using Sums = Floats;
   static Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
 
 #if defined(__AVX512F__)
 // In assembly, so that the compiler is free to use these extensions nowhere else.
-struct Bfloat16 {
+struct Bfloat16 : Float32 {
   static Floats add_product(Floats sum, Floats a, Floats b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -25,6 +26,7 @@ struct Bfloat16 {
 };
 
 struct Bytes {  // unsigned times signed, into int32
+  using Sums = Bits;
   static Floats add_product(Floats sum, Floats a, Floats b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -63,15 +65,10 @@ template <class Type, int kRows, int kVectors>
 void multiply_tile(const Tile& tile, Index column) {
   float* const out = tile.sums + column;
   const Index out_step = tile.sums_step, step = tile.step, end = tile.depth * step;
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    int row = i / kVectors, v = i % kVectors;
-    sums[row][v] = tile.continues ? load(out + row * out_step + v * kLanes) : Floats{};
-  }
+  Floats sums[kRows][kVectors] = {};  // added to `out` at the end, or a long sum would round badly
   const Strip right = tile.right;
   const float *b = right.data + right.offset(column), *ahead = tile.ahead ? tile.ahead : b;
-  const Index ahead_step = tile.ahead_step;
+  const Index ahead_step = tile.ahead_step, continues = tile.continues;
   for (auto starts = tile.starts, last = starts + tile.segments * kTileRows; starts != last;
        starts += kTileRows) {
     const float* a[kRows];
@@ -92,8 +89,9 @@ void multiply_tile(const Tile& tile, Index column) {
   }
 #pragma GCC unroll 24
   for (int i = 0; i < kRows * kVectors; ++i) {
-    int row = i / kVectors, v = i % kVectors;
-    store(out + row * out_step + v * kLanes, sums[row][v]);
+    float* const to = out + i / kVectors * out_step + i % kVectors * kLanes;
+    const auto own = (typename Type::Sums)sums[i / kVectors][i % kVectors];
+    store(to, (Floats)(continues ? own + (typename Type::Sums)load(to) : own));
   }
 }
 

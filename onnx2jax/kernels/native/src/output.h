@@ -45,6 +45,12 @@ struct Output {
 
   // `sums` can be read up to a whole number of vectors in each row.
   void write(const float* sums, Index sums_step, Index row, Index rows, Index column, Index columns) const {
+    if (!bias && !residual && !curve) {  // integer sums must meet no float arithmetic, not even an added zero
+      for (Index i = 0; i < rows; ++i)
+        for (Index j = 0; j < columns; j += kLanes)
+          store(y + (row + i) * step + column + j, load(sums + i * sums_step + j), columns - j);
+      return;
+    }
     auto each = [&, own = *this](auto activate) {
       for (Index j = 0; j < columns; j += kLanes) {
         Floats offsets = own.bias ? load(own.bias + column + j, columns - j) : Floats{};

@@ -100,6 +100,7 @@ def ordered_after(ctx: Context, scale: Array, activation: Tensor) -> Array:
     return scale
 
 
+@Kernel
 def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     return contract(ctx, partial(jnp.einsum, equation), *operands)
 

@@ -1,6 +1,7 @@
 """Native products of float, bfloat16, 8-bit and low-bit matrices."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -130,6 +131,43 @@ def _dense(
 ) -> Array:
     b = b if isinstance(b, Panels) else untagged(b)
     return MatrixProduct(ctx.settings).fused(a, b, bias, activation, residual)
+
+
+def _is_batched_product(equation: str, *operands: Array) -> bool:
+    """Whether it has two factors, and each label stands once in two or all three of its terms."""
+    terms = re.fullmatch(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]*)", equation)
+    if terms is None or not are_plain(*operands) or any(x.dtype != np.float32 for x in operands):
+        return False
+    left, right, result = terms.groups()
+    if [len(left), len(right)] != [x.ndim for x in operands]:
+        return False
+    sizes = {
+        pair
+        for term, x in zip((left, right), operands, strict=True)
+        for pair in zip(term, x.shape, strict=True)
+    }
+    are_simple = all(len(set(term)) == len(term) for term in terms.groups())
+    are_paired = all(equation.count(label) > 1 for label in left + right + result)
+    return are_simple and are_paired and len(sizes) == len({*left, *right})
+
+
+@products.einsum.variant(NATIVE, when=_is_batched_product)
+def _as_batched_product(ctx: Context, equation: str, *operands: Array) -> Array:
+    (a, b), (left, right, result) = operands, re.split(",|->", equation)
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    batch = [label for label in result if label in left and label in right]
+    rows, columns = (
+        [label for label in own if label not in other] for own, other in ((left, right), (right, left))
+    )
+    inner = [label for label in left if label not in result]
+
+    def grouped(x: Array, term: str, *groups: list[str]) -> Array:
+        ordered = x.transpose([term.index(label) for group in groups for label in group])
+        return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
+
+    y = products.dense(ctx, grouped(a, left, batch, rows, inner), grouped(b, right, batch, inner, columns))
+    labels = [*batch, *rows, *columns]
+    return y.reshape([sizes[label] for label in labels]).transpose([labels.index(label) for label in result])
 
 
 @integer.laid_out_codes.variant(NATIVE)

@@ -99,6 +99,21 @@ def test_a_long_sum_rounds_no_worse_than_in_blocks():
         np.testing.assert_allclose(y, 10_000, rtol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("equation", "left", "right"),
+    [
+        ("btgi,gih->btgh", (2, 3, 4, 5), (4, 5, 6)),
+        ("ijk,kmj->mi", (3, 4, 5), (5, 6, 4)),
+        ("i,j->ji", (3,), (5,)),
+        ("bi,bi->", (2, 3), (2, 3)),
+        ("bij,bjk->bik", (1, 3, 4), (2, 4, 5)),  # XLA's, since it broadcasts
+        ("ij,kl->ik", (3, 4), (5, 6)),
+    ],
+)
+def test_einsums(equation, left, right):
+    assert_builds_agree(f'y = Einsum<equation="{equation}">(x, w)', {"x": normal(*left)}, w=normal(*right))
+
+
 @st.composite
 def convolutions(draw):
     rank = draw(st.sampled_from([1, 2, 2, 3]))

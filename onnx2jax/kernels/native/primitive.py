@@ -88,7 +88,10 @@ class Form(abc.ABC, Generic[Operands]):
         return native_p.bind(*leaves, form=self, tree=tree)
 
     def call(self, entry: str, shape: Shape, *operands: Array | None, **attributes: object) -> Array:
-        """Calls a handler of src/handlers.cc, for a result of this shape."""
+        """Calls a handler of src/handlers.cc, for a result of this shape.
+
+        A result comes in its final shape where it can: XLA would copy it for a reshape and a transposition.
+        """
         dtype = np.int32 if operands[0] is not None and operands[0].dtype == np.uint8 else np.float32
         kernel = jax.ffi.ffi_call(self.library.target(entry), jax.ShapeDtypeStruct(shape, dtype))
         typed = {name: _as_attribute(x) for name, x in attributes.items()}

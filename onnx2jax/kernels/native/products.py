@@ -78,14 +78,10 @@ class MatrixProduct(FusedLayer):
             a, weights = in_words(a, b), b.array
             layout = WeightOrder.TURNED_PANELS if self.b_transposed else WeightOrder.IN_PANELS
         else:
-            weights, layout = (
-                _as_batch(b, b),
-                WeightOrder.BY_COLUMNS if self.b_transposed else WeightOrder.BY_ROWS,
-            )
-        batched = (len(weights), math.prod(shape[:-1]) // len(weights), shape[-1])
-        finish = bias, None if residual is None else residual.reshape(batched)
+            weights = _as_batch(b, b)
+            layout = WeightOrder.BY_COLUMNS if self.b_transposed else WeightOrder.BY_ROWS
         settings = {"transposed": self.a_transposed, "layout": layout, **curve_of(self.activation)}
-        return self.call("product", batched, _as_batch(a, b), weights, *finish, **settings).reshape(shape)
+        return self.call("product", shape, _as_batch(a, b), weights, bias, residual, **settings)
 
     def transposed(self, cotangent: Array, operands: Layer, index: int) -> Array | None:
         a, b = operands[:2]
@@ -194,7 +190,7 @@ class ByteProduct(Form[_Bytes]):
     def native(self, operands: _Bytes) -> Array:
         (a, b), (shape, _) = operands, self.result(operands)
         settings = {"transposed": False, "layout": WeightOrder.IN_PANELS, **curve_of(None)}
-        return self.call("product", (1, *shape), in_words(a, b)[None], b.array, None, None, **settings)[0]
+        return self.call("product", shape, in_words(a, b)[None], b.array, None, None, **settings)
 
 
 def _has_panels(a: Array, codes: Tensor, sums: Array) -> bool:

@@ -28,10 +28,6 @@ _FEWEST_FEATURES = 5  # in a group; fewer leave most of each vector idle, and th
 _MOST_PHASES, _MOST_UNROLLED_TAPS = 16, 64  # each is a kernel for XLA to compile
 
 
-def in_three_axes(shape: Shape) -> Shape:
-    return shape[0], *(1,) * (_AXES + 2 - len(shape)), *shape[1:]
-
-
 def as_numbers(window: Window) -> list[int]:
     """The kernel, the strides, the dilations and the pads in front, three of each."""
     befores = [before for before, _ in window.pads]
@@ -87,11 +83,9 @@ class Convolution(FusedLayer):
             weights, layout = w.array, WeightOrder.IN_PANELS
         else:
             weights, layout = w.reshape(len(w), self.group, -1).swapaxes(0, 1), WeightOrder.BY_ROWS
-        x, volumes = x.astype(w.dtype).reshape(in_three_axes(x.shape)), in_three_axes(shape)
-        finish = bias, None if residual is None else residual.reshape(volumes)
         settings: dict[str, object] = {"window": as_numbers(window), "layout": layout, "groups": self.group}
         settings |= curve_of(self.activation)
-        return self.call("convolution", volumes, x, weights, *finish, **settings).reshape(shape)
+        return self.call("convolution", shape, x.astype(w.dtype), weights, bias, residual, **settings)
 
     def transposed(self, cotangent: Array, operands: Layer, index: int) -> Array | None:
         x, w = operands[:2]
@@ -165,11 +159,9 @@ class Depthwise(FusedLayer):
     def native(self, operands: Layer) -> Array:
         x, w, bias, residual = operands
         shape, _ = self.result(operands)
-        x, volumes = x.reshape(in_three_axes(x.shape)), in_three_axes(shape)
         weights = untagged(w).reshape(-1, shape[-1])
-        finish = bias, None if residual is None else residual.reshape(volumes)
         settings = {"window": as_numbers(self.window), **curve_of(self.activation)}
-        return self.call("channelwise", volumes, x, weights, *finish, **settings).reshape(shape)
+        return self.call("channelwise", shape, x, weights, bias, residual, **settings)
 
 
 def _is_convolution(x: Array, w: Filters, window: Window, group: int, *_: object) -> bool:
@@ -217,9 +209,8 @@ class MaximumPool(Form[tuple[Array]]):
 
     def native(self, operands: tuple[Array]) -> Array:
         (x,), (shape, _) = operands, self.result(operands)
-        tensors = x.reshape(in_three_axes(x.shape)), None, None, None
         settings = {"window": as_numbers(self.window), **curve_of(None)}
-        return self.call("channelwise", in_three_axes(shape), *tensors, **settings).reshape(shape)
+        return self.call("channelwise", shape, x, None, None, None, **settings)
 
 
 def _is_maximum(x: Array, axes: Sequence[int], window: Window, monoid: Monoid) -> bool:

@@ -55,51 +55,60 @@ void multiply_typed(const Call& call, const Arguments&... arguments) {
   require(false, "this processor has no product for these types");
 }
 
+// `[batch, three spatial axes, channels]`, from a tensor that may have fewer.
+Shape as_volumes(Shape shape) {
+  require(3 <= shape.size() && shape.size() <= 5);
+  shape.insert(shape.begin() + 1, 5 - shape.size(), 1);
+  return shape;
+}
+
 // The attribute holds the kernel, the strides, the dilations and the pads in front, three of each.
-Window window_of(const Call& call, const Tensor& x) {
+Window window_of(const Call& call, const Shape& x, const Shape& y) {
   const auto numbers = call.attribute<ffi::Span<const Index>>("window");
-  require(numbers.size() == 12 && call.y.shape.size() == 5 && x[0] == call.y[0]);
+  require(numbers.size() == 12 && call.operand(0).data && x[0] == y[0]);
   for (int i = 0; i < 12; ++i)
     require((i < 9 ? 1 : -INT32_MAX) <= numbers[i] && numbers[i] <= INT32_MAX, "the window is out of range");
   auto at = [](const auto& from, int first) { return Sizes{from[first], from[first + 1], from[first + 2]}; };
-  return {at(x, 1), at(call.y, 1), at(numbers, 0), at(numbers, 3), at(numbers, 6), at(numbers, 9)};
+  return {at(x, 1), at(y, 1), at(numbers, 0), at(numbers, 3), at(numbers, 6), at(numbers, 9)};
 }
 
-// `[batch, rows, depth]` or its transposition, times a batch of weights.
+// `[batch, rows, depth]` or its transposition, times a batch of weights. The result may group its rows
+// freely.
 void product(const Call& call) {
   const Tensor a = call.operand(0, 3), &y = call.y;
   const bool transposed = call.attribute<bool>("transposed");
   const Index rows = a[1 + transposed], depth = in_words(a, a[2 - transposed]);
-  require(y.shape.size() == 3 && y[0] == a[0] && y[1] == rows && (!transposed || a.type == F32));
+  require(y.shape.size() && y.bytes == 4 * a[0] * rows * y.shape.back() && (!transposed || a.type == F32));
   const Matrices left = {a.data, rows, depth, transposed ? 1 : depth, transposed ? rows : 1};
-  const Weights right = weights_of(call, a[0] == 1 ? kTurnedPanels : kInPanels, a[0], depth, y[2]);
+  const Weights right = weights_of(call, a[0] == 1 ? kTurnedPanels : kInPanels, a[0], depth, y.shape.back());
   multiply_typed(call, left, right, output_of(call), a[0], false);
 }
 
-// `[batch, three spatial axes, channels]`, with a matrix of `[taps * channels, features]` for each group.
+// Channels last, with a matrix of `[taps * channels, features]` for each group.
 void convolution(const Call& call) {
-  const Tensor x = call.operand(0, 5);
-  const Window window = window_of(call, x);
+  const Tensor input = call.operand(0);
+  const Shape x = as_volumes(input.shape), y = as_volumes(call.y.shape);
+  const Window window = window_of(call, x, y);
   const Index groups = call.attribute<Index>("groups");
-  require(groups > 0 && x[4] % groups == 0 && call.y[4] % groups == 0);
-  const Index depth = in_words(x, x[4] / groups);
-  const Weights filters =
-      weights_of(call, kInPanels, groups, volume(window.kernel) * depth, call.y[4] / groups);
+  require(groups > 0 && x[4] % groups == 0 && y[4] % groups == 0);
+  const Index depth = in_words(input, x[4] / groups);
+  const Weights filters = weights_of(call, kInPanels, groups, volume(window.kernel) * depth, y[4] / groups);
   const Output output = output_of(call);
   if (has_types(call, F32, F32, F32) && groups == 1 && Winograd::pays(x[0], depth, window, filters))
-    return Winograd(x.data, x[0], depth, window, filters, output).run(call.pool);
-  const Patches patches(x.data, x[0], depth * groups, groups, window, 0, true);
+    return Winograd(input.data, x[0], depth, window, filters, output).run(call.pool);
+  const Patches patches(input.data, x[0], depth * groups, groups, window, 0, true);
   multiply_typed(call, patches, filters, output, groups, true);
 }
 
 // A depthwise convolution; with no filters, the maximum of each window.
 void channelwise(const Call& call) {
-  const Tensor x = call.operand(0, 5);
-  const Window window = window_of(call, x);
-  require(x[4] == call.y[4] && has_types(call, F32, F32, F32) && volume(window.kernel) <= kMostTaps);
+  const Tensor input = call.operand(0);
+  const Shape x = as_volumes(input.shape), y = as_volumes(call.y.shape);
+  const Window window = window_of(call, x, y);
+  require(x[4] == y[4] && has_types(call, F32, F32, F32) && volume(window.kernel) <= kMostTaps);
   const float* filters = call.optional(1, {volume(window.kernel), x[4]});
   const float start = filters ? 0 : -kInfinity;
-  const Patches patches(x.data, x[0], x[4], 1, window, start, false);
+  const Patches patches(input.data, x[0], x[4], 1, window, start, false);
   auto add = [](Floats sum, Floats item, auto weight) { return sum + item * weight(); };
   auto maximum = [](Floats most, Floats item, auto) { return item != item ? item : at_least(most, item); };
   if (filters) return slide(call.pool, patches, filters, start, output_of(call), add);

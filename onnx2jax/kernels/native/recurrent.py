@@ -12,6 +12,7 @@ from onnx2jax.core import Array, Context
 from onnx2jax.core.tagged import untagged
 from onnx2jax.kernels.native.layers import Layout, Panels
 from onnx2jax.kernels.native.primitive import Form, Shape, are_plain
+from onnx2jax.kernels.native.products import can_multiply
 from onnx2jax.kernels.recurrent import GruCell, LstmCell, Projection, RecurrentCell, RnnCell, State, sweep
 from onnx2jax.kernels.variants import NATIVE
 
@@ -74,7 +75,8 @@ def _is_standard(
     fit = cell.r.shape == (units, columns) and frames.shape[1:] == (batch, columns)
     fit &= all(x.shape == (columns,) for x in biases)
     is_small = math.prod(cell.r.shape) <= _LARGEST_MATRIX
-    return are_plain(cell, state, frames, active) and are_float32 and fit and is_small
+    is_readable = are_plain(cell, state, frames, active) and can_multiply(frames, cell.r)
+    return is_readable and are_float32 and fit and is_small
 
 
 @sweep.variant(NATIVE, when=_is_standard)

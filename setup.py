@@ -19,7 +19,9 @@ INSTRUCTION_SETS = {
 
 def libraries() -> list[Extension]:
     """They are optional: with no compiler the install succeeds, and runs the portable kernels."""
-    (jaxlib,) = find_spec("jaxlib").submodule_search_locations
+    if (found := find_spec("jaxlib")) is None:
+        return []
+    (jaxlib,) = found.submodule_search_locations
     return [
         Extension(
             f"onnx2jax.kernels.native.lib{name}",

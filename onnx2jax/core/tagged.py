@@ -3,9 +3,11 @@
 `runtime.tags` has the rules that keep each fact. An operator with no rule gets `plain()`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Annotated, TypeAlias, overload
 
 import jax
@@ -69,6 +71,13 @@ class Permuted(Tagged):
 
     def plain(self) -> Array:
         return self.array.transpose(self.axes)
+
+    def as_result(self) -> Array:
+        """With the axes that stay neighbours merged. XLA copies a result twice if a transposition ends it."""
+        starts = sorted(axis for before, axis in pairwise((-2, *self.axes)) if axis != before + 1)
+        sizes = [math.prod(self.array.shape[start:end]) for start, end in pairwise([*starts, self.ndim])]
+        order = [starts.index(axis) for axis in self.axes if axis in starts]
+        return self.array.reshape(sizes).transpose(order).reshape(self.shape)
 
 
 Permutable: TypeAlias = Array | Permuted

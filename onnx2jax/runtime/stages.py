@@ -20,7 +20,7 @@ from onnx2jax.core import Array, Graph, Node, Settings, Value
 from onnx2jax.core.checks import Checks, enforce
 from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, sizes_in
 from onnx2jax.core.sizes import Size, Variable, variables_of
-from onnx2jax.core.tagged import Pinned, Wide, untagged
+from onnx2jax.core.tagged import Permuted, Pinned, Wide, untagged
 from onnx2jax.core.values import Key, Weights, is_host_only, traced
 from onnx2jax.ops.internal import patch
 from onnx2jax.passes.analysis.static import find_static
@@ -184,6 +184,8 @@ def together(values: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, V
 def _returnable(value: Value, is_output: bool) -> Value:
     if isinstance(value, tuple):
         return tuple(_returnable(x, is_output) for x in value)
+    if isinstance(value, Permuted):
+        value = value.as_result()
     if not isinstance(value, PaddedTensor):
         return value if isinstance(value, Wide) else traced(untagged(value))
     if is_output:

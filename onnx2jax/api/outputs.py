@@ -22,6 +22,7 @@ from onnx2jax.core.values import (
     is_top_level,
     is_wide,
     traced,
+    x64_enabled,
 )
 from onnx2jax.errors import InvalidInput, NotStatic, listed
 
@@ -170,12 +171,18 @@ def presented(value: Any, *, from_x64: bool = False) -> Any:
         return value.astype(object)
     if from_x64 and hasattr(value, "dtype") and is_wide(value.dtype):
         exact = np.asarray(value)
-        return traced(exact) if exact.dtype.kind in "iu" and fits_32_bits(exact) else np.array(exact)
+        return traced(exact) if _narrows_exactly(exact) else np.array(exact)
     return _as_result(value) if is_static(value) else value
 
 
+def _narrows_exactly(value: np.ndarray) -> bool:
+    return value.dtype.kind in "iu" and fits_32_bits(value)
+
+
 def _as_result(value: np.ndarray) -> Array:
-    """`jnp.array` would compile a copy for each shape."""
-    if value.dtype != object and is_top_level():
-        return to_device(private_copy(value))
-    return jnp.array(traced(value))
+    """A folded result, which a plain call gives exactly."""
+    if value.dtype == object or not is_top_level():
+        return jnp.array(traced(value))
+    if is_wide(value.dtype) and not (x64_enabled() or _narrows_exactly(value)):
+        return np.array(value)
+    return to_device(private_copy(value))  # `jnp.array` would compile a copy for each shape

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from onnx2jax.core import Array, Context, Namespace, Window, spread
 from onnx2jax.core.tagged import Permutable, Tensor, untagged
 from onnx2jax.core.traits import SUM, Monoid
+from onnx2jax.core.values import is_symbolic
 from onnx2jax.kernels import products
 from onnx2jax.kernels.finishing import Activation, finished
 from onnx2jax.kernels.variants import Kernel
@@ -53,7 +55,7 @@ def convolve(
     residual: Permutable | None = None,
 ) -> Permutable:
     """The residual broadcasts against the result, as in any sum."""
-    y = _convolved(ctx, untagged(x), w, bias, xla_convolution(window, group))
+    y = _convolved(ctx, untagged(x), w, bias, window, group)
     return finished(y, None, activation, untagged(residual))
 
 
@@ -63,15 +65,36 @@ def convolve_transposed(
 ) -> Permutable:
     """`window.pads` is what to crop from the full result."""
     pads = tuple((n - 1 - a, n - 1 - b) for n, (a, b) in zip(window.extents, window.pads, strict=True))
-    ordinary = xla_convolution(replace(window, strides=(1,) * len(pads), pads=pads), group)
-    return _convolved(ctx, untagged(x), w, bias, partial(ordinary, lhs_dilation=window.strides))
+    ordinary = replace(window, strides=(1,) * len(pads), pads=pads)
+    return _convolved(ctx, untagged(x), w, bias, ordinary, group, spacing=window.strides)
 
 
 def _convolved(
-    ctx: Context, x: Array, w: Filters, bias: Array | None, convolution: Callable[..., Array]
+    ctx: Context,
+    x: Array,
+    w: Filters,
+    bias: Array | None,
+    window: Window,
+    group: int,
+    spacing: Sequence[int] | None = None,
 ) -> Array:
+    """`spacing` says how far apart to set the items of `x`, with zeros between them."""
+    if is_symbolic(*chain(*window.pads)):  # JAX's convolution takes only numbers
+        by_axis = zip(window.pads, spacing or [1] * len(window.pads), strict=True)
+        widths = [(0, 0, 0)] * 2 + [(*pads, step - 1) for pads, step in by_axis]
+        x, window, spacing = jax.lax.pad(x, np.zeros((), x.dtype), widths), _unpadded(window), None
+    convolution = partial(xla_convolution(window, group), lhs_dilation=spacing)
     y = products.contract(ctx, convolution, x, untagged(w.array))
     return y if bias is None else y + spread(bias, 1, y.ndim)
+
+
+def _unpadded(window: Window) -> Window:
+    return replace(window, pads=((0, 0),) * len(window.pads))
+
+
+def padded_ahead(x: Array, window: Window, fill: Array | int = 0) -> tuple[Array, Window]:
+    """A channels-last input with its padding, and the window that is left to slide over it."""
+    return window.padded(x, range(1, x.ndim - 1), fill), _unpadded(window)
 
 
 def xla_convolution(window: Window, group: int) -> Callable[..., Array]:

@@ -57,7 +57,7 @@ def _split(whole: Callable[[Tensors], Array], tensors: Tensors, axis: int = 0) -
         return whole(tensors)
     if axis == query.ndim - 2:
         count = min(-(-scores // _PIECE), query.shape[-2] // _FEWEST_QUERIES)
-        return _by_queries(whole, tensors, max(count, 1))
+        return _by_queries(whole, tensors, count) if count > 1 else whole(tensors)
     # Heads may share keys, so a part takes whole groups.
     cut = {name: x.shape[axis] for name, x in tensors.items() if x.shape[axis] > 1}
     units = math.gcd(*cut.values()) if "query" in cut else 1

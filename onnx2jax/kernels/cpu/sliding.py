@@ -40,10 +40,10 @@ def _is_sized(x: Array) -> bool:
     return not any(map(is_symbolic, x.shape[1:-1]))
 
 
-def _padded_ahead(x: Array, window: Window) -> tuple[Array, Window]:
+def _padded_once(x: Array, window: Window) -> tuple[Array, Window]:
     """The barrier keeps XLA from folding the padding, and whatever made `x`, into each read."""
-    x = optimization_barrier(window.padded(x, _spatial(x)))
-    return x, replace(window, pads=((0, 0),) * len(window.pads))
+    x, window = windows.padded_ahead(x, window)
+    return optimization_barrier(x), window
 
 
 def _by_group(x: Array, group: int) -> Array:
@@ -112,7 +112,7 @@ def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     sizes = x.shape[1:-1]
     are_known = not any(map(is_symbolic, chain(sizes, window.kernel, *window.pads)))
     if not are_known or any(map(operator.gt, window.kernel, sizes)):
-        x, window = _padded_ahead(x, window)
+        x, window = _padded_once(x, window)
     data, filters = (0, x.ndim - 1, *_spatial(x)), (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
     numbers = jax.lax.ConvDimensionNumbers(data, filters, data)
     return products.contract(
@@ -136,7 +136,7 @@ def _direct(ctx: Context, x: Array, w: Array, window: Window) -> Array:
 
 def shifted_sum(x: Array, w: Array, window: Window) -> Array:
     """A depthwise convolution, in float32 or wider. XLA's own is some fifty times slower."""
-    x, window = _padded_ahead(x, window)
+    x, window = _padded_once(x, window)
     return _sum_of_taps(x, w.astype(jnp.promote_types(x.dtype, np.float32)), window)
 
 
@@ -207,7 +207,7 @@ def depthwise_gradient(x: Array, y: Array, window: Window, kept: int = 1) -> Arr
 def _tap_by_tap(function: Callable[[Array], Array], x: Array, window: Window) -> Array:
     """`function` of the items that each tap meets. A loop holds one copy at a time, and compiles quickly."""
     counts = window.output_sizes(x.shape[1:-1])
-    x, _ = _padded_ahead(x, window)
+    x, _ = _padded_once(x, window)
     span = x.shape[0], *((n - 1) * s + 1 for n, s in zip(counts, window.strides, strict=True)), x.shape[-1]
 
     def at(start: Array) -> Array:

@@ -12,7 +12,7 @@ from benchmarks.measure import require_agreement, session
 from benchmarks.models import from_text, normal
 
 CLIFF = 3  # times ONNX Runtime's time
-GRADIENT_CLIFF = 6  # times the forward time of the slower side; two products make 2 the least to expect
+GRADIENT_CLIFF = 6  # times the slower side's forward time; the two gradients take at least twice that
 
 
 def conv(shape, features, kernel, stride=1, dilation=1, group=1, op="Conv"):
@@ -117,7 +117,8 @@ def compare(name):
     pull_back = jax.jit(lambda model, x, slope: jax.vjp(lambda model, x: model(x), model, x)[1](slope))
     ours = least_time(lambda: model(on_device))
     gradient = least_time(lambda: pull_back(model, on_device, y))
-    require_agreement(name, [np.asarray(y)], peer.run(None, {"x": x}), 1e-4)  # from here its threads spin
+    # The peer goes last, as its threads keep spinning after a run.
+    require_agreement(name, [np.asarray(y)], peer.run(None, {"x": x}), 1e-4)
     theirs = least_time(lambda: peer.run(None, {"x": x}))
     is_cliff = ours > CLIFF * theirs or gradient > GRADIENT_CLIFF * max(ours, theirs)
     print(

@@ -234,7 +234,7 @@ class Model:
     def _evaluate_in_full(
         self, feeds: Mapping[str, object], rng: Key | None, signature: Hashable | None
     ) -> list[object]:
-        """Given the call's `signature`, it leaves a shortcut for the next, if there can be one."""
+        """Given the call's `signature`, it keeps a shortcut for the next, if there can be one."""
         program = self._program
         program.settings.require_x64()
         inputs = convert_all(program.inputs, program.optional_inputs, feeds)
@@ -243,7 +243,7 @@ class Model:
         exact = lowered.needs_64_bits or any(map(_needs_64_bits, inputs.values()))
         if not (exact and not x64_enabled() and is_top_level()):
             results = self._run(lowered, inputs, rng)
-            self._leave_shortcut(signature, lowered, feeds, inputs, turns_on_x64=False)
+            self._keep_shortcut(signature, lowered, feeds, inputs, turns_on_x64=False)
             return [presented(y) for y in results]
         if inputs.keys() <= program.inputs.keys():
             lowered = program.lowered_with_narrow_outputs
@@ -252,10 +252,10 @@ class Model:
             inputs = convert_all(program.inputs, program.optional_inputs, feeds)
             results = self._run(lowered, inputs, rng)
             if lowered.needs_64_bits:  # and not just for these values
-                self._leave_shortcut(signature, lowered, feeds, inputs, turns_on_x64=True)
+                self._keep_shortcut(signature, lowered, feeds, inputs, turns_on_x64=True)
         return [presented(y, from_x64=True) for y in results]
 
-    def _leave_shortcut(
+    def _keep_shortcut(
         self,
         signature: Hashable | None,
         lowered: Lowered,

@@ -2,10 +2,11 @@ import copy
 import pickle
 
 import jax
+import numpy as np
 import pytest
 
 import onnx2jax
-from tests.support import assert_close, graph, normal
+from tests.support import assert_close, graph, ints, normal, reference
 
 X = normal(3)
 
@@ -41,3 +42,12 @@ def test_an_output_that_is_a_weight_has_a_gradient():
     model = onnx2jax.compile(graph("y = Neg(x)", "y, w", x="float[3]", w=normal(2)))
     gradient = jax.grad(lambda m: (m(X)["w"] ** 2).sum())(model)
     assert_close(gradient.params["w"], 2 * normal(2))
+
+
+def test_a_folded_output_past_32_bits_is_exact_in_a_plain_call():
+    proto = graph("s = Shape(x) y = Add(s, k)", x="float[N]", k=ints(2**31 - 4))
+    model = onnx2jax.compile(proto)
+
+    for length, dtype in [(3, np.int32), (5, np.int64), (5, np.int64), (6, np.int64)]:
+        y = model(normal(length))
+        assert (y.dtype, y.tolist()) == (dtype, reference(proto, {"x": normal(length)})[0].tolist())

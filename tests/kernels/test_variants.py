@@ -3,12 +3,15 @@
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx2jax
+from onnx2jax.core import Context, Settings
+from onnx2jax.kernels.attention import Scoring, attend
 from onnx2jax.kernels.cpu import attention
 from onnx2jax.kernels.native import library
 from tests.support import assert_close, attributes, declared, graph, normal
@@ -148,6 +151,18 @@ def test_loops_and_their_gradients_follow_meshes_and_symbolic_sizes():
         assert_close(jax.tree.leaves(got), want, atol=1e-4)
 
 
+def test_gradients_by_example_stay_split_across_a_mesh():
+    proto, x = graph("y = Conv<group=2>(x, w)", x="float[1,2,9]", w=normal(2, 1, 3)), normal(2, 2, 9)
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    model, split = onnx2jax.compile(proto), jax.device_put(x[:, None], jax.NamedSharding(mesh, jax.P("data")))
+    slopes = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
+
+    on_mesh = slopes.lower(model, split).compile()
+
+    assert "all-gather" not in on_mesh.as_text()
+    assert_close(*map(jax.tree.leaves, (on_mesh(model, split), slopes(model, x[:, None]))))
+
+
 @pytest.mark.parametrize(
     ("node", "shared_heads", "mask"),
     [
@@ -163,6 +178,16 @@ def test_attention_in_pieces_is_that_in_one_go(node, shared_heads, mask):
     with mock.patch.multiple(attention, _MOST_SCORES=0, _PIECE=20, _FEWEST_QUERIES=2):
         assert "scan" in str(jax.make_jaxpr(onnx2jax.compile(proto))(x))
         assert_like_portable(values_and_slopes, proto, x)
+
+
+def test_one_query_broadcasts_against_the_rows_of_a_bias():
+    operands = (
+        Context(Settings(platform="cpu")),
+        *map(jnp.asarray, (normal(1, 3), normal(3, 30), normal(30, 3))),
+    )
+    scoring = Scoring(scale=1.0, bias=normal(4, 30))
+    with mock.patch.object(attention, "_PIECE", 20):
+        assert_close(attention.in_pieces(*operands, scoring), attend.portable(*operands, scoring))
 
 
 def test_a_narrow_convolution_exports_with_no_constraint_on_its_length():

@@ -8,6 +8,7 @@ import abc
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.core import Array, flow
 from onnx2jax.core.derivatives import jvp_of, standard_promotion
+from onnx2jax.kernels.products import is_on_mesh
 
 Shape = tuple[int, ...]
 
@@ -120,6 +122,8 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, wanted: _Wa
         return wanted(*(changes.get(role, x) for role, x in zip(wanted.given, operands, strict=True)))
 
     if _Role.W in (wanted.role, *batched):
+        if any(map(is_on_mesh, operands)):  # a loop would gather its axis, if that is split
+            return jax.vmap(partial(_evaluate, wanted=wanted), tuple(axes))(*operands), 0
         return jax.lax.map(lambda items: with_changed(wanted, items), batched), 0
     ((role, x),) = batched.items()
     rows = x.shape[0] * x.shape[1]

@@ -35,7 +35,7 @@ def _spatial(x: Array) -> range:
     return range(1, x.ndim - 1)
 
 
-def _is_sized(x: Array) -> bool:
+def _has_known_sizes(x: Array) -> bool:
     """Slices of a symbolic axis need constraints on it, and XLA's convolution does not."""
     return not any(map(is_symbolic, x.shape[1:-1]))
 
@@ -80,7 +80,7 @@ def _channels_as_taps(x: Array, window: Window, group: int) -> tuple[Array, Wind
 
 def products_of(ctx: Context, x: Array, w: Array, window: Window, group: int) -> Array:
     """A convolution. XLA's own grouped one is several times slower than a loop over the groups."""
-    if _is_narrow(x, w.shape[-1], group) and _is_sized(x):
+    if _is_narrow(x, w.shape[-1], group) and _has_known_sizes(x):
         inputs, deeper = _channels_as_taps(products.factor(jnp, ctx, x), window, group)
         y = optimization_barrier(shifted_sum(inputs, optimization_barrier(_by_group(w, group).mT), deeper))
         return y.mT.reshape(*y.shape[:-2], w.shape[-1]).astype(x.dtype)
@@ -108,7 +108,7 @@ def unfolded(ctx: Context, x: Array, matrix: Tensor, window: Window, group: int)
 
 
 def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
-    # XLA takes no symbolic padding. It would swap an input with larger filters, and then use a naive loop.
+    # JAX takes no symbolic padding, and XLA uses a naive loop if the filters are larger than the input.
     sizes = x.shape[1:-1]
     are_known = not any(map(is_symbolic, chain(sizes, window.kernel, *window.pads)))
     if not are_known or any(map(operator.gt, window.kernel, sizes)):
@@ -122,7 +122,7 @@ def _xla(ctx: Context, x: Array, w: Array, window: Window) -> Array:
 
 def _direct(ctx: Context, x: Array, w: Array, window: Window) -> Array:
     """XLA is quick for two spatial axes. The taps along a third become channels."""
-    if x.ndim <= 4 or window.kernel[0] > MOST_TAPS or not _is_sized(x):
+    if x.ndim <= 4 or window.kernel[0] > MOST_TAPS or not _has_known_sizes(x):
         return _xla(ctx, x, w, window)
     depth, plane = (
         Window(window.kernel[axes], window.strides[axes], window.dilations[axes], window.pads[axes])
@@ -193,7 +193,7 @@ def _correlated(ctx: Context, x: Array, y: Array, window: Window) -> Array:
 
 
 def pads_as_read(window: Window, inputs: Shape, results: Shape) -> tuple[tuple[int, int], ...]:
-    """Less what a stride leaves unread at the end."""
+    """The padding, less the items at the end of each axis that the last window does not reach."""
     by_axis = zip(window.pads, inputs[1:-1], window.spanned_sizes(results[1:-1]), strict=True)
     return tuple((before, after - (size - read)) for (before, after), size, read in by_axis)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx2jax
-from tests.support import assert_close, attributes, check, declared, graph, normal
+from tests.support import assert_close, attributes, check, declared, graph, normal, reference
 
 AUTO_PADS = ["SAME_UPPER", "SAME_LOWER", "VALID"]
 
@@ -106,3 +106,17 @@ def test_a_misfit_names_the_node_and_its_inputs(shape, says):
     model = onnx2jax.compile(graph("[first] y = Conv(x, w)", x="float[N,C,T]", w=normal(4, 2, 3)))
     with pytest.raises(onnx2jax.InvalidInput, match=rf"'first' \(Conv\).*float32\[1,.*{says}"):
         model(normal(*shape))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "node", ['Conv<auto_pad="SAME_UPPER", strides=[2]>', "ConvTranspose<output_shape=[22], strides=[2]>"]
+)
+def test_padding_that_depends_on_a_symbolic_length_exports(node, platform):
+    proto, x = graph(f"y = {node}(x, w)", x="float[1,2,T]", w=normal(2, 2, 3)), normal(1, 2, 11)
+    model = onnx2jax.compile(proto, platform=platform)
+    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, 2, t + 8"), np.float32)
+
+    exported = jax.export.export(jax.jit(lambda x: model(x)))(any_length)
+
+    assert_close([exported.call(x)], reference(proto, {"x": x}))

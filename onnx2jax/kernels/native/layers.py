@@ -40,7 +40,7 @@ class Panels(Tagged):
     def of(cls, w: Array, groups: int = 1) -> "Panels":
         """`w` is `[..., columns]`. Its rows may have several axes, which saves a copy of filters."""
         (*outer, inner, width), terms = w.shape, 4 // w.itemsize
-        by_group = w.reshape(*outer, inner, groups, width // groups)
+        by_group = np.reshape(w, (*outer, inner, groups, width // groups))
         if inner % terms or width // groups % _PANEL:
             ends = [0] * len(outer) + [-inner % terms, 0, -(width // groups) % _PANEL]
             by_group = np.pad(by_group, [(0, end) for end in ends])

@@ -19,7 +19,7 @@ from onnx2jax.kernels.native.layers import FusedLayer, Layer, Panels, WeightOrde
 from onnx2jax.kernels.native.primitive import Form, Jvp, Shape, are_plain
 from onnx2jax.kernels.native.products import MatrixProduct, can_multiply, is_worth_packing
 from onnx2jax.kernels.variants import NATIVE
-from onnx2jax.kernels.windows import Filters
+from onnx2jax.kernels.windows import Filters, padded_ahead
 
 _AXES = 3  # the kernels see this many spatial axes, of which the leading ones may have one item
 _MOST_TAPS = 2048
@@ -37,10 +37,6 @@ def as_numbers(window: Window) -> list[int]:
 
 def slid_shape(x: Array, window: Window, channels: int) -> Shape:
     return x.shape[0], *window.output_sizes(x.shape[1:-1]), channels
-
-
-def padded_ahead(x: Array, window: Window, fill: Array | int = 0) -> tuple[Array, Window]:
-    return window.padded(x, range(1, x.ndim - 1), fill), replace(window, pads=((0, 0),) * len(window.pads))
 
 
 def can_slide(window: Window) -> bool:

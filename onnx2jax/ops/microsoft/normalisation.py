@@ -46,7 +46,8 @@ def skip_layer_normalization(
     y, *statistics = layer_normalization(
         ctx, total, widened(gamma), beta, epsilon=epsilon, stash_type=_stash_type(ctx)
     )
-    return [y.astype(x.dtype), *(statistics or [None, None]), total.astype(x.dtype)]
+    mean, inverse = statistics if statistics else (None, None)
+    return [y.astype(x.dtype), mean, inverse, total.astype(x.dtype)]
 
 
 @op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, axes=_SKIP_AXES, learns=("gamma", "bias"))

@@ -72,7 +72,8 @@ def test_other_operators_see_the_onnx_layout(body):
 def test_the_layout_is_carried_to_the_output(body):
     program = str(jax.make_jaxpr(after_conv(body))(X))
 
-    assert program.count("permutation=(0, 3, 1, 2)") == 1
+    # The one transposition is the result's own, in which the spatial axes are merged.
+    assert re.findall(r"permutation=\((0, 3, 1, 2|0, 2, 1)\)", program) == ["0, 2, 1"]
 
 
 @pytest.mark.parametrize(

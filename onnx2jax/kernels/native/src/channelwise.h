@@ -49,7 +49,6 @@ void slide(xla::ffi::ThreadPool& pool, const Patches& patches, const float* weig
           for (Index first = 0; first < channels; first += kColumns) {
             const Index end = std::min(first + kColumns, channels),
                         rows = std::min<Index>(kTileRows, own.count - row);
-            output.prefetch(own.first + row + kTileRows, rows, first, end - first);
             Index j = first;
             for (; j + 2 * kLanes <= end; j += 2 * kLanes)
               fold(row, j, std::integral_constant<int, 2>(), [](const float* at) { return load(at); });

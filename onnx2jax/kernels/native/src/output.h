@@ -35,14 +35,6 @@ struct Output {
   Curve curve = kNone;
   float alpha = 0, beta = 0;
 
-  void prefetch(Index row, Index rows, Index column, Index columns) const {
-    for (Index i = row; i < row + rows; ++i)
-      for (Index at = i * step + column; at < i * step + column + columns; at += 16) {
-        __builtin_prefetch(y + at, 1);
-        if (residual) __builtin_prefetch(residual + at);
-      }
-  }
-
   // `sums` can be read up to a whole number of vectors in each row.
   void write(const float* sums, Index sums_step, Index row, Index rows, Index column, Index columns) const {
     if (!bias && !residual && !curve) {  // integer sums must meet no float arithmetic, not even an added zero

@@ -104,8 +104,6 @@ class Product {
             tile.starts = table + row;
             if (last) tile.sums = sums + (column - block.columns.first) * rows_.size + row * kStrip;
             tile.look_ahead(next, row);
-            if (part == last)
-              output_.prefetch(first_row + row + kTileRows, count, first_column + column, own.count);
             multiply<Type>(tile, count, own.count);
             if (part == last)
               output_.write(tile.sums, kStrip, first_row + row, count, first_column + column, own.count);

@@ -104,6 +104,12 @@ class Product {
             tile.starts = table + row;
             if (last) tile.sums = sums + (column - block.columns.first) * rows_.size + row * kStrip;
             tile.look_ahead(next, row);
+            if (is_tall_ && !by_groups_) {  // it fetches its share of the next tile of rows instead
+              const float* tensor = output_.residual ? output_.residual : output_.y;
+              tile.ahead = tensor + (first_row + row + kTileRows) * output_.step + column * kTileRows;
+              tile.ahead_step = ceil_div(kTileRows * own.count, terms.count);
+              tile.second_ahead = output_.y - tensor;
+            }
             multiply<Type>(tile, count, own.count);
             if (part == last)
               output_.write(tile.sums, kStrip, first_row + row, count, first_column + column, own.count);

@@ -51,8 +51,8 @@ struct Tile {
   Index sums_step;
   bool continues = false;  // it adds to `sums`
   Index starts_step = kTileRows;
-  const float* ahead = nullptr;  // a line to prefetch for each word of the sum
-  Index ahead_step = 0;
+  const float* ahead = nullptr;            // a line to prefetch for each word of the sum
+  Index ahead_step = 0, second_ahead = 0;  // and how far from it a second line is
 
   // Each of the first few tiles of a strip fetches one panel of the strip that comes next, if that is known.
   void look_ahead(const Strip& next, Index row) {
@@ -69,13 +69,14 @@ void multiply_tile(const Tile& tile, Index column) {
   Floats sums[kRows][kVectors] = {};  // added to `out` at the end, or a long sum would round badly
   const Strip right = tile.right;
   const float *b = right.data + right.offset(column), *ahead = tile.ahead ? tile.ahead : b;
-  const Index ahead_step = tile.ahead_step, continues = tile.continues;
+  const Index ahead_step = tile.ahead_step, second = tile.second_ahead, continues = tile.continues;
   for (Index segment = 0; segment < tile.segments; ++segment) {
     const float* a[kRows];
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) a[row] = tile.starts[segment * tile.starts_step + row];
     for (Index k = 0; k != end; k += step, b += right.row_step, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead + second, 0, 2);
       Floats columns[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) columns[v] = load(b + right.offset(v * kLanes));

@@ -41,7 +41,7 @@ class Winograd {
   }
 
  private:
-  static constexpr Index kPatches = 66, kChannels = 64;
+  static constexpr Index kPatches = 54, kChannels = 32;
   // A line more than is needed, so that the 16 planes do not meet in the same sets of the cache.
   static constexpr Index kPlane = kPatches * kStrip + 16, kFilterPlane = kChannels * kStrip + 16;
   static_assert(16 * (2 * kPlane + kFilterPlane + 2 * kPatches) <= kScratchFloats && kChannels <= kStrip);

@@ -9,9 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from onnx2jax.api.outputs import one_or_many
-from onnx2jax.api.params import is_frozen
 from onnx2jax.core import Array
-from onnx2jax.core.values import Weights, is_top_level, is_tracer
+from onnx2jax.core.values import Weights, is_tracer
 from onnx2jax.errors import InvalidInput
 from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.opening import Phases
@@ -19,8 +18,8 @@ from onnx2jax.pulse.plan import Arrays, Plan
 from onnx2jax.pulse.ports import by_name, checked
 
 Advance = Callable[..., tuple[list[Array], list[Array]]]
-Given = tuple[list[Array], list[Array]]
-"""The weights and the fixed inputs, each as their bundles."""
+Given = tuple[Weights, list[Array]]
+"""The weights, and the bundles of the fixed inputs. A kernel would need a weight copied out of a bundle."""
 
 _BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
 
@@ -31,8 +30,6 @@ class Driver:
     def __init__(self, phases: Phases) -> None:
         self.phases, plan = phases, phases.steady
         types = plan.state_types
-        # A vector is read inside another kernel, but a matrix would first be copied out of its bundle.
-        self.weights = Bundle(plan.source.packed, lambda x: x.ndim < 2)
         self.fixed = Bundle(types["fixed"], lambda x: x.ndim < 2)
         self.changing = Bundle((types["clock"], types["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
         self.steady = self._program(plan)
@@ -42,7 +39,7 @@ class Driver:
         def advance(
             given: Given, changing: list[Array], chunk: list[Array], valid: Array
         ) -> tuple[list[Array], list[Array]]:
-            weights, fixed = self.weights.unpack(given[0]), self.fixed.unpack(given[1])
+            weights, fixed = given[0], self.fixed.unpack(given[1])
             clock, buffers = self.changing.unpack(changing)
             state = {"clock": clock, "buffers": buffers, "fixed": fixed}
             state, outputs, _ = plan.unchecked_step(
@@ -53,21 +50,6 @@ class Driver:
         return jax.jit(advance, donate_argnums=1)
 
 
-class BundledWeights:
-    """A stream's weights, and the bundles that have been made of them."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.whole = weights
-        self._kept: dict[tuple[Driver, Sharding | None], list[Array]] = {}
-
-    def on(self, driver: Driver, device: Sharding | None) -> list[Array]:
-        if (bundles := self._kept.get((driver, device))) is None:
-            bundles = _put(driver.weights.pack(self.whole, np), device)
-            if is_top_level() and all(map(is_frozen, jax.tree.leaves(self.whole))):
-                self._kept[driver, device] = bundles
-        return bundles
-
-
 class Live:
     """Made by `Stream.open`. Results are NumPy arrays; joined along time, they equal the model's.
 
@@ -75,11 +57,9 @@ class Live:
     `copy.copy` gives a snapshot, which goes on independently.
     """
 
-    def __init__(
-        self, driver: Driver, bundled: BundledWeights, fixed: Arrays, whole: Arrays | None = None
-    ) -> None:
+    def __init__(self, driver: Driver, weights: Weights, fixed: Arrays, whole: Arrays | None = None) -> None:
         """Given the `whole` input, it will only be closed, so nothing is compiled ahead."""
-        plan, weights = driver.phases.steady, bundled.whole
+        plan = driver.phases.steady
         state = plan.init(weights, fixed)
         if any(map(is_tracer, jax.tree.leaves((weights, state)))):
             raise InvalidInput("open keeps state on the host; under a transformation, use step or scan")
@@ -87,7 +67,8 @@ class Live:
         placed = list(filter(_is_placed, jax.tree.leaves((weights, fixed, whole))))
         self._device = _replicated(placed[0]) if placed else None
         own = _put(driver.fixed.pack(state["fixed"], np), self._device)
-        self._given: Given = bundled.on(driver, self._device), own
+        leaves, structure = jax.tree.flatten(weights)
+        self._given: Given = structure.unflatten(_put(leaves, self._device)), own
         self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
         self._whole = jax.device_put(np.int32(plan.size))
         self._warm = max(driver.phases.steps, *(-(-x.delay // (x.size or 1)) for x in plan.outputs.values()))
@@ -208,7 +189,7 @@ class Live:
         return [jax.device_put(np.array(x), self._device, may_alias=False) for x in arrays]
 
 
-def run_whole(driver: Driver, weights: BundledWeights, fixed: Arrays, streamed: Arrays) -> object:
+def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays) -> object:
     """All outputs for a whole input. Python counts the steps, so no length compiles."""
     live = Live(driver, weights, fixed, streamed)
     return jax.device_put(live.close(), live._device)

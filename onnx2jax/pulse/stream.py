@@ -21,7 +21,7 @@ from onnx2jax.errors import InvalidInput, listed, plain
 from onnx2jax.passes.analysis.uses import NO_USE, Use, Uses
 from onnx2jax.pulse import saving
 from onnx2jax.pulse.chunking import make_plan
-from onnx2jax.pulse.live import BundledWeights, Driver, Live, run_whole
+from onnx2jax.pulse.live import Driver, Live, run_whole
 from onnx2jax.pulse.opening import Phases, at_least_delay, phases_of
 from onnx2jax.pulse.plan import Plan, Source, State, StepResult
 from onnx2jax.pulse.ports import Fact, by_name, checked, completed, find_ports, is_count
@@ -129,7 +129,6 @@ class Stream:
 
     def __init__(self, plans: Plans, weights: Weights) -> None:
         self._plans, self._plan, self._weights = plans, plans.stepped, weights
-        self._bundled = BundledWeights(weights)
 
     @property
     def inputs(self) -> dict[str, Fact]:
@@ -244,7 +243,7 @@ class Stream:
         plan = self._plans.plain.blocks
         fixed = {name: given.pop(name) for name in plan.fixed}
         if is_top_level() and not any(map(_is_on_several_devices, jax.tree.leaves((self, fixed, given)))):
-            return run_whole(self._plans.scanned, self._bundled, fixed, given)
+            return run_whole(self._plans.scanned, self._weights, fixed, given)
         steps = int(plan.steps_for(total))
         chunks = {name: _in_chunks(given[name], fact, steps) for name, fact in plan.streamed.items()}
         valid = np.clip(total - plan.size * np.arange(steps), 0, plan.size).astype(np.int32)
@@ -257,7 +256,7 @@ class Stream:
 
         It is compiled here, so no push ever is.
         """
-        return Live(self._plans.pushed, self._bundled, self._fixed(fixed, "open"))
+        return Live(self._plans.pushed, self._weights, self._fixed(fixed, "open"))
 
     def to_onnx(self) -> onnx.ModelProto:
         """One step with explicit state, which starts as zeros. ONNX Runtime runs it alone."""

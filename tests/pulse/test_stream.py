@@ -51,14 +51,12 @@ def test_scan_equals_the_model(stream, length):
     assert_close(list(stream.scan(tuple(feeds.values()))), reference(RECURRENT, feeds))
 
 
-def test_weights_are_bundled_once_for_each_stream():
+def test_a_stream_with_other_leaves_runs_on_those():
     proto = graph("s = Mul(x, gain) y = Add(s, bias)", x="float[T,2]", gain=normal(2), bias=normal(2, seed=1))
     stream, x = pulsified(proto), normal(8, 2)
-    silent = jax.tree.map(jnp.zeros_like, stream)
 
-    assert stream.open()._given[0] is stream.open()._given[0]
     assert_close(stream.scan(x), reference(proto, {"x": x})[0])
-    assert not silent.scan(x).any()
+    assert not jax.tree.map(jnp.zeros_like, stream).scan(x).any()
 
 
 def test_open_streams_share_no_state(stream):

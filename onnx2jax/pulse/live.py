@@ -68,7 +68,7 @@ class Live:
         self._device = _replicated(placed[0]) if placed else None
         own = _put(driver.fixed.pack(state["fixed"], np), self._device)
         leaves, structure = jax.tree.flatten(weights)
-        self._given: Given = structure.unflatten(_put(leaves, self._device)), own
+        self._given: Given = jax.tree.unflatten(structure, _put(leaves, self._device)), own
         self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
         self._whole = jax.device_put(np.int32(plan.size))
         self._warm = max(driver.phases.steps, *(-(-x.delay // (x.size or 1)) for x in plan.outputs.values()))

@@ -14,21 +14,28 @@ from onnx2jax.core.values import Weights, is_tracer
 from onnx2jax.errors import InvalidInput
 from onnx2jax.pulse.bundle import Bundle
 from onnx2jax.pulse.opening import Phases
-from onnx2jax.pulse.plan import Arrays, Plan
+from onnx2jax.pulse.plan import Arrays, Plan, State, StepResult
 from onnx2jax.pulse.ports import by_name, checked
+from onnx2jax.runtime.inline import inline
 
 Advance = Callable[..., tuple[list[Array], list[Array]]]
 Given = tuple[Weights, list[Array]]
 """The weights, and the bundles of the fixed inputs. A kernel would need a weight copied out of a bundle."""
 
 _BUNDLED_ITEMS = 2048  # copying this many costs about as much as one more argument and result
+_BUILT_IN_ITEMS = 2**14
 
 
 class Driver:
-    """The steps of both phases as programs on few arguments, which update the state in place."""
+    """The steps of both phases as programs on few arguments, which update the state in place.
 
-    def __init__(self, phases: Phases) -> None:
+    A driver for one set of `weights` builds the small ones into its programs. To pass them would take longer
+    than to use them.
+    """
+
+    def __init__(self, phases: Phases, weights: Weights | None = None) -> None:
         self.phases, plan = phases, phases.steady
+        self.built_in = {name: x for name, x in (weights or {}).items() if _can_be_built_in(x)}
         types = plan.state_types
         self.fixed = Bundle(types["fixed"], lambda x: x.ndim < 2)
         self.changing = Bundle((types["clock"], types["buffers"]), lambda x: x.size <= _BUNDLED_ITEMS)
@@ -36,18 +43,21 @@ class Driver:
         self.opening = self.steady if phases.opening is plan else self._program(phases.opening)
 
     def _program(self, plan: Plan) -> Advance:
+        @jax.jit  # so that the operators meet built-in weights as they do any others, traced
+        def step(weights: Weights, state: State, chunk: list[Array], valid: Array) -> StepResult:
+            return plan.unchecked_step(weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid)[
+                :2
+            ]
+
         def advance(
             given: Given, changing: list[Array], chunk: list[Array], valid: Array
         ) -> tuple[list[Array], list[Array]]:
-            weights, fixed = given[0], self.fixed.unpack(given[1])
             clock, buffers = self.changing.unpack(changing)
-            state = {"clock": clock, "buffers": buffers, "fixed": fixed}
-            state, outputs, _ = plan.unchecked_step(
-                weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid
-            )
+            state = {"clock": clock, "buffers": buffers, "fixed": self.fixed.unpack(given[1])}
+            state, outputs = step({**self.built_in, **given[0]}, state, chunk, valid)
             return self.changing.pack((state["clock"], state["buffers"]), jnp), outputs
 
-        return jax.jit(advance, donate_argnums=1)
+        return jax.jit(inline(advance), donate_argnums=1)
 
 
 class Live:
@@ -67,7 +77,7 @@ class Live:
         placed = list(filter(_is_placed, jax.tree.leaves((weights, fixed, whole))))
         self._device = _replicated(placed[0]) if placed else None
         own = _put(driver.fixed.pack(state["fixed"], np), self._device)
-        leaves, structure = jax.tree.flatten(weights)
+        leaves, structure = jax.tree.flatten({k: x for k, x in weights.items() if k not in driver.built_in})
         self._given: Given = jax.tree.unflatten(structure, _put(leaves, self._device)), own
         self._initial = driver.changing.pack((state["clock"], state["buffers"]), np)
         self._whole = jax.device_put(np.int32(plan.size))
@@ -193,6 +203,11 @@ def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays)
     """All outputs for a whole input. Python counts the steps, so no length compiles."""
     live = Live(driver, weights, fixed, streamed)
     return jax.device_put(live.close(), live._device)
+
+
+def _can_be_built_in(weight: object) -> bool:
+    leaves = jax.tree.leaves(weight)
+    return all(not is_tracer(x) and not _is_placed(x) and x.size <= _BUILT_IN_ITEMS for x in leaves)
 
 
 def _put(arrays: Sequence[Array], device: Sharding | None) -> list[Array]:

@@ -107,12 +107,8 @@ class Plans:
     """The static data of a `Stream`: the plan that suits each way to run it."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plain, self._phases = plan, phases_of(plan)
-        self.stepped = at_least_delay(plan, self._phases)
-
-    @cached_property
-    def pushed(self) -> Driver:
-        return Driver(self._phases)
+        self.plain, self.pushed = plan, phases_of(plan)
+        self.stepped = at_least_delay(plan, self.pushed)
 
     @cached_property
     def scanned(self) -> Driver:
@@ -256,7 +252,11 @@ class Stream:
 
         It is compiled here, so no push ever is.
         """
-        return Live(self._plans.pushed, self._weights, self._fixed(fixed, "open"))
+        return Live(self._driver, self._weights, self._fixed(fixed, "open"))
+
+    @cached_property
+    def _driver(self) -> Driver:
+        return Driver(self._plans.pushed, self._weights)
 
     def to_onnx(self) -> onnx.ModelProto:
         """One step with explicit state, which starts as zeros. ONNX Runtime runs it alone."""

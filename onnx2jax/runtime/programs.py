@@ -18,6 +18,7 @@ from onnx2jax.core.padded import CannotPad, PaddedTensor
 from onnx2jax.core.values import Key, Weights, is_plain_call
 from onnx2jax.errors import Bug, Error, RecompileWarning, plain
 from onnx2jax.runtime.buckets import Buckets, SizeHistory, Sizing
+from onnx2jax.runtime.inline import inline, is_small
 from onnx2jax.runtime.known import Known
 from onnx2jax.runtime.progress import Progress
 from onnx2jax.runtime.request import Form, Formulas, Request, padded
@@ -58,6 +59,16 @@ class Recent(Generic[T]):
             return list(reversed(self._items.values()))
 
 
+class _Jitted(NamedTuple):
+    """A stage's program for plain calls, and for those under a transformation. They share one trace."""
+
+    plain: Callable[..., Traced]
+    transformable: Callable[..., Traced]
+
+    def __call__(self, *traced: object) -> Traced:
+        return (self.plain if is_plain_call() else self.transformable)(*traced)
+
+
 @dataclass(frozen=True, eq=False)
 class _Bucketed:
     """It serves the requests of its history's form that fit `sizing`, and to which `progress` agrees."""
@@ -88,7 +99,7 @@ class Route:
     a bucketed one: the shapes to pad to, and the values of its variables.
     """
 
-    find: Callable[[], "Callable[..., Traced] | _Bucketed | None"]
+    find: Callable[[], _Jitted | _Bucketed | None]
     known: Known
     names: tuple[str, ...]
     shapes: Mapping[str, tuple[int, ...]]
@@ -101,7 +112,7 @@ class Route:
         arguments = {name: inputs[name] for name in self.names}
         try:
             if not isinstance(program, _Bucketed):
-                return checked(*program(arguments, None, weights, rng))
+                return checked(*program.plain(arguments, None, weights, rng))
             for name, shape in self.shapes.items():
                 arguments[name] = padded(arguments[name], shape)
             return program.results(arguments, self.values, weights, rng)
@@ -121,7 +132,7 @@ class Programs:
 
     def __init__(self, nodes: Sequence[Node], trace: Callable[..., Traced], buckets: Buckets | None) -> None:
         self._nodes, self._trace, self._buckets = nodes, trace, buckets
-        self._exact = Recent[Callable[..., Traced]]()
+        self._exact = Recent[_Jitted]()
         self._bucketed = Recent[_Bucketed]()
         self._histories = Recent[SizeHistory]()
         self._last_form: Form = {}
@@ -159,17 +170,18 @@ class Programs:
         shapes = request.padded_shapes(program.sizing)
         return Route(partial(self._bucketed.get, program.key), request.known, names, shapes, values)
 
-    def _jitted(self, request: Request, formulas: Formulas | None = None) -> Callable[..., Traced]:
+    def _jitted(self, request: Request, weights: Weights, formulas: Formulas | None = None) -> _Jitted:
         trace, static = self._trace, (Known(request.known), request.twins, formulas)
 
         def stage(*traced: object) -> Traced:
             return trace(*static, *traced)
 
-        return jax.jit(stage)
+        jitted = jax.jit(stage)
+        return _Jitted(jax.jit(inline(jitted)) if is_small(request.arguments, weights) else jitted, jitted)
 
     def _run_exact(self, request: Request, weights: Weights, rng: Key | None) -> Results:
         with self._compiling:
-            program = self._exact.get(request.key) or self._jitted(request)
+            program = self._exact.get(request.key) or self._jitted(request, weights)
             traced = program(request.arguments, None, weights, rng)
             self._exact.add(request.key, program)
         return checked(*traced)
@@ -218,7 +230,7 @@ class Programs:
         """Pads fewer sizes after each refusal, until a program comes of it or none is left."""
         while (sizing := history.sizing(request.sizes)).ranges:
             formulas = request.formulas(sizing)
-            run, values = self._jitted(request, formulas), formulas.example
+            run, values = self._jitted(request, weights, formulas).plain, formulas.example
             try:
                 self._limit_variants(history, sizing, values)
                 traced = run(request.padded_arguments(sizing), np.array(values, np.int32), weights, rng)

@@ -56,7 +56,10 @@ def test_a_stream_with_other_leaves_runs_on_those():
     stream, x = pulsified(proto), normal(8, 2)
 
     assert_close(stream.scan(x), reference(proto, {"x": x})[0])
-    assert not jax.tree.map(jnp.zeros_like, stream).scan(x).any()
+    assert_close(stream.open().push(x), reference(proto, {"x": x})[0])
+    silent = jax.tree.map(jnp.zeros_like, stream)
+    assert not silent.scan(x).any()
+    assert not silent.open().push(x).any()
 
 
 def test_open_streams_share_no_state(stream):

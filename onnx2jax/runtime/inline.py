@@ -33,7 +33,7 @@ def inline(function: Callable[..., T]) -> Callable[..., T]:
 
     def stage(*arguments: object) -> T:
         leaves, structure = jax.tree.flatten(function(*arguments))
-        return structure.unflatten([*map(_inline_p.bind, leaves[:1]), *leaves[1:]])
+        return jax.tree.unflatten(structure, [*map(_inline_p.bind, leaves[:1]), *leaves[1:]])
 
     return stage
 

@@ -88,7 +88,7 @@ def fold_batch_norm(
     """The kernel and bias of a convolution with the batch normalisation after it."""
     gain = scale / xp.sqrt(variance + np.asarray(epsilon, variance.dtype))
     bias = shift + gain * (-mean if b is None else b - mean)
-    return [(w * spread(gain, 0, w.ndim)).astype(w.dtype), bias.astype(w.dtype)]
+    return [xp.asarray(w * spread(gain, 0, w.ndim), w.dtype), bias.astype(w.dtype)]
 
 
 @op("After", domain=INTERNAL, axes="it only orders work")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnx2jax.core import Node, make_node
+from onnx2jax.ops.internal import fold_batch_norm
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.math.arithmetic import add, clip
 from onnx2jax.ops.math.linalg import gemm, matmul
@@ -13,7 +14,9 @@ from onnx2jax.passes.rewrite import Builder, Match, Op, Pattern, Terms, rewrite
 
 def _is_open(node: Node, match: Match) -> bool:
     """Whether it is a layer that has no activation yet."""
-    weights, bias = (match.stored.tensors.get(name) for name in (node.inputs[1], node.input("c")))
+    source = match.graph.producers.get(node.inputs[1])
+    kernel = source.inputs[0] if source and source.is_a(fold_batch_norm) else node.inputs[1]
+    weights, bias = (match.stored.tensors.get(name) for name in (kernel, node.input("c")))
     if weights is None or weights.dtype != np.float32:
         return False
     if node.is_a(gemm):

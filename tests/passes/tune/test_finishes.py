@@ -37,6 +37,15 @@ def test_a_layer_and_its_finish_become_one_node(layer, finish):
     assert len(program_of(model).lowered().stages.graph.nodes) == 2  # and the negation
 
 
+def test_a_folded_batch_norm_does_not_part_a_convolution_from_its_finish():
+    body = "c = Conv(x, k) n = BatchNormalization(c, b, b, b, v) t = Add(n, z) y = Relu(t)"
+    proto = graph(body, x="float[2,4,6]", z="float[2,5,6]", v=1 + normal(5) ** 2, **STORED)
+
+    model = assert_matches(proto, {"x": normal(2, 4, 6), "z": normal(2, 5, 6)})
+
+    assert len(program_of(model).lowered().stages.graph.nodes) == 1
+
+
 @pytest.mark.parametrize("layer", ["dense", "conv"])
 @pytest.mark.parametrize("z", [(), (1, 1), (2, 1, 1), (3, 1, 1, 1)])
 def test_the_addend_broadcasts_as_in_any_sum(layer, z):

@@ -14,7 +14,16 @@ SWITCH = "ONNX2JAX_KERNELS"
 PORTABLE = "portable"
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
 
-_ENTRIES = ("product", "convolution", "channelwise", "blockwise", "normalisation", "attention", "recurrence")
+_ENTRIES = (
+    "product",
+    "convolution",
+    "filter_gradient",
+    "channelwise",
+    "blockwise",
+    "normalisation",
+    "attention",
+    "recurrence",
+)
 
 
 @dataclass(frozen=True)

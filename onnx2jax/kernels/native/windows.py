@@ -25,7 +25,7 @@ _AXES = 3  # the kernels see this many spatial axes, of which the leading ones m
 _MOST_TAPS = 2048
 _FEW_CHANNELS = 16
 _FEWEST_FEATURES = 5  # in a group; fewer leave most of each vector idle, and the portable form is quicker
-_MOST_PHASES, _MOST_UNROLLED_TAPS = 16, 64  # each is a kernel for XLA to compile
+_MOST_PHASES = 16  # each is a kernel for XLA to compile
 
 
 def as_numbers(window: Window) -> list[int]:
@@ -91,9 +91,8 @@ class Convolution(FusedLayer):
             is_wide = x.shape[-1] >= _FEWEST_FEATURES * self.group
             is_quick = is_wide and math.prod(self.window.strides) <= _MOST_PHASES
             return _input_gradient(self, cotangent, x.shape, untagged(w)) if is_quick else None
-        is_wide = self.group == 1 and x.shape[-1] >= _FEW_CHANNELS
-        is_quick = is_wide and math.prod(self.window.kernel) <= _MOST_UNROLLED_TAPS
-        return _filter_gradient(self, x, cotangent) if is_quick and not isinstance(w, Panels) else None
+        gradient = FilterGradient(self.settings, self.window, self.group, library=self.library)
+        return None if isinstance(w, Panels) else gradient((x, cotangent))
 
 
 def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array) -> Array:
@@ -125,12 +124,36 @@ def _input_gradient(form: Convolution, cotangent: Array, shape: Shape, w: Array)
     return whole[tuple(map(slice, shape))]
 
 
-def _filter_gradient(form: Convolution, x: Array, cotangent: Array) -> Array:
-    """One product for each tap, so that only one copy of the input is needed at a time."""
-    taps = form.window.taps(x, range(1, x.ndim - 1))
-    product = MatrixProduct(form.settings, a_transposed=True, library=form.library)
-    slopes = cotangent.reshape(-1, cotangent.shape[-1])
-    return jnp.concatenate([product.bare(tap.reshape(len(slopes), -1), slopes) for tap in taps])
+@dataclass(frozen=True)
+class FilterGradient(Form[tuple[Array, Array]]):
+    """To the weights of a `Convolution`, from its input and the gradient to its result."""
+
+    window: Window
+    group: int
+
+    @property
+    def is_bilinear(self) -> bool:
+        return True
+
+    def by_row(self, operands: tuple[Array, Array]) -> tuple[int, ...]:
+        return ()
+
+    def result(self, operands: tuple[Array, Array]) -> tuple[Shape, DTypeLike]:
+        x, slopes = operands
+        return (math.prod(self.window.kernel) * x.shape[-1] // self.group, slopes.shape[-1]), np.float32
+
+    def portable(self, operands: tuple[Array, Array]) -> Array:
+        x, slopes = operands
+        layer = Convolution(self.settings, self.window, self.group, library=self.library)
+        return jax.vjp(lambda w: layer.sums(x, w), jnp.zeros(*self.result(operands)))[1](slopes)[0]
+
+    def native(self, operands: tuple[Array, Array]) -> Array:
+        (x, slopes), (shape, _), window = operands, self.result(operands), self.window
+        if x.shape[-1] < _FEW_CHANNELS:
+            x, window = padded_ahead(x, window)
+        volumes = len(slopes), *[1] * (_AXES - len(window.kernel)), *slopes.shape[1:-1]
+        by_group = jnp.moveaxis(slopes.reshape(*volumes, self.group, -1), -2, 0)
+        return self.call("filter_gradient", shape, x, by_group, window=as_numbers(window))
 
 
 @dataclass(frozen=True)

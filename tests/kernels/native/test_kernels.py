@@ -161,6 +161,8 @@ def test_convolutions(case, activation, has_nan):
         ("<strides=[4], dilations=[2], pads=[7,1]>", (1, 4, 15), (6, 4, 5)),
         ("<strides=[5,4]>", (1, 4, 11, 9), (6, 4, 5, 4)),
         ("<group=5, pads=[1,1]>", (2, 5, 9), (5, 1, 3)),
+        ("<pads=[1,2]>", (3, 70, 190), (9, 70, 3)),  # several blocks of taps, and of positions
+        ("<group=2, pads=[1,0,1,0,1,1]>", (2, 34, 3, 4, 3), (14, 17, 2, 3, 2)),
     ],
 )
 def test_convolutions_have_the_portable_derivatives(case):

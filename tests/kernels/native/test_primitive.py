@@ -103,6 +103,7 @@ CALLS = {
         [(2, 1, 1, 5, 2), (1, 6, 4), (4,), (0,), (2, 1, 1, 3, 4)],
         FINISH | WINDOW | BY_ROWS | {"groups": np.int64(1)},
     ),
+    "filter_gradient": ([(2, 1, 1, 5, 2), (1, 2, 1, 1, 3, 4), (6, 4)], WINDOW),
     "channelwise": ([(2, 1, 1, 5, 2), (3, 2), (2,), (0,), (2, 1, 1, 3, 2)], FINISH | WINDOW),
     "blockwise": ([(2, 32), (2, 8, 5), (2, 5), (2, 5), (2, 5)], {"bits": np.int64(4)}),
     "normalisation": ([(2, 3), (3,), (3,), (2, 3)], {"epsilon": np.float32(1)}),

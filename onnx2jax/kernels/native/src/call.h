@@ -79,9 +79,10 @@ struct Call {
 // XLA maps its large buffers anew for each call. In huge pages, that takes a few faults and not thousands.
 inline void prefer_huge_pages([[maybe_unused]] const Tensor& y) {
 #if defined(MADV_HUGEPAGE)
-  constexpr Index kPage = 4096, kLarge = 4 << 20;
-  auto first_page = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(y.data) / kPage * kPage);
-  if (y.bytes >= kLarge) madvise(first_page, y.bytes, MADV_HUGEPAGE);
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(y.data), first = start / kHugePage * kHugePage;
+  if (y.bytes >= Index(kHugePage / 2))
+    madvise(reinterpret_cast<void*>(first), round_up(start + y.bytes - first, kHugePage), MADV_HUGEPAGE);
 #endif
 }
 

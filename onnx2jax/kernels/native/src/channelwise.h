@@ -25,7 +25,7 @@ void slide(xla::ffi::ThreadPool& pool, const Patches& patches, const float* weig
         const Index step = table_step(own.count);
         float* const results = thread_scratch();
         auto const table = reinterpret_cast<const float**>(results + kTileRows * kColumns);
-        patches.locate(table, 0, own, {0, taps}, 0);
+        patches.locate(table, 0, own, {0, taps}, {0, channels});
         for (Index tap = 0; tap < taps; ++tap)
           std::fill(table + tap * step + own.count, table + (tap + 1) * step, table[0]);
         // Several vectors at a time share the loads of the addresses.

@@ -78,9 +78,12 @@ void product(const Call& call) {
   const Tensor a = call.operand(0, 3), &y = call.y;
   const bool transposed = call.attribute<bool>("transposed");
   const Index rows = a[1 + transposed], depth = in_words(a, a[2 - transposed]);
-  require(y.shape.size() && y.bytes == 4 * a[0] * rows * y.shape.back() && (!transposed || a.type == F32));
-  const Matrices left = {a.data, rows, depth, transposed ? 1 : depth, transposed ? rows : 1};
+  require(y.shape.size() && y.bytes == 4 * a[0] * rows * y.shape.back());
+  require(!transposed || has_types(call, F32, F32, F32));
+  const Matrices left = {a.data, a[1], in_words(a, a[2])};
   const Weights right = weights_of(call, a[0] == 1 ? kTurnedPanels : kInPanels, a[0], depth, y.shape.back());
+  if (transposed)
+    return multiply_all<Float32>(call.pool, Turned<Matrices>{left}, right, output_of(call), a[0], false);
   multiply_typed(call, left, right, output_of(call), a[0], false);
 }
 
@@ -98,6 +101,18 @@ void convolution(const Call& call) {
     return Winograd(input.data, x[0], depth, window, filters, output).run(call.pool);
   const Patches patches(input.data, x[0], depth * groups, groups, window, 0, true);
   multiply_typed(call, patches, filters, output, groups, true);
+}
+
+// The gradient to a convolution's filters, from its input and the gradient to each group of its result.
+void filter_gradient(const Call& call) {
+  const Tensor input = call.operand(0), slopes = call.operand(1, 6);
+  const Shape x = as_volumes(input.shape), y(slopes.shape.begin() + 1, slopes.shape.end());
+  const Index groups = slopes[0];
+  const Patches patches(input.data, x[0], x[4], groups, window_of(call, x, y), 0, true);
+  const Turned<Patches> left = {patches};
+  require(has_types(call, F32, F32, F32) && x[4] % groups == 0 && call.y.is({left.rows, groups * y[4]}));
+  const Weights right = {slopes.data, kByRows, left.depth, y[4]};
+  multiply_all<Float32>(call.pool, left, right, {call.y.data, groups * y[4]}, groups, true);
 }
 
 // A depthwise convolution; with no filters, the maximum of each window.
@@ -126,7 +141,7 @@ void blockwise(const Call& call) {
   require(a.is({a[0], depth}) && call.y.is({a[0], columns}));
   const auto bytes = reinterpret_cast<const std::uint8_t*>(codes.data);
   const BlockWeights right = {bytes, scales.data, zeros.data, bits, block, depth, columns};
-  const Matrices left = {a.data, a[0], depth, depth, 1};
+  const Matrices left = {a.data, a[0], depth};
   multiply_all<Float32>(call.pool, left, right, {call.y.data, columns}, 1, false);
 }
 
@@ -191,6 +206,7 @@ void recurrence(const Call& call) {
 
 ENTRY(product);
 ENTRY(convolution);
+ENTRY(filter_gradient);
 ENTRY(channelwise);
 ENTRY(blockwise);
 ENTRY(normalisation);

@@ -1,6 +1,7 @@
 // The ways in which the two sides of a product can lie in memory.
 //
-// A left-hand side says where its rows start, and is never copied. A right-hand side gives strips.
+// A left-hand side says where its rows start, and is only copied if it is turned. A right-hand side gives
+// strips.
 #pragma once
 
 #include <array>
@@ -33,15 +34,15 @@ struct Pieces {
 // `locate` fills a table of `[segments][rows]`, with room for whole tiles.
 constexpr Index table_step(Index rows) { return round_up(rows, kTileRows); }
 
-// A batch of matrices, transposed or not.
+// A batch of matrices.
 struct Matrices {
   const float* data;
-  Index rows, depth, row_step, step;
-  static constexpr Index segments = 1;
+  Index rows, depth;
+  static constexpr Index segments = 1, step = 1;
 
-  void locate(const float** table, Index batch, Span own, Span, Index skip) const {
-    const float* first = data + batch * rows * depth + own.first * row_step + skip * step;
-    for (Index row = 0; row < own.count; ++row) table[row] = first + row * row_step;
+  void locate(const float** table, Index batch, Span own, Span, Span words) const {
+    const float* first = data + (batch * rows + own.first) * depth + words.first;
+    for (Index row = 0; row < own.count; ++row) table[row] = first + row * depth;
   }
 };
 
@@ -103,14 +104,14 @@ class Patches {
   }
 
   // A line of positions at a time, along which each tap moves by a fixed step.
-  void locate(const float** table, Index group, Span own, Span taps, Index skip) const {
+  void locate(const float** table, Index group, Span own, Span taps, Span words) const {
     const Index stride = window_.strides[2], width = window_.input[2], pace = stride * channels_;
     const float* const outside = outside_.data();
     for (Index row = 0, end; row < own.count; row = end) {
       const Sizes position = unravelled(own.first + row, window_.output), corner = window_.corner(position);
       const Index image = (own.first + row) / volume(window_.output);
       const Index start =
-          (image * volume(window_.input) + window_.offset(corner)) * channels_ + group * depth + skip;
+          (image * volume(window_.input) + window_.offset(corner)) * channels_ + group * depth + words.first;
       end = std::min(own.count, row + window_.output[2] - position[2]);
       for (Index i = 0; i < taps.count; ++i) {
         const Tap& tap = taps_[taps.first + i];

@@ -12,6 +12,30 @@ constexpr Index kCachedWords = 64 * 1024;
 constexpr Index kBlockSums = kBlockRows * kBlockColumns, kStripCopy = kBlockDepth * kStrip;
 static_assert(kBlockSums + kStripCopy + 2 * kBlockRows * kBlockSegments <= kScratchFloats);
 
+// The transposition of another left-hand side, as a gradient to weights needs. Items that lie far apart crowd
+// each other out of the cache, so each block is copied, to the scratch after its table.
+template <class Source>
+struct Turned {
+  const Source& source;
+  const Index rows = source.segments * source.depth, depth = source.rows;
+  static constexpr Index segments = 1, step = kBlockRows + kPanel, kTables = kBlockRows + kBlockDepth;
+  static_assert(kBlockSums + kStripCopy + 2 * kTables + kBlockDepth * step <= kScratchFloats);
+
+  void locate(const float** table, Index batch, Span own, Span, Span words) const {
+    const float** const lines = table + kBlockRows;
+    float* const copy = reinterpret_cast<float*>(table + kTables);
+    for (Index row = 0, count; row < own.count; row += count) {
+      const Index segment = (own.first + row) / source.depth, first = (own.first + row) % source.depth;
+      count = std::min(own.count - row, source.depth - first);
+      source.locate(lines, batch, words, {segment, 1}, {first, count});
+      for (Index k = 0; k < words.count; ++k)
+        for (Index j = 0; j < count; j += kLanes)
+          store(copy + k * step + row + j, load(lines[k] + j, count - j));
+    }
+    for (Index row = 0; row < own.count; ++row) table[row] = copy + row;
+  }
+};
+
 // A batch goes to rows of the output that follow each other, or for groups of channels, to columns.
 template <class Type, class Left, class Right>
 class Product {
@@ -89,7 +113,7 @@ class Product {
     const Index first_column = by_groups_ ? block.batch * right_.columns : 0;
     for (Index part = 0, last = parts() - 1; part <= last; ++part) {
       const Span segments = segments_[part / words_.count()], words = words_[part % words_.count()];
-      left_.locate(table, block.batch, rows, segments, words.first);
+      left_.locate(table, block.batch, rows, segments, words);
       const Span terms = {first_word(part), segments.count * words.count};
       const Pieces bands = {rows.count, is_tall_ ? kTileRows : rows.count};
       for (Span band = bands[0]; band.count > 0; band = bands.after(band))

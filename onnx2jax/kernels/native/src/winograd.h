@@ -60,7 +60,7 @@ class Winograd {
     const Pieces pieces = Pieces::even(channels_, kChannels, kPanel);
     for (Index piece = 0; piece < pieces.count(); ++piece) {
       const Span channels = pieces[piece];
-      patches_.locate(table, 0, patches, {0, 16}, channels.first);
+      patches_.locate(table, 0, patches, {0, 16}, channels);
       spread_inputs(table, patches.count, channels.count, inputs);
       spread_filters(channels, columns, filters);
       for (int plane = 0; plane < 16; ++plane) {

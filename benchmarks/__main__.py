@@ -2,16 +2,18 @@
 
 import argparse
 import os
-import platform
 
+import cpuinfo
 import jax
 import onnxruntime
 
-from benchmarks import calls, decoding, layers, memory, startup, streams, traffic, whole
+from benchmarks import calls, decoding, layers, memory, picture, startup, streams, traffic, whole
+from onnx2jax.kernels.native.library import kernels_in_use
 
 SECTIONS = {
     "float32": whole.float32,
     "bfloat16": whole.bfloat16,
+    "gradients": whole.gradients,
     "layers": layers.sweep,
     "calls": calls.overhead,
     "decoding": decoding.greedy_tokens,
@@ -22,17 +24,29 @@ SECTIONS = {
     "scaling": startup.scaling,
     "memory": memory.peak,
 }
+PICTURED = {
+    "float32": "Whole models, beside ONNX Runtime",
+    "decoding": "Text generation, beside ONNX Runtime",
+    "streams": "Streams, beside tract",
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
-chosen = parser.parse_args().sections or list(SECTIONS)
-if unknown := set(chosen) - set(SECTIONS):
-    parser.error(f"no such section: {', '.join(sorted(unknown))}")
-
-print(
-    f"jax {jax.__version__} on {jax.devices()[0].device_kind}, ONNX Runtime {onnxruntime.__version__}, "
-    f"{platform.machine()} with {os.cpu_count()} cores"
+parser.add_argument(
+    "--picture", metavar="FILE", help=f"also run {', '.join(PICTURED)}, and draw their ratios"
 )
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"no such section: {', '.join(sorted(unknown))}")
+chosen = dict.fromkeys([*(PICTURED if options.picture else ()), *options.sections] or SECTIONS)
+
+processor = f"{os.cpu_count()} cores of {cpuinfo.get_cpu_info()['brand_raw']}, {kernels_in_use()} kernels"
+device = processor if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+setting = f"{device}, jax {jax.__version__}, ONNX Runtime {onnxruntime.__version__}"
+print(setting)
+ratios = {}
 for name in chosen:
     print(f"\n{name}: {SECTIONS[name].__doc__}", flush=True)
-    SECTIONS[name]()
+    ratios[name] = SECTIONS[name]()
+if options.picture:
+    picture.draw(options.picture, {title: ratios[name] for name, title in PICTURED.items()}, setting)

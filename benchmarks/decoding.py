@@ -43,4 +43,5 @@ def greedy_tokens():
         return np.stack(tokens[1:])
 
     require_agreement("distilgpt2", [np.asarray(ours(cell, FIRST))], [theirs()], 0)
-    ratio("distilgpt2", lambda: np.asarray(ours(cell, FIRST)), theirs)
+    name = f"distilgpt2, {TOKENS} tokens"
+    return {name: ratio(name, lambda: np.asarray(ours(cell, FIRST)), theirs)}

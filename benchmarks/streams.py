@@ -86,7 +86,9 @@ def compare(name, path, feeds, axis):
 
 def against_tract():
     """our time for 64 steps, tract's, and the ratio"""
-    ratios = [compare(name, path(), feeds, axis) for name, (path, feeds, axis) in STREAMS.items()]
-    pushed, scanned, saved = map(geometric_mean, zip(*ratios, strict=True))
-    print(f"  geometric mean: pushed {pushed:.2f}x (aim 1.5), in lax.scan {scanned:.2f}x (aim 0.7)")
+    ratios = {name: compare(name, path(), feeds, axis) for name, (path, feeds, axis) in STREAMS.items()}
+    pushed, scanned, saved = map(geometric_mean, zip(*ratios.values(), strict=True))
+    print(f"  geometric mean: pushed {pushed:.2f}x (aim 0.9), in lax.scan {scanned:.2f}x (aim 0.25)")
     print(f"  saved step in ONNX Runtime: {saved:.2f}x (aim 1.5)")
+    ways = ("pushed", "in lax.scan")
+    return {f"{name}, {way}": own[index] for index, way in enumerate(ways) for name, own in ratios.items()}

@@ -35,11 +35,33 @@ def compare(name, path, feeds, precision, tolerance):
 
 def float32():
     """our time, ONNX Runtime's, and the ratio"""
-    ratios = [compare(name, path(), feeds, "float32", 1e-3) for name, (path, feeds) in WORKLOADS.items()]
-    print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 0.95), worst {max(ratios):.2f}x (aim 1.25)")
+    ratios = {
+        name: compare(name, path(), feeds, "float32", 1e-3) for name, (path, feeds) in WORKLOADS.items()
+    }
+    mean, worst = geometric_mean(ratios.values()), max(ratios.values())
+    print(f"  geometric mean {mean:.2f}x (aim 0.95), worst {worst:.2f}x (aim 1.25)")
+    return ratios
 
 
 def bfloat16():
     """our time with bfloat16 products, ONNX Runtime's in float32, and the ratio"""
     ratios = [compare(name, path(), feeds, "bfloat16", 0.05) for name, (path, feeds) in MINILM.items()]
     print(f"  geometric mean {geometric_mean(ratios):.2f}x (aim 0.8)")
+
+
+@jax.jit
+@jax.grad
+def slopes(model, feeds):
+    return (next(iter(model.run(feeds).values())) ** 2).mean()
+
+
+def compare_gradient(name):
+    path, feeds = WORKLOADS[name]
+    model, peer = onnx2jax.compile(path()), session(path())
+    ratio(name, lambda: jax.block_until_ready(slopes(model, feeds)), lambda: peer.run(None, feeds))
+
+
+def gradients():
+    """our time for the gradient to every weight, ONNX Runtime's for a forward pass alone, and the ratio"""
+    for name in ("ResNet-50, batch 8", "MiniLM, 16 x 128", "Whisper tiny encoder", "wav2vec 2.0 features"):
+        compare_gradient(name)

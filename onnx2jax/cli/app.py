@@ -22,11 +22,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_INPUT_HELP = "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz or WAV; a value is JSON, such as [1,2]."
+_INPUT_HELP = (
+    "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz, .pb, .json, .csv, a picture, a sound or a folder "
+    "such as test_data_set_0. A value is JSON, such as [1,2]."
+)
 _OUTPUT_HELP = "An .npz file for the outputs, or {} for the only one."
 ModelFile = Annotated[Path, Argument(help="An .onnx file.")]
 Inputs = Annotated[list[str] | None, Argument(help=_INPUT_HELP)]
 MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="One of the inputs.")]
+Pixels = Annotated[
+    Literal["0..1", "0..255", "-1..1", "imagenet"] | None,
+    Option(help="How a picture's values are scaled for a float input. By default, 0..1."),
+]
+DecimalMark = Annotated[
+    Literal["point", "comma"] | None, Option(help="A table's decimal mark, if its numbers leave that open.")
+]
 Tensors = Annotated[
     list[str] | None, Option("--tensor", metavar="NAME", help="A tensor to give in place of the outputs.")
 ]
@@ -136,6 +146,8 @@ def run(
     more: MoreInputs = None,
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy"))] = None,
     tensor: Tensors = None,
+    pixels: Pixels = None,
+    decimal: DecimalMark = None,
     precision: Precision = "float32",
     check: Annotated[
         bool, Option("--check", help="Stop at an index out of range or a division by 0.")
@@ -149,12 +161,14 @@ def run(
     Examples:
       onnx2jax run model.onnx x.npy -o y.npz
       onnx2jax run model.onnx inputs.npz -o outputs.npz
+      onnx2jax run resnet.onnx cat.jpg --pixels imagenet
+      onnx2jax run forest.onnx table.csv
       onnx2jax run vad.onnx input=frame.npy state=state.npy sr=16000
     """
     from onnx2jax.cli.run import run_model
 
-    entries = [*(inputs or []), *(more or [])]
-    return run_model(model, entries, output, seed, outputs=tensor or None, precision=precision, check=check)
+    given = options.Given([*(inputs or []), *(more or [])], pixels, decimal)
+    return run_model(model, given, output, seed, outputs=tensor or None, precision=precision, check=check)
 
 
 @_command
@@ -167,6 +181,8 @@ def verify(
     ] = 1e-3,
     dim: Dims = None,
     shape: Shapes = None,
+    pixels: Pixels = None,
+    decimal: DecimalMark = None,
     precision: Precision = "float32",
     seed: Seed = 0,
     as_json: Json = False,
@@ -174,17 +190,19 @@ def verify(
     """Compare the outputs with ONNX Runtime's.
 
     Inputs that are not given are generated. On a mismatch it names the first node that differs.
+    With a folder of ONNX test data, it compares with the outputs stored there too.
 
     \b
     Examples:
       onnx2jax verify model.onnx
       onnx2jax verify model.onnx --dim batch=4 --tolerance 1e-4
       onnx2jax verify model.onnx inputs.npz
+      onnx2jax verify model.onnx test_data_set_0
     """
     from onnx2jax.cli.samples import InputMaker
     from onnx2jax.cli.verify import verify_model
 
-    maker = InputMaker([*(inputs or []), *(more or [])], dim, shape, seed)
+    maker = InputMaker(options.Given([*(inputs or []), *(more or [])], pixels, decimal), dim, shape, seed)
     return verify_model(model, maker, tolerance, precision)
 
 
@@ -201,6 +219,8 @@ def bench(
     ] = False,
     dim: Dims = None,
     shape: Shapes = None,
+    pixels: Pixels = None,
+    decimal: DecimalMark = None,
     precision: Precision = "float32",
     seed: Seed = 0,
     as_json: Json = False,
@@ -218,7 +238,7 @@ def bench(
     from onnx2jax.cli.bench import bench_model
     from onnx2jax.cli.samples import InputMaker
 
-    maker = InputMaker([*(inputs or []), *(more or [])], dim, shape, seed)
+    maker = InputMaker(options.Given([*(inputs or []), *(more or [])], pixels, decimal), dim, shape, seed)
     return bench_model(model, maker, runs, precision, profile)
 
 
@@ -239,6 +259,8 @@ def stream(
     rate: Annotated[
         int | None, Option(min=1, max=2**31 - 1, help="The sample rate of a .wav output.")
     ] = None,
+    pixels: Pixels = None,
+    decimal: DecimalMark = None,
     precision: Precision = "float32",
     as_json: Json = False,
 ) -> Report:
@@ -256,9 +278,9 @@ def stream(
     from onnx2jax.cli.stream import save_step, stream_model
 
     pulsing = Pulsing(axis or [], size, options.size("--dim", dim), max_context)
-    entries = [*(inputs or []), *(more or [])]
-    if save is not None and not (entries or output or rate):
+    given = options.Given([*(inputs or []), *(more or [])], pixels, decimal)
+    if save is not None and not (given.entries or output or rate):
         return save_step(model, save, pulsing, outputs=tensor or None, precision=precision)
     if save is not None or output is None:
         raise InvalidInput("give either inputs and --output, to run the stream, or --save without them")
-    return stream_model(model, entries, output, pulsing, rate, outputs=tensor or None, precision=precision)
+    return stream_model(model, given, output, pulsing, rate, outputs=tensor or None, precision=precision)

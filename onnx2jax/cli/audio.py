@@ -21,7 +21,10 @@ class Recording:
             info = soundfile.info(path)
         except (soundfile.SoundFileError, TypeError) as error:
             reason = getattr(error, "error_string", error)
-            raise InvalidInput(f"{self._name} is not a .npy, .npz or readable WAV file: {reason}") from None
+            raise InvalidInput(
+                f"{self._name} is not a .npy, .npz, picture or readable WAV file, and its name does not end "
+                f"in .pb, .json or .csv. As sound: {reason}"
+            ) from None
         self.frames, self.channels, self.rate = int(info.frames), int(info.channels), int(info.samplerate)
         if not self.frames:
             raise InvalidInput(f"{self._name} holds no samples, or its recorder never finished its header")

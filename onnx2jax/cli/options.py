@@ -1,10 +1,20 @@
-"""Parses the `NAME=VALUE` options."""
+"""What the command line says about inputs and sizes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx2jax.errors import InvalidInput
 
 Entries = Sequence[str] | None
+_MOST_DIGITS = 18  # a size is an int64
+
+
+class Given(NamedTuple):
+    """The arguments that give inputs, and the options for reading pictures and tables."""
+
+    entries: Sequence[str]
+    pixels: str | None
+    decimal: str | None
 
 
 def sizes(option: str, entries: Entries) -> dict[str, tuple[int, ...]]:
@@ -13,7 +23,7 @@ def sizes(option: str, entries: Entries) -> dict[str, tuple[int, ...]]:
     for entry in entries or ():
         name, _, value = entry.rpartition("=")
         parts = [part.strip() for part in value.strip("[]()").replace("x", ",").split(",") if part.strip()]
-        if not name or not all(part.isdecimal() for part in parts):
+        if not name or not all(part.isdecimal() and len(part) <= _MOST_DIGITS for part in parts):
             raise InvalidInput(f"{option} takes a name, '=' and whole numbers, not {entry!r}")
         parsed[name] = tuple(map(int, parts))
     return parsed

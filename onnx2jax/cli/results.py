@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -19,6 +21,8 @@ from onnx2jax.files.saving import replacing
 
 T = TypeVar("T")
 _LONGEST_KEY = 16_000  # characters; a zip holds names of 65,535 bytes
+# A parent folder, a backslash, a control character, or the colon of a drive. TensorFlow's `y:0` is no path.
+_PATH_SYNTAX = re.compile(r"(?<![^/])\.\.(?=/)|[\\\x00-\x1f\x7f]|(?<=^[A-Za-z]):(?!\d+\Z)")
 
 
 def as_arrays(name: str, value: object, spec: Spec | None = None) -> dict[str, np.ndarray]:
@@ -34,14 +38,22 @@ def as_arrays(name: str, value: object, spec: Spec | None = None) -> dict[str, n
     return {key: x for arrays in items for key, x in arrays.items()}
 
 
-def by_saved_name(arrays: Mapping[tuple[str, str], T]) -> dict[str, T]:
-    """Arrays that go by the name of their output and their own, under keys with which `np.load` finds them.
+def by_distinct_name(arrays: Mapping[tuple[str, str], T]) -> dict[str, T]:
+    """From the name of an array's output and its own. If two collide, a whole output keeps the name."""
+    names = _numbered([name for _, name in arrays], [output for output, _ in arrays])
+    return dict(zip(names, arrays.values(), strict=True))
 
-    Of two that collide, a whole output keeps its name, and the other gets a number.
-    """
-    keys = [name.replace("\0", "\\x00")[:_LONGEST_KEY] for _, name in arrays]  # a zip ends a name at a NUL
-    outputs, reserved, taken = [output for output, _ in arrays], set(keys), set()
-    for index in sorted(range(len(keys)), key=lambda index: outputs[index] != keys[index]):
+
+def npz_keys(names: Sequence[str]) -> dict[str, str]:
+    """The key under which `np.load` finds each name. No key leads out of a folder when it is unzipped."""
+    keys = [_PATH_SYNTAX.sub("_", name.lstrip("/")[:_LONGEST_KEY]) for name in names]
+    return dict(zip(names, _numbered(keys, names), strict=True))
+
+
+def _numbered(wanted: Sequence[str], owners: Sequence[str]) -> list[str]:
+    """Of keys that collide, one that is its owner's name stays, and the others get numbers."""
+    keys, reserved, taken = list(wanted), set(wanted), set()
+    for index in sorted(range(len(keys)), key=lambda index: owners[index] != keys[index]):
         key = keys[index]
         is_shadowed = key.endswith(".npy") and key.removesuffix(".npy") in reserved  # np.load tries both
         if key in taken or is_shadowed:
@@ -49,7 +61,16 @@ def by_saved_name(arrays: Mapping[tuple[str, str], T]) -> dict[str, T]:
             keys[index] = next(new for new in numbered if reserved.isdisjoint([new, f"{new}.npy"]))
         taken.add(keys[index])
         reserved.add(keys[index])
-    return dict(zip(keys, arrays.values(), strict=True))
+    return keys
+
+
+def saved_keys(target: Path | None, names: Sequence[str]) -> dict[str, str]:
+    """Where `save` puts each name; nothing unless the target is an .npz file."""
+    return npz_keys(names) if target is not None and target.suffix.lower() == ".npz" else {}
+
+
+def key_lines(keys: Mapping[str, str]) -> list[str]:
+    return [f"  {name!r} is saved as {key!r}" for name, key in keys.items() if key != name]
 
 
 def portable(value: object, spec: Spec | None = None) -> np.ndarray:
@@ -65,7 +86,9 @@ def portable(value: object, spec: Spec | None = None) -> np.ndarray:
 
 
 def require_file(target: Path) -> None:
-    if target.is_dir() or not target.parent.is_dir():
+    with writing(target), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        target.lstat()  # a name that is too long fails here, before the work
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
         raise InvalidInput(f"cannot write {str(target)!r}: it must be a file in a folder that exists")
 
 
@@ -84,7 +107,7 @@ def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | Non
     """The file appears whole or not at all. With a sample rate it is a WAV file."""
     require_target(target, list(arrays), ".npy", ".wav")
     first = next(iter(arrays.values()), None)
-    with writing(target), replacing(target) as file:
+    with replacing(target) as file:
         if rate and isinstance(first, Spool):
             first.write_wav(file, rate)
         elif first is not None and target.suffix.lower() == ".npy":
@@ -95,7 +118,7 @@ def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | Non
 
 @contextlib.contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """An error names the user's file, not a temporary one."""
+    """Any failure of the disk is reported as one to write the user's file."""
     try:
         yield
     except OSError as error:
@@ -111,11 +134,11 @@ def _write_npy(file: IO[bytes], array: np.ndarray | Spool) -> None:
 
 def _write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray | Spool], folder: Path) -> None:
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
+        for name, key in npz_keys(list(arrays)).items():
             with (
                 tempfile.TemporaryFile(dir=folder) as staged,  # a spool seeks, which a member of a zip cannot
-                archive.open(f"{name}.npy", "w", force_zip64=True) as member,
+                archive.open(f"{key}.npy", "w", force_zip64=True) as member,
             ):
-                _write_npy(staged, array)
+                _write_npy(staged, arrays[name])
                 staged.seek(0)
                 shutil.copyfileobj(staged, member)

@@ -14,6 +14,7 @@ from onnx2jax.api.signature import convert
 from onnx2jax.cli import options
 from onnx2jax.cli.oracle import OracleFailed
 from onnx2jax.cli.sources import read_inputs
+from onnx2jax.cli.terminal import table
 from onnx2jax.core import Spec, Value
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.names import did_you_mean
@@ -39,6 +40,10 @@ class Feeds:
     def listing(self) -> dict[str, dict[str, object]]:
         return {n: {"type": describe(x), "generated": n in self.generated} for n, x in self.values.items()}
 
+    def lines(self) -> list[str]:
+        rows = [(n, describe(x), "generated" * (n in self.generated)) for n, x in self.values.items()]
+        return ["Inputs" if rows else "Inputs: none", *table(rows)]
+
     def __str__(self) -> str:
         parts = [f"{n} {describe(x)}{' (generated)' * (n in self.generated)}" for n, x in self.values.items()]
         return ", ".join(parts) or "none"
@@ -55,8 +60,10 @@ class Feeds:
 
 
 class InputMaker:
-    def __init__(self, entries: list[str], dims: options.Entries, shapes: options.Entries, seed: int) -> None:
-        self.entries, self.seed = entries, seed
+    def __init__(
+        self, given: options.Given, dims: options.Entries, shapes: options.Entries, seed: int
+    ) -> None:
+        self.given, self.seed = given, seed
         self.dims, self.shapes = options.size("--dim", dims), options.sizes("--shape", shapes)
 
     def feeds(self, model: Model) -> Feeds:
@@ -67,10 +74,7 @@ class InputMaker:
                 choices = listed(known) + did_you_mean(unknown, known)
                 raise InvalidInput(f"{option} names {listed(unknown)}, but the model has {choices}")
         known_specs = program.optional_inputs | specs
-        read = read_inputs(model, self.entries)
-        if unknown := [name for name in read if name not in known_specs]:
-            hint = did_you_mean(unknown, known_specs)
-            raise InvalidInput(f"the model has no input {listed(unknown)}; it takes {listed(specs)}{hint}")
+        read = read_inputs(model, self.given)
         feeds = {name: convert(name, known_specs[name], x) for name, x in read.items()}
         wanted = [name for name in specs if name not in feeds and specs[name].containers[:1] != ("optional",)]
         given = {name: x.shape for name, x in feeds.items() if name in specs and hasattr(x, "shape")}

@@ -12,6 +12,7 @@ from onnx2jax.api.model import Model, compile
 from onnx2jax.api.signature import convert
 from onnx2jax.cli import results
 from onnx2jax.cli.audio import Recording
+from onnx2jax.cli.options import Given
 from onnx2jax.cli.pulsing import Pulsing, stream_facts, stream_lines
 from onnx2jax.cli.sources import find_inputs, mapped, whole
 from onnx2jax.cli.spool import Spool
@@ -27,21 +28,20 @@ _STEPS_PER_BLOCK = 32
 
 
 def stream_model(
-    path: Path, entries: Sequence[str], target: Path, pulsing: Pulsing, rate: int | None, **options: Any
+    path: Path, given: Given, target: Path, pulsing: Pulsing, rate: int | None, **options: Any
 ) -> Report:
     with progress("Loading"):
         model = compile(path, **options)
     results.require_target(target, list(model.outputs), ".npy", ".wav")
-    sources = find_inputs(model, entries)
+    sources = find_inputs(model, given)
     if sources.keys() != model.inputs.keys():
         raise InvalidInput(f"the model takes {listed(model.inputs)}, but the command gives {listed(sources)}")
     stream = pulsing.stream(model, _LEAST_SIZE)
-    with contextlib.ExitStack() as stack:
+    with results.writing(target), contextlib.ExitStack() as stack:
         spools = {}
         for name, fact in stream.outputs.items():
             if fact.axis is not None:
-                with results.writing(target):
-                    file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
+                file = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
                 dtype = results.portable(np.zeros(0, fact.dtype), model.outputs[name]).dtype
                 spools[name] = Spool(file, fact.shape, fact.axis, dtype)
         rate = _sample_rate(model, stream, sources, spools, rate) if target.suffix.lower() == ".wav" else None
@@ -49,14 +49,15 @@ def stream_model(
             for name, spool in spools.items():
                 spool.append(outputs[name])
         arrays = {n: spools.get(n) or results.portable(y, model.outputs[n]) for n, y in outputs.items()}
-        saved = results.by_saved_name({(name, name): y for name, y in arrays.items()})
-        results.save(target, saved, rate)
+        results.save(target, arrays, rate)
     facts = stream_facts(stream)
     for name, y in arrays.items():
         facts["outputs"][name] |= {"dtype": y.dtype.name, "shape": list(y.shape)}
-    lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in saved.items()])
-    data = {**facts, "file": str(target), "rate": rate}
-    return Report(data, ["Outputs", *lines, f"Wrote {target}" + (f" at {rate} Hz" if rate else "")])
+    lines = table([(name, f"{y.dtype.name}{list(y.shape)}") for name, y in arrays.items()])
+    keys = results.saved_keys(target, list(arrays))
+    data = {**facts, "file": str(target), "rate": rate, "keys": keys}
+    ending = f"Wrote {target}" + (f" at {rate} Hz" if rate else "")
+    return Report(data, ["Outputs", *lines, ending, *results.key_lines(keys)])
 
 
 def save_step(

@@ -10,33 +10,57 @@ import numpy as np
 from onnx2jax.api.model import Model, compile, program_of
 from onnx2jax.cli import oracle, samples
 from onnx2jax.cli.results import as_arrays
+from onnx2jax.cli.sources import stored_outputs
 from onnx2jax.cli.terminal import Report, progress, table
 from onnx2jax.core import Graph, Value
 from onnx2jax.core.values import Key
-from onnx2jax.errors import Error, InvalidInput
+from onnx2jax.errors import Error, InvalidInput, listed
 
 Findings = dict[str, object]
 _SMALLEST_PEAK = 1e-3  # an output that is all but zero holds only rounding
 
 
 def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precision: str) -> Report:
-    if not oracle.is_installed():
-        raise InvalidInput(oracle.INSTALL)
     with progress("Loading"):
         model = compile(path, precision=precision)
-        reference = oracle.Oracle(path, optimise=False)
+    stored = stored_outputs(model, maker.given)
+    if not stored and not oracle.is_installed():
+        raise InvalidInput(oracle.INSTALL)
     feeds, rng = maker.feeds(model), jax.random.key(maker.seed)
-    with progress("Running both"), feeds.advising():
-        want = reference.run(oracle.for_oracle(feeds.values), list(model.outputs))
+    if stored and feeds.generated:
+        raise InvalidInput(
+            f"the folder holds outputs, but not the input {listed(feeds.generated)} that gave them"
+        )
+    want, absence = _reference(path, model, feeds, required=not stored)
+    with progress("Running onnx2jax"), feeds.advising():
         got = model.run(feeds.values, rng=rng)
-    outputs = {name: compare(got[name], want[name], tolerance) for name in got}
-    wrong = [name for name, outcome in outputs.items() if not outcome["ok"]]
-    data = {"ok": not wrong, "tolerance": tolerance, "inputs": feeds.listing(), "outputs": outputs}
-    rows = [(name, "ok" if o["ok"] else "MISMATCH", o["detail"]) for name, o in outputs.items()]
-    lines = [f"Inputs: {feeds}", *table(rows)]
+    outputs = {name: compare(got[name], y, tolerance) for name, y in want.items()}
+    against_stored = {name: compare(got[name], y, tolerance) for name, y in stored.items()}
+    wrong, unlike_stored = _mismatches(outputs), _mismatches(against_stored)
+    data = {
+        "ok": not wrong and not unlike_stored,
+        "tolerance": tolerance,
+        "inputs": feeds.listing(),
+        "outputs": outputs,
+        "stored_outputs": against_stored,
+        "onnxruntime_error": absence,
+    }
+    lines = feeds.lines()
+    if stored:
+        lines += ["", "Against the stored outputs", *_rows(against_stored)]
+    lines += ["", absence] if absence else ["", "Against ONNX Runtime", *_rows(outputs), ""]
+    if unlike_stored and not wrong:
+        both = "" if absence else " ONNX Runtime agrees with onnx2jax, so check where they came from."
+        verdict = f"The stored values of {listed(unlike_stored)} do not match.{both}"
+        return Report(data, [*lines, verdict], ok=False)
     if not wrong:
-        verdict = f"All outputs match ONNX Runtime within {tolerance:g} of their peak."
-        return Report(data, [*lines, verdict])
+        subject = (
+            "All outputs"
+            if not absence or len(stored) == len(got)
+            else f"{len(stored)} of {len(got)} outputs"
+        )
+        references = " and ".join(["ONNX Runtime"] * (not absence) + ["the stored ones"] * bool(stored))
+        return Report(data, [*lines, f"{subject} match {references} within {tolerance:g} of their peak."])
     try:
         with progress("Finding the first node that differs"):
             node = _first_difference(path, model, wrong, feeds.values, rng, tolerance)
@@ -47,14 +71,46 @@ def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precis
     return Report(data | {"first_difference": node}, lines, ok=False)
 
 
+def _reference(
+    path: Path, model: Model, feeds: samples.Feeds, *, required: bool
+) -> tuple[dict[str, object], str | None]:
+    """ONNX Runtime's outputs, or why there are none."""
+    if not oracle.is_installed():
+        return {}, oracle.INSTALL
+    try:
+        with progress("Running ONNX Runtime"):
+            reference = oracle.Oracle(path, optimise=False)
+            with feeds.advising():
+                return reference.run(oracle.for_oracle(feeds.values), list(model.outputs)), None
+    except oracle.OracleFailed as error:
+        if required:
+            raise
+        return {}, str(error)
+
+
+def _mismatches(outcomes: Mapping[str, Findings]) -> list[str]:
+    return [name for name, outcome in outcomes.items() if not outcome["ok"]]
+
+
+def _rows(outcomes: Mapping[str, Findings]) -> list[str]:
+    return table([(name, "ok" if x["ok"] else "MISMATCH", x["detail"]) for name, x in outcomes.items()])
+
+
 def compare(got: object, want: object, tolerance: float) -> Findings:
     """`error` is the largest difference over the peak; None where that has no meaning."""
-    ours, theirs = as_arrays("", got), as_arrays("", want)
+    ours, theirs = as_arrays("", _by_label(got)), as_arrays("", _by_label(want))
     if ours.keys() != theirs.keys():
         return {"ok": False, "error": None, "detail": f"{len(ours)} items, expected {len(theirs)}"}
     differences = (_difference(ours[key], theirs[key]) for key in ours)
     error, detail = max(differences, key=lambda pair: pair[0], default=(0.0, "equal"))
     return {"ok": error <= tolerance, "error": error if math.isfinite(error) else None, "detail": detail}
+
+
+def _by_label(value: object) -> object:
+    """ZipMap's dicts in the order of their labels, which is no part of the result."""
+    if not isinstance(value, list | tuple):
+        return value
+    return [dict(sorted(item.items())) if isinstance(item, dict) else item for item in value]
 
 
 def _difference(got: np.ndarray, want: np.ndarray) -> tuple[float, str]:

@@ -1,5 +1,6 @@
 """Reads a model's bytes, and says what they are when they are not ONNX."""
 
+import contextlib
 import io
 import os
 import re
@@ -18,6 +19,11 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 HEAD = 512
 _PROTOBUF_LIMIT = 2**31
 _EXPORT = "Export the model to ONNX first."
+PICTURE = (
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|P[1-6]\s+[#\d]"
+    rb"|.{4}(ftyp(avif|heic|mif1)|jP  )"
+)
+_AN_INPUT = "Give the .onnx file first, and its inputs after it."
 _MAGIC = {
     rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or export the model to ONNX.",
     rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
@@ -26,11 +32,13 @@ _MAGIC = {
     rb"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
     rb"GGUF": f"is a GGUF file. {_EXPORT}",
     rb"\x89HDF": f"is an HDF5 file, such as a Keras model. {_EXPORT}",
-    rb"\x93NUMPY": "is a NumPy array, not a model.",
+    rb"\x93NUMPY": f"is a NumPy array, not a model. {_AN_INPUT}",
+    PICTURE: f"is a picture, not a model. {_AN_INPUT}",
+    rb"RIFF.{4}WAVE|fLaC|OggS": f"is a sound file, not a model. {_AN_INPUT}",
     rb"\x80[\x02-\x05]": f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}",
     rb".{4}ORTM": "is in ONNX Runtime's own .ort format. Use the .onnx file that it was converted from.",
     rb".{4}TFL3": f"is a TensorFlow Lite model. {_EXPORT}",
-    rb'.{8}\{"': f"is a safetensors file, which has weights and no graph. {_EXPORT}",
+    rb'.{7}\0\{"': f"is a safetensors file, which has weights and no graph. {_EXPORT}",
     rb".{257}ustar": "is a tar archive. Unpack it first.",
 }
 
@@ -104,7 +112,23 @@ def _parse(file: BinaryIO, name: str) -> tuple[onnx.ModelProto, Lifted]:
                 return proto, lifted
         except DecodeError as error:
             complaint = str(error)
+        if value := _stored_value(file):
+            raise InvalidModel(f"{name} is an ONNX {value}, not a model. {_AN_INPUT}")
     raise InvalidModel(f"{name} {_diagnose(head, size, complaint)}")
+
+
+def _stored_value(file: BinaryIO) -> str | None:
+    """What a file of ONNX test data holds. A tensor starts with the same byte as a model."""
+    file.seek(0)
+    content = file.read()
+    for kind, proto in (("tensor", onnx.TensorProto()), ("sequence or optional value", onnx.SequenceProto())):
+        with contextlib.suppress(DecodeError):
+            proto.ParseFromString(content)
+            proto.DiscardUnknownFields()
+            has_type = proto.HasField("data_type" if kind == "tensor" else "elem_type")
+            if has_type and proto.ByteSize() == len(content):
+                return kind
+    return None
 
 
 def _diagnose(head: bytes, size: int, complaint: str) -> str:
@@ -122,8 +146,13 @@ def _diagnose(head: bytes, size: int, complaint: str) -> str:
         if size >= _PROTOBUF_LIMIT:
             return "is over protobuf's limit of 2 GB. Export it again with external data."
         return f"starts as ONNX, but is truncated or damaged ({size:,} bytes). Download it again."
-    if all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
-        return f"is text, not an ONNX model. It starts with {head[:60].decode()!r}."
+    text = head.decode("utf-8-sig", "replace").removesuffix("\ufffd")  # the head may end inside a character
+    if "\ufffd" not in text and "".join(text.split()).isprintable():
+        if re.match(r'\s*(\[|\{\s*")', text):
+            return f"is JSON text, not an ONNX model. {_AN_INPUT}"
+        if re.search(r"^.*[,;\t].*\n.*\d[,;\t]|\A[-\d.]+[,;\t]", text, re.MULTILINE):
+            return f"is a table of text, not an ONNX model. {_AN_INPUT}"
+        return f"is text, not an ONNX model. It starts with {text[:60]!r}."
     return (
         "is not an ONNX model, or is damaged. If it holds a model's weights, give the .onnx file beside it."
     )

@@ -27,6 +27,7 @@ from onnx2jax.files.skeleton import Skeleton, make_stub, mark_trained
 STREAM_KEY = "onnx2jax.stream"  # in the metadata of a saved step
 PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the tensors' own headers
 _LARGEST_INLINE = 1024  # ONNX Runtime wants shapes and scales in the graph itself
+_NAME_KEPT = 24  # characters
 
 
 def refilled(loaded: Loaded, params: Mapping[str, np.ndarray], marked: Container[str] = ()) -> Skeleton:
@@ -46,12 +47,18 @@ def refilled(loaded: Loaded, params: Mapping[str, np.ndarray], marked: Container
 
 def write(skeleton: Skeleton, path: str | os.PathLike[str]) -> None:
     """Renaming the model file into place is the one step that changes what a reader sees."""
-    target, arrays = Path(path), skeleton.arrays
-    # Else the error would name the partial file, and for a folder come only after all is written.
+    target = Path(path)
+    # Else the error for a folder would come only after all is written.
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "Give a file to save to, not a folder", str(target))
     if not target.parent.exists():
         raise FileNotFoundError(errno.ENOENT, "The folder to save into does not exist", str(target.parent))
+    with _naming(target):
+        _write(skeleton, target)
+
+
+def _write(skeleton: Skeleton, target: Path) -> None:
+    arrays = skeleton.arrays
     ours = _weights_files(target)
     try:
         with replacing(target) as file:
@@ -73,17 +80,29 @@ def write(skeleton: Skeleton, path: str | os.PathLike[str]) -> None:
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `target` only once it is whole."""
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    # Only the start of the name, so that this one fits wherever the target's does.
+    partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
+    with _naming(target):
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.is_file() and not target.is_symlink():
+                shutil.copymode(target, partial)
+            os.replace(partial, target)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+@contextlib.contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """An error names the user's path, not a file of ours and not nothing. Its number gives it its class."""
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file() and not target.is_symlink():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(target)) from None
 
 
 def _weights_files(target: Path) -> set[Path]:

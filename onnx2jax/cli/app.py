@@ -28,7 +28,7 @@ _INPUT_HELP = (
 )
 _OUTPUT_HELP = "An .npz file for the outputs, or {} for the only one."
 ModelFile = Annotated[Path, Argument(help="An .onnx file.")]
-Inputs = Annotated[list[str] | None, Argument(help=_INPUT_HELP)]
+Inputs = Annotated[list[str] | None, Argument(metavar="INPUT", help=_INPUT_HELP)]
 MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="One of the inputs.")]
 Pixels = Annotated[
     Literal["0..1", "0..255", "-1..1", "imagenet"] | None,
@@ -53,11 +53,16 @@ Axis = Annotated[
     ),
 ]
 Size = Annotated[
-    int | None, Option(min=1, help="Input frames per step. By default, a size that fits the model.")
+    int | None,
+    Option(min=1, metavar="N", help="Input frames per step. By default, a size that fits the model."),
 ]
-MaxContext = Annotated[int | None, Option(min=1, help="The most frames that attention may look back.")]
+MaxContext = Annotated[
+    int | None, Option(min=1, metavar="N", help="The most frames that attention may look back.")
+]
 Precision = Annotated[Literal["float32", "tf32", "bfloat16"], Option(help="How matrices are multiplied.")]
-Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="For random operators and generated inputs.")]
+Seed = Annotated[
+    int, Option(min=0, max=2**31 - 1, metavar="N", help="For random operators and generated inputs.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -144,7 +149,9 @@ def run(
     model: ModelFile,
     inputs: Inputs = None,
     more: MoreInputs = None,
-    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy"))] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP.format(".npy"))
+    ] = None,
     tensor: Tensors = None,
     pixels: Pixels = None,
     decimal: DecimalMark = None,
@@ -177,7 +184,7 @@ def verify(
     inputs: Inputs = None,
     more: MoreInputs = None,
     tolerance: Annotated[
-        float, Option(min=0, help="The error allowed, as a share of each output's peak.")
+        float, Option(min=0, metavar="SHARE", help="The error allowed, as a share of each output's peak.")
     ] = 1e-3,
     dim: Dims = None,
     shape: Shapes = None,
@@ -212,7 +219,7 @@ def bench(
     inputs: Inputs = None,
     more: MoreInputs = None,
     runs: Annotated[
-        int | None, Option(min=1, help="Timed runs. By default, about two seconds' worth.")
+        int | None, Option(min=1, metavar="N", help="Timed runs. By default, about two seconds' worth.")
     ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Also list the costliest nodes and operators.")
@@ -247,7 +254,9 @@ def stream(
     model: ModelFile,
     inputs: Inputs = None,
     more: MoreInputs = None,
-    output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP.format(".npy or .wav"))] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP.format(".npy or .wav"))
+    ] = None,
     save: Annotated[
         Path | None, Option(metavar="STEP.onnx", help="Write one step as an ONNX file, and run nothing.")
     ] = None,
@@ -257,7 +266,7 @@ def stream(
     max_context: MaxContext = None,
     tensor: Tensors = None,
     rate: Annotated[
-        int | None, Option(min=1, max=2**31 - 1, help="The sample rate of a .wav output.")
+        int | None, Option(min=1, max=2**31 - 1, metavar="HZ", help="The sample rate of a .wav output.")
     ] = None,
     pixels: Pixels = None,
     decimal: DecimalMark = None,
@@ -283,4 +292,4 @@ def stream(
         return save_step(model, save, pulsing, outputs=tensor or None, precision=precision)
     if save is not None or output is None:
         raise InvalidInput("give either inputs and --output, to run the stream, or --save without them")
-    return stream_model(model, given, output, pulsing, rate, outputs=tensor or None, precision=precision)
+    return stream_model(model, given, output, pulsing, rate, tensor or None, precision)

@@ -52,7 +52,8 @@ def bench_model(
             reference, load = _timed(lambda: oracle.Oracle(path, optimise=True))
             native, names = oracle.for_oracle(feeds.values), list(model.outputs)
             theirs = _measure("ONNX Runtime", lambda: reference.run(native, names), load, runs)
-            remark = f"onnx2jax takes {ours['median_s'] / theirs['median_s']:.2f} times as long per run."
+            ratio = ours["median_s"] / theirs["median_s"]
+            remark = f"A run of onnx2jax takes {ratio:.2f} times as long as one of ONNX Runtime."
             if profile:
                 with progress("Profiling ONNX Runtime"):
                     their_nodes = timings.time_theirs(path, native, names, profiled_runs)
@@ -63,9 +64,10 @@ def bench_model(
     setting = {"device": device, "kernels": kernels, "precision": precision, "inputs": feeds.listing()}
     data = {**setting, "onnx2jax": ours, "onnxruntime": theirs, "cached_programs": len(cached)}
     lines = [
-        f"Inputs: {feeds}",
+        *feeds.lines(),
+        "",
         f"CPU kernels: {kernels}",
-        *table(rows),
+        *table(rows, figures_from=1),
         remark,
         *([_FROM_CACHE] if cached else []),
     ]

@@ -1,5 +1,6 @@
 """`onnx2jax inspect`. It describes a model that cannot run, too."""
 
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
@@ -7,10 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from onnx2jax.api.model import compile
 from onnx2jax.api.nodes import find_nodes
 from onnx2jax.cli.pulsing import Pulsing, describe_stream, stream_lines
-from onnx2jax.cli.terminal import Report, progress, table
+from onnx2jax.cli.terminal import Report, progress, table, width_of
 from onnx2jax.core import Graph, Node, Spec
 from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, Role
@@ -135,10 +138,10 @@ def _lines(data: Mapping[str, Any]) -> list[str]:
             lines.append(f"  optional, with stored defaults: {listed(data['optional_inputs'], 4)}")
     lines += ["", "Weights" + ("" if data["parameters"] is None else f": {data['parameters']:,} parameters")]
     weights = [
-        (dtype, f"{n['tensors']:,} tensors", f"{n['items']:,} items", f"{n['bytes'] / 1e6:,.2f} MB")
+        (dtype, f"{n['tensors']:,}", f"{n['items']:,}", decimal(n["bytes"]))
         for dtype, n in data["weights"].items()
     ]
-    lines += table(weights)
+    lines += table([("", "tensors", "items", "size"), *weights] if weights else [], figures_from=1)
     lines += ["", f"Operators: {sum(data['operators'].values()):,} nodes", *_counts(data["operators"])]
     lines += ["", "Unsupported" + ("" if data["unsupported"] else ": none"), *_counts(data["unsupported"])]
     if data["refusal"]:
@@ -156,7 +159,8 @@ def _lines(data: Mapping[str, Any]) -> list[str]:
 
 def _counts(counts: Mapping[str, int]) -> list[str]:
     text = ", ".join(f"{kind}\0{count}" for kind, count in counts.items())
-    return [f"  {line}".replace("\0", " ") for line in textwrap.wrap(text, 96, break_long_words=False)]
+    lines = textwrap.wrap(text, max((width_of(sys.stdout) or 98) - 2, 1), break_long_words=False)
+    return [f"  {line}".replace("\0", " ") for line in lines]
 
 
 def _some(items: list[str], most: int = 3) -> str:

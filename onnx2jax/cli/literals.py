@@ -42,7 +42,7 @@ def as_tensor(name: str, value: object, spec: Spec) -> object:
         if wanted == "a whole number" and isinstance(item, float) and item.is_integer():
             flat[index] = item = int(item)
         if isinstance(item, list):
-            raise InvalidInput(f"the lists of input {name!r} differ in length or depth, but it is {spec}")
+            raise InvalidInput(f"input {name!r} must be an array, {spec}, but its lists differ in length")
         if not isinstance(item, _ITEMS[wanted]):
             place = "".join(f"[{i}]" for i in np.unravel_index(index, items.shape))
             cure = ". Write NaN for a missing number" if item is None and wanted == "a number" else ""

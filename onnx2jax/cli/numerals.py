@@ -29,7 +29,7 @@ _NUMBER = {
 _TO_PYTHON = {mark: str.maketrans(mark, ".", other + _SPACERS) for mark, other in _OTHER_MARK.items()}
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     line: int
     column: int
     text: str
@@ -48,11 +48,11 @@ def looks_like_data(text: str) -> bool:
     return bool(has_no_letters or (text and text.lower() in _MISSING) or text.lower() in _WORDS)
 
 
-def decimal_mark(cells: Sequence[Cell], choice: str | None, usual: str | None) -> str:
+def decimal_mark(cells: Sequence[TableCell], choice: str | None, usual: str | None) -> str:
     """The user's choice, or the mark that the numbers show. `1,234` and `1.234` alone show none."""
     if choice:
         return _MARKS[choice]
-    shown: dict[str, list[Cell]] = {}
+    shown: dict[str, list[TableCell]] = {}
     unclear = []
     for cell in cells:
         if "." in cell.text or "," in cell.text:
@@ -76,7 +76,7 @@ def decimal_mark(cells: Sequence[Cell], choice: str | None, usual: str | None) -
     return mark or "."
 
 
-def as_values(cells: Sequence[Cell], dtype: np.dtype, mark: str) -> np.ndarray:
+def as_values(cells: Sequence[TableCell], dtype: np.dtype, mark: str) -> np.ndarray:
     if dtype == TEXT:
         return np.array([cell.text for cell in cells], TEXT)
     if not is_float(dtype):
@@ -94,7 +94,7 @@ def as_values(cells: Sequence[Cell], dtype: np.dtype, mark: str) -> np.ndarray:
     return values
 
 
-def _whole_number(cell: Cell, dtype: np.dtype, mark: str) -> int:
+def _whole_number(cell: TableCell, dtype: np.dtype, mark: str) -> int:
     number = Decimal(_for_python(cell, mark))
     least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
     if not number.is_finite() or not least <= number <= most or number != int(number):
@@ -104,7 +104,7 @@ def _whole_number(cell: Cell, dtype: np.dtype, mark: str) -> int:
     return int(number)
 
 
-def _for_python(cell: Cell, mark: str) -> str:
+def _for_python(cell: TableCell, mark: str) -> str:
     spelling = cell.spelling
     if _NUMBER[mark].fullmatch(spelling):
         return spelling.translate(_TO_PYTHON[mark])

@@ -10,7 +10,8 @@ from onnx2jax.cli.timings import Seconds
 from onnx2jax.core import Graph, Node
 
 Timed = tuple[list[Work], Seconds]
-_LISTED, _LISTED_OPERATORS = 20, 4
+_LISTED = 20
+_LONGEST_OPERATORS = 22  # characters
 
 
 @dataclass
@@ -39,8 +40,9 @@ def profile_report(graph: Graph, ours: Timed, theirs: Timed | None) -> Report:
     counted = [(cost.op or "(no node)", str(len(cost.nodes)), cost) for cost in operators]
     lines = [
         "",
-        "The costliest nodes, under each profiler. Nodes that either runtime fuses share a row.",
-        *_table(("node", "operators"), listed, total),
+        "The costliest nodes, as each runtime's profiler times them. Nodes that run as one share a row."
+        + (" ORT is ONNX Runtime, and the ratio is onnx2jax's time over its time." if theirs else ""),
+        *_table(("node", "operators (nodes)"), listed, total),
         "",
         "By the costliest operator of each row:",
         *_table(("operator", "nodes"), [*counted, ("all", str(len(total.nodes)), total)], total),
@@ -91,15 +93,15 @@ def _operators(cost: _Cost) -> str:
     counts = Counter(cost.operators)
     names = sorted(counts, key=lambda op: op != cost.op)
     parts = [f"{counts[op]} {op}" if counts[op] > 1 else op for op in names]
-    if cost.op not in counts or len(parts) > _LISTED_OPERATORS:
-        return f"{cost.op} ({len(cost.nodes)} nodes)" if cost.nodes else ""
+    if cost.op not in counts or (len(parts) > 1 and len(", ".join(parts)) > _LONGEST_OPERATORS):
+        return f"{cost.op} ({len(cost.nodes)})" if cost.nodes else ""
     return ", ".join(parts)
 
 
 def _table(titles: tuple[str, str], rows: Sequence[tuple[str, str, _Cost]], total: _Cost) -> list[str]:
-    cells = [(*titles, "onnx2jax", "share", "ONNX Runtime", "ratio")]
+    cells = [(*titles, "onnx2jax", "share", "ORT", "ratio")]
     for first, second, cost in rows:
         ours, theirs = cost.onnx2jax_s, cost.onnxruntime_s
         times = span(ours), f"{ours / (total.onnx2jax_s or 1):.0%}", span(theirs or 0)
         cells.append((first, second, *times, f"{ours / theirs:.2f}" if theirs else ""))
-    return table([row[:4] if total.onnxruntime_s is None else row for row in cells])
+    return table([row[:4] if total.onnxruntime_s is None else row for row in cells], figures_from=2)

@@ -75,6 +75,6 @@ def stream_lines(facts: Mapping[str, Any]) -> list[str]:
     for side in ("input", "output"):
         for name, fact in facts[f"{side}s"].items():
             delay = f", delay {fact['delay']}" if side == "output" else ""
-            timing = f"axis {fact['axis']}, {fact['size']} frames a step{delay}"
+            timing = f"axis {fact['axis']}, {fact['size']} frame{'s' * (fact['size'] != 1)} a step{delay}"
             rows.append((side, name, "no time axis" if fact["axis"] is None else timing))
     return ["It streams", *table(rows)]

@@ -118,7 +118,7 @@ def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | Non
 
 @contextlib.contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Any failure of the disk is reported as one to write the user's file."""
+    """A failure of the disk is reported as one to write the user's file."""
     try:
         yield
     except OSError as error:

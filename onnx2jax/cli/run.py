@@ -1,7 +1,7 @@
 """`onnx2jax run`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +15,17 @@ from onnx2jax.cli.terminal import Report, progress, table
 _SHOWN = 4
 
 
-def run_model(path: Path, given: Given, target: Path | None, seed: int, **options: Any) -> Report:
+def run_model(
+    path: Path,
+    given: Given,
+    target: Path | None,
+    seed: int,
+    outputs: Sequence[str] | None,
+    precision: str,
+    check: bool,
+) -> Report:
     with progress("Loading"):
-        model = compile(path, **options)
+        model = compile(path, outputs=outputs, precision=precision, check=check)
     results.require_target(target, list(model.outputs), ".npy")
     feeds = read_inputs(model, given)
     with progress("Compiling and running"):
@@ -31,11 +39,11 @@ def run_model(path: Path, given: Given, target: Path | None, seed: int, **option
         with results.writing(target):
             results.save(target, arrays)
     types = {name: "string" if x.dtype.kind == "U" else x.dtype.name for name, x in arrays.items()}
-    outputs = {name: {"dtype": types[name], "shape": list(x.shape)} for name, x in arrays.items()}
+    listing = {name: {"dtype": types[name], "shape": list(x.shape)} for name, x in arrays.items()}
     lines = table([(name, f"{types[name]}{list(x.shape)}", _start(x)) for name, x in arrays.items()])
     ending = f"Wrote {target}" if target else "To save the outputs, add -o FILE.npz"
     keys = results.saved_keys(target, list(arrays))
-    data = {"outputs": outputs, "file": target and str(target), "keys": keys}
+    data = {"outputs": listing, "file": target and str(target), "keys": keys}
     return Report(data, ["Outputs", *lines, ending, *results.key_lines(keys)])
 
 

@@ -28,10 +28,16 @@ _STEPS_PER_BLOCK = 32
 
 
 def stream_model(
-    path: Path, given: Given, target: Path, pulsing: Pulsing, rate: int | None, **options: Any
+    path: Path,
+    given: Given,
+    target: Path,
+    pulsing: Pulsing,
+    rate: int | None,
+    tensors: Sequence[str] | None,
+    precision: str,
 ) -> Report:
     with progress("Loading"):
-        model = compile(path, **options)
+        model = compile(path, outputs=tensors, precision=precision)
     results.require_target(target, list(model.outputs), ".npy", ".wav")
     sources = find_inputs(model, given)
     if sources.keys() != model.inputs.keys():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2jax.cli.numerals import Cell, as_values, decimal_mark, looks_like_data
+from onnx2jax.cli.numerals import TableCell, as_values, decimal_mark, looks_like_data
 from onnx2jax.cli.terminal import note
 from onnx2jax.core import Spec
 from onnx2jax.core.values import TEXT
@@ -168,7 +168,7 @@ class Table:
         if re.fullmatch(r"(grand )?(totals?|sum|average|mean):?", label, re.IGNORECASE):
             note(f"warning: line {last.line} of {self._name} says {label!r}. Delete it, unless it is data")
 
-    def _mark(self, cells: Sequence[Cell], separator: str) -> str:
+    def _mark(self, cells: Sequence[TableCell], separator: str) -> str:
         # Where commas are decimal, a spreadsheet separates cells with something else.
         return decimal_mark(cells, self._decimal, usual="." if separator in ", " else None)
 
@@ -236,8 +236,10 @@ def _require_rectangle(header: _Row | None, rows: Sequence[_Row]) -> None:
             raise InvalidInput(f"line {row.line} repeats the header. Delete it")
 
 
-def _cells(rows: Sequence[_Row], indices: Sequence[int]) -> list[Cell]:
-    return [Cell(line, i + 1, cells[i] if i < len(cells) else "") for line, cells in rows for i in indices]
+def _cells(rows: Sequence[_Row], indices: Sequence[int]) -> list[TableCell]:
+    return [
+        TableCell(line, i + 1, cells[i] if i < len(cells) else "") for line, cells in rows for i in indices
+    ]
 
 
 def _shape(spec: Spec, rows: int, columns: int) -> tuple[int, ...] | None:
@@ -258,7 +260,7 @@ def _shape(spec: Spec, rows: int, columns: int) -> tuple[int, ...] | None:
     return None
 
 
-def _tensor(cells: Sequence[Cell], rows: int, spec: Spec, mark: str) -> np.ndarray:
+def _tensor(cells: Sequence[TableCell], rows: int, spec: Spec, mark: str) -> np.ndarray:
     if (shape := _shape(spec, rows, len(cells) // rows)) is None:
         raise InvalidInput(f"its {rows:,} row(s) do not fit an input that is {spec}")
     return as_values(cells, np.dtype(np.float32) if spec.dtype is None else spec.dtype, mark).reshape(shape)

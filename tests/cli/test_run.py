@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,9 @@ def test_a_sound_file_takes_the_shape_of_its_input(cli):
         ("a.npy cut.npy", "truncated"),
         ("cut.npz", "truncated"),
         ("a.npy objects.npy", "pickled"),
-        ("a.npy table.csv", "not a .npy"),
+        ("a.npy table.dat", "not a .npy"),
+        ("a.npy table.xlsx", "Save it as 'CSV UTF-8'"),
+        ("a.npy other.zip", "zip archive of 'notes.txt'"),
         ("a.npy b=[1,", "JSON"),
         ("both.npz -o absent/y.npz", "folder"),
         ("both.npz -o m.onnx", "must end in"),
@@ -72,7 +75,10 @@ def test_a_sound_file_takes_the_shape_of_its_input(cli):
 def test_mistakes(cli, arguments, says):
     Path("cut.npy").write_bytes(Path("a.npy").read_bytes()[:-4])
     Path("cut.npz").write_bytes(Path("both.npz").read_bytes()[:-40])
-    Path("table.csv").write_text("1,2,3\n")
+    Path("table.dat").write_text("1,2,3\n")
+    for name in ("table.xlsx", "other.zip"):
+        with zipfile.ZipFile(name, "w") as archive:
+            archive.writestr("notes.txt", "")
     np.save("objects.npy", np.array([{}]))
     assert says in cli(f"run m.onnx {arguments}", SUBTRACT, code=2).stderr
 
@@ -84,7 +90,7 @@ def test_a_failed_write_leaves_the_old_file(cli, monkeypatch):
     Path("y.npz").write_text("old")
     before = {*os.listdir(), "m.onnx"}
     monkeypatch.setattr(os, "fsync", full_disk)
-    assert "No space" in cli("run m.onnx both.npz -o y.npz", SUBTRACT, code=1).stderr
+    assert "cannot write 'y.npz': No space" in cli("run m.onnx both.npz -o y.npz", SUBTRACT, code=1).stderr
     assert (Path("y.npz").read_text(), set(os.listdir())) == ("old", before)
 
 
@@ -94,15 +100,54 @@ def test_a_failed_write_leaves_the_old_file(cli, monkeypatch):
         (["s.0", "s.0#2"], ["s.0#3", "s.0", "s.0#2"]),
         (["file", "allow_pickle"], ["s.0", "file", "allow_pickle"]),
         (["y.npy", "y"], ["s.0", "y.npy#2", "y"]),
-        (["y\0a", "y\0b"], ["s.0", "y\\x00a", "y\\x00b"]),
+        (["y\0a", "y\0b"], ["s.0", "y_a", "y_b"]),
+        (["/layer/Add_output_0", "y:0"], ["s.0", "layer/Add_output_0", "y:0"]),
+        (["//up", "up"], ["s.0", "up#2", "up"]),
+        (["../../up", "a/../../b..c/.."], ["s.0", "_/_/up", "a/_/_/b..c/.."]),
+        (["C:\\up", "..\\up"], ["s.0", "C__up", ".._up"]),
         (["y" * 70_000, "y" * 70_001], ["s.0", "y" * 16_000, "y" * 16_000 + "#2"]),
     ],
-    ids=["item", "keyword", "suffix", "nul", "long"],
+    ids=["item", "keyword", "suffix", "nul", "usual", "absolute", "parent", "windows", "long"],
 )
-def test_no_output_replaces_another(cli, names, keys):
+def test_no_output_replaces_another_or_leaves_the_folder(cli, names, keys):
     model = graph("s = SequenceConstruct(a) p = Neg(a) q = Abs(a)", "s, p, q", a="float[2,3]")
     for node, output, name in zip(model.graph.node[1:], model.graph.output[1:], names, strict=True):
         node.output[0] = output.name = name
     result = cli("run m.onnx a.npy -o y.npz --json", model)
-    assert list(json.loads(result.stdout)["outputs"]) == keys
+    data = json.loads(result.stdout)
+    assert list(data["keys"].values()) == keys and list(data["keys"]) == list(data["outputs"])
+    assert zipfile.ZipFile("y.npz").namelist() == [f"{key}.npy" for key in keys]
     assert_close([np.load("y.npz")[key] for key in keys], [A, -A, abs(A)])
+
+
+def test_a_saved_key_finds_its_input_again(cli):
+    model = graph('"/layer/t" = Neg(a) y = Abs("/layer/t")', a="float[2,3]")
+    text = cli("run m.onnx a.npy --tensor /layer/t -o t.npz", model).stdout
+    assert "'/layer/t' is saved as 'layer/t'" in text
+    second = graph('y = Neg("/layer/t")', **{'"/layer/t"': "float[2,3]"})
+    cli("run m.onnx t.npz -o y.npy", second)
+    assert_close(np.load("y.npy"), A)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ("run m.onnx a.npy {}", 2),
+        ("run m.onnx a.npy b={}", 2),
+        ("run m.onnx both.npz {}=1", 2),
+        ("run m.onnx both.npz --tensor {}", 2),
+        ("run m.onnx both.npz -o {}.npz", 1),
+        ("run m.onnx both.npz -o {}/y.npz", 1),
+        ("verify m.onnx --shape a={}", 2),
+        ("inspect {}.onnx", 1),
+    ],
+)
+def test_a_very_long_name_gets_a_short_error(cli, arguments, code):
+    message = cli(arguments.format("7" * 50_000), SUBTRACT, code=code).stderr
+    assert message.startswith("error: ") and len(message) < 600
+
+
+def test_the_longest_name_that_fits_can_be_written(cli):
+    name = "y" * (os.pathconf(".", "PC_NAME_MAX") - 4) + ".npy"
+    cli(f"run m.onnx both.npz -o {name}", SUBTRACT)
+    assert_close(np.load(name), A - B)

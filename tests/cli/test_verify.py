@@ -27,7 +27,7 @@ def test_generated_inputs_fit_a_decoder(cli):
 def test_given_inputs_set_the_sizes_of_the_others(cli):
     np.save("a.npy", normal(3, 5))
     model = graph("t = Add(a, b) y = Gather<axis=1>(t, c)", a="float[B,N]", b="float[B,N]", c="int64[K]")
-    assert "b float32[3,5] (generated)" in cli("verify m.onnx a.npy c=[0,4]", model).stdout
+    assert "b  float32[3,5]  generated" in cli("verify m.onnx a.npy c=[0,4]", model).stdout
 
 
 def test_a_failure_on_generated_inputs_says_how_to_choose_them(cli):

@@ -64,6 +64,13 @@ BROKEN = [
     ("safetensors", (20).to_bytes(8, "little") + b'{"__metadata__":{}} '),
     ("zeros", bytes(4096)),
     ("is text", b"ir_version: 10\ngraph {\n}"),
+    ("tensor, not a model", onnx.numpy_helper.from_array(X, "x").SerializeToString()),
+    ("an ONNX tensor", onnx.numpy_helper.from_array(np.float32(1)).SerializeToString()),
+    ("sequence", onnx.numpy_helper.from_list([X], "s").SerializeToString()),
+    ("picture", b"\x89PNG\r\n\x1a\n"),
+    ("sound", b"RIFF\0\0\0\0WAVE"),
+    ("JSON", b'{"ab":  {"x": [1, 2]}}'),
+    ("table", "\ufeffgröße;b\r\n1,5;2\r\n".encode()),
 ]
 
 

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import sys
@@ -176,3 +177,23 @@ def test_saving_under_jit_is_refused(path):
     with pytest.raises(onnx2jax.InvalidInput, match="inside jit"):
         jax.jit(lambda m: m.save(path))(onnx2jax.compile(wide()))
     assert not files(path)
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.ENOSPC])
+def test_a_failed_save_names_the_callers_path(path, storage, monkeypatch, number):
+    def refuse(source, target):
+        raise OSError(number, os.strerror(number), source, None, target)
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(type(OSError(number, ""))) as failure:
+        onnx2jax.compile(wide()).save(path)
+    assert str(failure.value) == f"[Errno {number}] {os.strerror(number)}: {str(path)!r}"
+    assert not files(path)
+
+
+def test_a_name_may_be_as_long_as_the_file_system_allows(tmp_path):
+    model, longest = onnx2jax.compile(wide()), tmp_path / ("m" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    model.save(longest)
+    with pytest.raises(OSError, match="too long") as failure:
+        model.save(f"{longest}m")
+    assert (failure.value.filename, list(files(longest))) == (f"{longest}m", [longest.name])

@@ -1,16 +1,20 @@
 """JAX's persistent compilation cache, which the commands use. The library leaves JAX's options alone."""
 
 import contextlib
+import glob
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import jax
 
 MOST_BYTES = 2**30
 _HIT = "/jax/compilation_cache/cache_hits"
+_UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
 def use_cache() -> None:
@@ -22,6 +26,7 @@ def use_cache() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
         warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # a full disk
+        _drop_unreadable(folder)
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # by default it skips most models
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
@@ -53,6 +58,32 @@ def _drop_oldest(folder: Path) -> None:
         kept += entries[path].st_size
         if kept > MOST_BYTES:
             path.unlink()
+
+
+def _drop_unreadable(folder: Path) -> None:
+    """JAX never replaces an entry that a full disk or Ctrl-C cut short, and warns of it on every run.
+
+    Its warning names only the program, so all entries of that name go. It then writes the one it needs.
+    """
+    show = warnings.showwarning
+
+    def drop_or_show(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        if not (unreadable := re.match(_UNREADABLE, str(message))):
+            return show(message, category, filename, lineno, file, line)
+        for path in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        return None
+
+    warnings.filterwarnings("always", _UNREADABLE)
+    warnings.showwarning = drop_or_show
 
 
 @contextlib.contextmanager

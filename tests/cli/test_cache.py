@@ -20,22 +20,25 @@ def options(monkeypatch, tmp_path):
     return values
 
 
-def test_a_second_command_reads_the_cache_and_says_so(tmp_path):
+def test_a_second_command_reads_the_cache_and_replaces_what_was_cut_short(tmp_path):
     model = graph("y = MatMul(x, w)", x="float[64,64]", w=normal(64, 64))
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     environment = {name: x for name, x in os.environ.items() if "COMPILATION_CACHE" not in name}
     command = [sys.executable, "-m", "onnx2jax", "bench", tmp_path / "m.onnx", "--runs=1", "--json"]
     options = {"cwd": Path(__file__).parents[2], "env": environment | {"XDG_CACHE_HOME": str(tmp_path)}}
-    runs = [
-        subprocess.run([*command, *more], capture_output=True, text=True, check=True, **options)
-        for more in ([], [], ["--profile"])
-    ]
-    first, second, profiled = (json.loads(run.stdout) for run in runs)
 
-    assert first["cached_programs"] == 0 < second["cached_programs"]
-    assert not any(run.stderr for run in runs)
-    assert [row["name"] for row in profiled["profile"]["nodes"] if row["onnx2jax_s"]] == ["y"]
-    assert list((tmp_path / "onnx2jax/jax").iterdir())
+    def bench(*more):
+        run = subprocess.run([*command, *more], capture_output=True, text=True, check=True, **options)
+        assert not run.stderr
+        return json.loads(run.stdout)
+
+    assert bench()["cached_programs"] == 0
+    entries = list((tmp_path / "onnx2jax/jax").iterdir())
+    for entry in entries:
+        os.truncate(entry, entry.stat().st_size // 2)
+    assert entries and bench()["cached_programs"] == 0
+    assert bench()["cached_programs"] > 0
+    assert [row["name"] for row in bench("--profile")["profile"]["nodes"] if row["onnx2jax_s"]] == ["y"]
 
 
 @pytest.mark.parametrize(

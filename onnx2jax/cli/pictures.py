@@ -96,7 +96,8 @@ def _decoded(path: Path, mode: str, steps: list[str]) -> "Image":
     except ImportError:
         raise InvalidInput("reading a picture needs Pillow: pip install 'onnx2jax[image]'") from None
     try:
-        with Image.open(path) as file:
+        # Given a path, Pillow maps a grey TIFF into memory, and scrambles one that lies on its side.
+        with path.open("rb") as stream, Image.open(stream) as file:
             if getattr(file, "is_animated", False):
                 steps.append("cut to its first frame")
             if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
@@ -112,6 +113,10 @@ def _decoded(path: Path, mode: str, steps: list[str]) -> "Image":
                 steps.append("laid on white")
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         return image.convert(mode)
+    except Image.UnidentifiedImageError:
+        raise InvalidInput(
+            f"the picture {str(path)!r} is damaged, or in a format that Pillow lacks. Save it as PNG or JPEG"
+        ) from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InvalidInput(f"cannot read the picture {str(path)!r}: {error}") from None
 

@@ -71,6 +71,16 @@ def test_a_photo_is_turned_upright(read):
     assert_close(read(("H", "W", 3), exif=exif), np.rot90(UNIT, -1))
 
 
+@pytest.mark.parametrize("name", ["p.png", "p.tif"])
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_every_kind_of_picture_is_turned_alike(read, name, mode, orientation, turns):
+    exif, image = Image.Exif(), Image.fromarray(RGB).convert(mode)
+    exif[ExifTags.Base.Orientation] = orientation
+    upright = read(("H", "W", 3), image, np.uint8, name=name, exif=exif)
+    assert_close(upright, np.rot90(np.asarray(image.convert("RGB")), turns))
+
+
 def test_palettes_and_transparency(read):
     image = Image.frombytes("P", (2, 1), b"\0\1")
     image.putpalette([255, 0, 0, 0, 0, 255])

@@ -146,13 +146,9 @@ def _diagnose(head: bytes, size: int, complaint: str) -> str:
         if size >= _PROTOBUF_LIMIT:
             return "is over protobuf's limit of 2 GB. Export it again with external data."
         return f"starts as ONNX, but is truncated or damaged ({size:,} bytes). Download it again."
-    text = head.decode("utf-8-sig", "replace").removesuffix("\ufffd")  # the head may end inside a character
-    if "\ufffd" not in text and "".join(text.split()).isprintable():
-        if re.match(r'\s*(\[|\{\s*")', text):
-            return f"is JSON text, not an ONNX model. {_AN_INPUT}"
-        if re.search(r"^.*[,;\t].*\n.*\d[,;\t]|\A[-\d.]+[,;\t]", text, re.MULTILINE):
-            return f"is a table of text, not an ONNX model. {_AN_INPUT}"
-        return f"is text, not an ONNX model. It starts with {text[:60]!r}."
+    if all(byte >= 32 or byte in b"\t\r\n" for byte in head):
+        start = head[:60].decode(errors="replace")
+        return f"is text, not an ONNX model. It starts with {start!r}. {_AN_INPUT}"
     return (
         "is not an ONNX model, or is damaged. If it holds a model's weights, give the .onnx file beside it."
     )

@@ -69,8 +69,8 @@ BROKEN = [
     ("sequence", onnx.numpy_helper.from_list([X], "s").SerializeToString()),
     ("picture", b"\x89PNG\r\n\x1a\n"),
     ("sound", b"RIFF\0\0\0\0WAVE"),
-    ("JSON", b'{"ab":  {"x": [1, 2]}}'),
-    ("table", "\ufeffgröße;b\r\n1,5;2\r\n".encode()),
+    ("is text.*inputs after it", b'{"ab":  {"x": [1, 2]}}'),
+    ("is text.*größe", "\ufeffgröße;b\r\n1,5;2\r\n".encode()),
 ]
 
 

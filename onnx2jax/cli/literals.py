@@ -38,15 +38,20 @@ def as_tensor(name: str, value: object, spec: Spec) -> object:
     items = np.array(value, object)
     flat = items.ravel().tolist()
     wanted = "text" if spec.dtype == TEXT else "a whole number" if is_integer(spec.dtype) else "a number"
+
+    def where(index: int) -> str:
+        return name + "".join(f"[{i}]" for i in np.unravel_index(index, items.shape))
+
     for index, item in enumerate(flat):
         if wanted == "a whole number" and isinstance(item, float) and item.is_integer():
             flat[index] = item = int(item)
         if isinstance(item, list):
             raise InvalidInput(f"input {name!r} must be an array, {spec}, but its lists differ in length")
         if not isinstance(item, _ITEMS[wanted]):
-            place = "".join(f"[{i}]" for i in np.unravel_index(index, items.shape))
             cure = ". Write NaN for a missing number" if item is None and wanted == "a number" else ""
-            raise InvalidInput(f"{name}{place} is {json.dumps(item)}, but {spec} needs {wanted}{cure}")
+            raise InvalidInput(f"{where(index)} is {json.dumps(item)}, but {spec} needs {wanted}{cure}")
+        if isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise InvalidInput(f"{where(index)} is a whole number of more than 64 bits, which no input holds")
     return np.array(flat, object).reshape(items.shape).tolist() if flat else value
 
 

@@ -20,7 +20,7 @@ from onnx2jax.errors import InvalidInput, listed
 from onnx2jax.files.saving import replacing
 
 T = TypeVar("T")
-_LONGEST_KEY = 16_000  # characters; a zip holds names of 65,535 bytes
+_LONGEST_KEY = 2**16 - 1 - len(".npy")  # bytes, by the zip format
 # A parent folder, a backslash, a control character, or the colon of a drive. TensorFlow's `y:0` is no path.
 _PATH_SYNTAX = re.compile(r"(?<![^/])\.\.(?=/)|[\\\x00-\x1f\x7f]|(?<=^[A-Za-z]):(?!\d+\Z)")
 
@@ -46,7 +46,7 @@ def by_distinct_name(arrays: Mapping[tuple[str, str], T]) -> dict[str, T]:
 
 def npz_keys(names: Sequence[str]) -> dict[str, str]:
     """The key under which `np.load` finds each name. No key leads out of a folder when it is unzipped."""
-    keys = [_PATH_SYNTAX.sub("_", name.lstrip("/")[:_LONGEST_KEY]) for name in names]
+    keys = [_PATH_SYNTAX.sub("_", name.lstrip("/")) for name in names]
     return dict(zip(names, _numbered(keys, names), strict=True))
 
 
@@ -101,6 +101,12 @@ def require_target(target: Path | None, outputs: Sequence[str], *single: str) ->
         raise InvalidInput(f"the output file must end in {listed(['.npz', *single])}, unlike {str(target)!r}")
     if target.suffix.lower() in single and len(outputs) != 1:
         raise InvalidInput(f"{str(target)!r} can hold one array, not {listed(outputs)}; use .npz or --tensor")
+    for name, key in saved_keys(target, outputs).items():
+        if len(key.encode()) > _LONGEST_KEY:
+            raise InvalidInput(
+                f"the name of the output {name[:40]!r}... is too long for an .npz file, which allows "
+                f"{_LONGEST_KEY:,} bytes. Shorten it in the model, or save that output alone as .npy"
+            )
 
 
 def save(target: Path, arrays: Mapping[str, np.ndarray | Spool], rate: int | None = None) -> None:

@@ -102,7 +102,7 @@ class _Reader:
         """A source, as far as its reading depends on the input that takes it."""
         if callable(source):
             return source(name)
-        if isinstance(source, list | int | float | str) and not self.specs[name].containers:
+        if isinstance(source, list | dict | int | float | str) and not self.specs[name].containers:
             return as_tensor(name, source, self.specs[name])
         declared = program_of(self._model).loaded.skeleton.proto.graph.input
         key_type = next((x.type.map_type.key_type for x in declared if x.name == name), None)
@@ -119,7 +119,7 @@ class _Reader:
         return list(protos.read_folder(path, "input", self.specs).items())
 
     def _file(self, name: str | None, path: Path) -> _Found:
-        """By content where a format has a signature, since a file's name can mislead."""
+        """Arrays, pictures and sound are known by their content, and the rest by their suffix."""
         with path.open("rb") as file:
             head, suffix = file.read(HEAD), path.suffix.lower()
         if problem := failed_download(head) if head else "is empty":
@@ -130,9 +130,6 @@ class _Reader:
             return [(name, path)]
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return self._archive(name, path)
-        if re.match(PICTURE, head, re.DOTALL):
-            pixels, metadata = self._given.pixels, self._model.metadata
-            return [(name, lambda own: read_picture(path, self.specs[own], pixels, metadata))]
         if suffix == ".pb":
             name = name or protos.stored_name(path, self.specs)
             return [(name, lambda own: protos.read_proto(path, self.specs[own]))]
@@ -142,6 +139,9 @@ class _Reader:
             table = Table(path, self._given.decimal)
             columns = table.named_columns(self._model.inputs) if name is None else {}
             return list(columns.items()) or [(name, lambda own: table.matrix(own, self.specs[own]))]
+        if re.match(PICTURE, head, re.DOTALL):
+            pixels, metadata = self._given.pixels, self._model.metadata
+            return [(name, lambda own: read_picture(path, self.specs[own], pixels, metadata))]
         return [(name, Recording(path))]
 
     def _archive(self, name: str | None, path: Path) -> _Found:

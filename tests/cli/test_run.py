@@ -105,7 +105,7 @@ def test_a_failed_write_leaves_the_old_file(cli, monkeypatch):
         (["//up", "up"], ["s.0", "up#2", "up"]),
         (["../../up", "a/../../b..c/.."], ["s.0", "_/_/up", "a/_/_/b..c/.."]),
         (["C:\\up", "..\\up"], ["s.0", "C__up", ".._up"]),
-        (["y" * 70_000, "y" * 70_001], ["s.0", "y" * 16_000, "y" * 16_000 + "#2"]),
+        (["y" * 65_531, "y" * 65_530], ["s.0", "y" * 65_531, "y" * 65_530]),
     ],
     ids=["item", "keyword", "suffix", "nul", "usual", "absolute", "parent", "windows", "long"],
 )
@@ -118,6 +118,22 @@ def test_no_output_replaces_another_or_leaves_the_folder(cli, names, keys):
     assert list(data["keys"].values()) == keys and list(data["keys"]) == list(data["outputs"])
     assert zipfile.ZipFile("y.npz").namelist() == [f"{key}.npy" for key in keys]
     assert_close([np.load("y.npz")[key] for key in keys], [A, -A, abs(A)])
+
+
+def test_a_name_that_a_zip_cannot_hold_is_refused(cli):
+    model = graph("y = Neg(a)", a="float[2,3]")
+    model.graph.node[0].output[0] = model.graph.output[0].name = "ß" * 32_766
+    assert "too long for an .npz file" in cli("run m.onnx a.npy -o y.npz", model, code=2).stderr
+    assert not Path("y.npz").exists()
+    cli("run m.onnx a.npy -o y.npy")
+    assert_close(np.load("y.npy"), -A)
+
+
+@pytest.mark.parametrize(
+    ("value", "says"), [("[[1,1e2," + "9" * 30 + "]]", "b[0][2] is a whole"), ('{"p":1}', 'b is {"p": 1}')]
+)
+def test_json_that_no_tensor_holds(cli, value, says):
+    assert says in cli(f"run m.onnx a.npy b={value}", SUBTRACT, code=2).stderr
 
 
 def test_a_saved_key_finds_its_input_again(cli):

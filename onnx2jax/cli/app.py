@@ -35,7 +35,7 @@ Pixels = Annotated[
     Option(help="How a picture's values are scaled for a float input. By default, 0..1."),
 ]
 DecimalMark = Annotated[
-    Literal["point", "comma"] | None, Option(help="A table's decimal mark, if its numbers leave that open.")
+    Literal["point", "comma"] | None, Option(help="A table's decimal mark, if its numbers do not show it.")
 ]
 Tensors = Annotated[
     list[str] | None, Option("--tensor", metavar="NAME", help="A tensor to give in place of the outputs.")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2jax.cli.numerals import TableCell, as_values, decimal_mark, looks_like_data
+from onnx2jax.cli.numerals import Cells, as_values, decimal_mark, looks_like_a_number, looks_like_data
 from onnx2jax.cli.terminal import note
 from onnx2jax.core import Spec
 from onnx2jax.core.values import TEXT
@@ -20,6 +20,9 @@ from onnx2jax.errors import InvalidInput, listed
 
 _SEPARATORS = "\t;|,"  # a comma is last, since it also stands inside numbers
 _ROWS_SAMPLED = 50
+_EARLIEST_YEAR = 1900
+_FEWEST_IN_A_SUM = 5  # cells; a column of 1, 2, 3 adds up by chance
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 class _Row(NamedTuple):
@@ -47,7 +50,7 @@ class Table:
             headers = [
                 (_columns_of(row, specs), separator, row)
                 for separator in reversed(self._separators)  # if any of them will do, it is a comma
-                for row in self._sample(separator)
+                for row in _possible_headers(self._sample(separator))
             ]
             columns, separator, header = max(
                 headers, key=lambda found: (len(found[0]), len(found[2].cells)), default=({}, "", _Row(0, []))
@@ -58,11 +61,7 @@ class Table:
                 note(f"note: line {header.line} of {self._name} names no column for {listed(absent)}")
             rows = [row for row in self._rows(separator) if row.line > header.line]
             _require_rectangle(header, rows)
-            self._warn_of_totals(rows[-1])
-            cells = {name: _cells(rows, indices) for name, indices in columns.items()}
-            numbers = [cell for name in cells if specs[name].dtype != TEXT for cell in cells[name]]
-            mark = self._mark(numbers, separator)
-            return {name: _tensor(cells[name], len(rows), specs[name], mark) for name in cells}
+            return self._tensors(rows, columns, specs, separator)
 
     def matrix(self, name: str, spec: Spec) -> np.ndarray:
         """All of the table as the input `name`, unless the header picks its columns."""
@@ -72,12 +71,10 @@ class Table:
             if spec.containers:
                 raise InvalidInput(f"a table cannot give the input {name!r}, which is {spec}. Use JSON")
             if spec.dtype == TEXT:  # nothing else tells a header from a row of text
-                raise InvalidInput(f"it needs a header, with {_titles(name, spec)} above the input's text")
+                raise InvalidInput(f"it needs a header, with {_titles(name, spec)} in its first line")
             separator = self._separator(spec)
-            everything = list(self._rows(separator))
-            header, rows = self._split_header(everything)
+            header, rows = _split_header(list(self._rows(separator)))
             _require_rectangle(header, rows)
-            self._warn_of_totals(rows[-1])
             indices = self._data_columns(header, rows)
             if _shape(spec, len(rows), len(indices)) is None:
                 titles = f" ({listed(header.cells[i] for i in indices)})" if header else ""
@@ -86,13 +83,41 @@ class Table:
                     f"{name!r}, which is {spec}. Keep only the columns that the model takes, in its order, "
                     "or name the model's inputs in a header"
                 )
-            if header and len(indices) > 1:
-                titles = listed((header.cells[i] for i in indices), 6)
-                note(f"note: {name!r} gets the columns in the order of line {header.line}: {titles}")
-            elif rows[0] != everything[0]:
-                note(f"note: the lines of {self._name} before line {rows[0].line} are left out as titles")
-            cells = _cells(rows, indices)
-            return _tensor(cells, len(rows), spec, self._mark(cells, separator))
+            tensor = self._tensors(rows, {name: indices}, {name: spec}, separator)[name]
+        source = f"note: {name!r} gets {self._name} from line {rows[0].line} on"
+        if header is None:
+            note(f"{source}, with no header. If that line names the columns, delete it")
+        else:
+            order = ". Check that the model was trained on this order" * (len(indices) > 1)
+            note(f"{source}, with the column(s) {listed((header.cells[i] for i in indices), 6)}{order}")
+        return tensor
+
+    def _tensors(
+        self,
+        rows: Sequence[_Row],
+        columns: Mapping[str, Sequence[int]],
+        specs: Mapping[str, Spec],
+        separator: str,
+    ) -> dict[str, np.ndarray]:
+        numeric = [name for name in columns if specs[name].dtype != TEXT]
+        if numeric:
+            _require_no_summary(rows)
+        numbers = _cells(rows, [index for name in numeric for index in columns[name]])
+        # Where commas are decimal, a spreadsheet separates cells with something else.
+        mark = decimal_mark(numbers, self._decimal, usual="." if separator in ", " else None)
+        tensors = {name: _tensor(_cells(rows, columns[name]), specs[name], mark) for name in columns}
+        if _ends_in_sums([tensors[name].reshape(len(rows), -1) for name in numeric]):
+            note(
+                f"warning: line {rows[-1].line} of {self._name} is the sum of the rows above. Delete it, "
+                "unless it is data"
+            )
+        gaps = (above.line + 1 for above, below in itertools.pairwise(rows) if below.line > above.line + 1)
+        if numeric and len(rows[0].cells) == 1 and (empty := next(gaps, None)):
+            note(
+                f"warning: line {empty} of {self._name} is empty, so it is left out. For a missing value, "
+                "write NaN"
+            )
+        return tensors
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -122,36 +147,13 @@ class Table:
         """The first that splits most rows of numbers. Only a model of several columns makes a space one."""
         splits = {
             separator: sum(
-                len(row.cells) > 1 and any(map(looks_like_data, row.cells)) for row in self._sample(separator)
+                len(row.cells) > 1 and looks_like_data(row.cells) for row in self._sample(separator)
             )
             for separator in self._separators + " " * ((_row_size(spec) or 1) > 1)
         }
         if not any(splits.values()):
             return self._separators[-1]
         return next(separator for separator, count in splits.items() if 2 * count >= max(splits.values()))
-
-    def _split_header(self, rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
-        """Rows of words at the top are titles, and the widest is the header unless the numbers are wider."""
-        start = next((i for i, row in enumerate(rows) if any(map(looks_like_data, row.cells))), None)
-        if start is None:
-            example = f"; line {rows[-1].line} has {listed(rows[-1].cells, 3)}" if rows else ""
-            raise InvalidInput(f"it has no row of numbers{example}")
-        first = rows[start]
-        if not start and len(rows) > 1 and _counts_the_columns(first.cells):
-            if not first.cells[0]:
-                start = 1
-            elif any(re.search(r"\d[.,]\d", cell) for cell in rows[1].cells):
-                raise InvalidInput(
-                    f"line {first.line} counts from 0, so it may be a header or data. Delete it, or write "
-                    "its first number as 00"
-                )
-        if not start:
-            return None, rows
-        header = max(reversed(rows[:start]), key=lambda row: sum(map(bool, row.cells)))
-        is_title = sum(map(bool, header.cells)) == 1 and sum(map(bool, rows[start].cells)) > 1 + (
-            not header.cells[0]
-        )
-        return None if is_title else header, rows[start:]
 
     def _data_columns(self, header: _Row | None, rows: Sequence[_Row]) -> list[int]:
         """Without the empty ones, and without the untitled first one in which pandas numbers its rows."""
@@ -163,20 +165,75 @@ class Table:
             return filled[1:]
         return filled
 
-    def _warn_of_totals(self, last: _Row) -> None:
-        label = next(filter(None, last.cells))
-        if re.fullmatch(r"(grand )?(totals?|sum|average|mean):?", label, re.IGNORECASE):
-            note(f"warning: line {last.line} of {self._name} says {label!r}. Delete it, unless it is data")
 
-    def _mark(self, cells: Sequence[TableCell], separator: str) -> str:
-        # Where commas are decimal, a spreadsheet separates cells with something else.
-        return decimal_mark(cells, self._decimal, usual="." if separator in ", " else None)
+def _width(row: _Row) -> int:
+    return sum(map(bool, row.cells))
 
 
-def _counts_the_columns(cells: Sequence[str]) -> bool:
-    """pandas writes 0, 1, 2, ... above columns that have no names."""
-    numbers = cells if cells[0] else cells[1:]
-    return list(numbers) == list(map(str, range(len(numbers))))
+def _possible_headers(rows: Sequence[_Row]) -> Iterator[_Row]:
+    """Only titles, which are narrower, stand above a header. Else a word in the data could pass for one."""
+    widest = 0
+    for row in rows:
+        if _width(row) > widest:
+            widest = _width(row)
+            yield row
+
+
+def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
+    """Rows of words at the top are titles, and the widest is the header unless the numbers are wider."""
+    start = next((i for i, row in enumerate(rows) if looks_like_data(row.cells)), None)
+    if start is None:
+        example = f"; line {rows[-1].line} has {listed(rows[-1].cells, 3)}" if rows else ""
+        raise InvalidInput(f"it has no row of numbers{example}")
+    first, *below = rows[start:]
+    if start:
+        header = max(rows[:start], key=_width)
+        is_title = _width(header) == 1 and _width(first) > (1 if header.cells[0] else 2)
+        if not is_title:
+            return header, rows[rows.index(header) + 1 :]
+    if below and _numbers_the_columns(first, below):
+        if not first.cells[0] and all(row.cells[0] for row in below):  # the corner above an index
+            return first, below
+        raise InvalidInput(
+            f"line {first.line} counts from {next(filter(None, first.cells))}, so it may be a header or "
+            "data. Delete it if it is a header. If it is data, put a header of words above it"
+        )
+    return None, rows[start:]
+
+
+def _numbers_the_columns(first: _Row, below: Sequence[_Row]) -> bool:
+    """As pandas' 0, 1, 2 or a run of years does. A few other numbers in a row are likely to be data."""
+
+    def counts_up(row: _Row) -> bool:
+        cells = list(filter(None, row.cells))
+        is_whole = all(re.fullmatch(r"\d{1,4}", cell) for cell in cells)
+        return is_whole and all(int(b) == int(a) + 1 for a, b in itertools.pairwise(cells))
+
+    if not counts_up(first) or all(map(counts_up, below)):
+        return False
+    lowest = int(next(filter(None, first.cells)))
+    return lowest == 0 or (lowest >= _EARLIEST_YEAR and _width(first) > 1) or _width(first) > 3
+
+
+def _require_no_summary(rows: Sequence[_Row]) -> None:
+    """A label that other rows have too is a category."""
+    *above, last = rows
+    label = next(filter(None, last.cells))
+    if above and _SUMMARY.fullmatch(label) and not any(label in row.cells for row in above):
+        raise InvalidInput(
+            f"line {last.line} says {label!r}, so it seems to sum up the rows above. Delete it, or move it "
+            "up if it is data"
+        )
+
+
+def _ends_in_sums(blocks: Sequence[np.ndarray]) -> bool:
+    """A row of totals can have no label, or one in any language."""
+    if not blocks or len(blocks[0]) < 3:
+        return False
+    values = np.hstack([block.astype(np.float64) for block in blocks])
+    if values.size < _FEWEST_IN_A_SUM or not np.isfinite(values).all() or not values[-1].any():
+        return False
+    return np.allclose(values[:-1].sum(axis=0), values[-1], rtol=1e-4, atol=0)
 
 
 def _row_size(spec: Spec) -> int | None:
@@ -199,7 +256,7 @@ def _columns_of(header: _Row, specs: Mapping[str, Spec]) -> dict[str, list[int]]
     """For each input that a row names, its column. One that is several wide has `name_0`, `name_1`, ..."""
     places: dict[str, list[int]] = {}
     for index, title in enumerate(header.cells):
-        if title and not looks_like_data(title):
+        if title and not looks_like_a_number(title):
             places.setdefault(title if title in specs else _simplified(title), []).append(index)
     found = {}
     for name, spec in specs.items():
@@ -207,7 +264,10 @@ def _columns_of(header: _Row, specs: Mapping[str, Spec]) -> dict[str, list[int]]
         if size == 1 or (size is None and spec.dtype == TEXT):
             matches = [places.get(name) or places.get(simple, []) * (simple not in specs)]
         else:
-            matches = [places.get(f"{simple}{index}", []) for index in range(min(size or 0, len(places) + 1))]
+            numbered = (places.get(f"{simple}{index}", []) for index in itertools.count())
+            matches = list(itertools.takewhile(bool, numbered))
+            if len(matches) != size:
+                continue
         if matches and all(matches) and not spec.containers:
             if repeated := [indices for indices in matches if len(indices) > 1]:
                 first, second = (index + 1 for index in repeated[0][:2])
@@ -236,10 +296,9 @@ def _require_rectangle(header: _Row | None, rows: Sequence[_Row]) -> None:
             raise InvalidInput(f"line {row.line} repeats the header. Delete it")
 
 
-def _cells(rows: Sequence[_Row], indices: Sequence[int]) -> list[TableCell]:
-    return [
-        TableCell(line, i + 1, cells[i] if i < len(cells) else "") for line, cells in rows for i in indices
-    ]
+def _cells(rows: Sequence[_Row], indices: Sequence[int]) -> Cells:
+    texts = [cells[i] if i < len(cells) else "" for _, cells in rows for i in indices]
+    return Cells(texts, [row.line for row in rows], indices)
 
 
 def _shape(spec: Spec, rows: int, columns: int) -> tuple[int, ...] | None:
@@ -260,7 +319,8 @@ def _shape(spec: Spec, rows: int, columns: int) -> tuple[int, ...] | None:
     return None
 
 
-def _tensor(cells: Sequence[TableCell], rows: int, spec: Spec, mark: str) -> np.ndarray:
-    if (shape := _shape(spec, rows, len(cells) // rows)) is None:
+def _tensor(cells: Cells, spec: Spec, mark: str) -> np.ndarray:
+    rows = len(cells.lines)
+    if (shape := _shape(spec, rows, len(cells.columns))) is None:
         raise InvalidInput(f"its {rows:,} row(s) do not fit an input that is {spec}")
     return as_values(cells, np.dtype(np.float32) if spec.dtype is None else spec.dtype, mark).reshape(shape)

@@ -1,6 +1,7 @@
 """A table as people save it gives the clean table's values, or a message that names the cause."""
 
 import csv
+import re
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,8 @@ SAVED = {
     "titles and gaps": "Sales 2024;;;;\n;;;;\n;a;b;c;\n;1,5;-2;1200,25;\n\n;0,125;4;13000;;\n;;;;\n",
     "title alone": "Sales, by month\n1,5;-2;1200,25\n0,125;4;13000\n",
     "pandas": ",0,1,2\n0,1.5,-2,1200.25\n1,0.125,4,13000\n",
+    "years": ",2021,2022,2023\nnorth,1.5,-2,1200.25\nsouth,0.125,4,13000\n",
+    "sodium": "RI,Na,Mg\n1.5,-2,1200.25\n0.125,4,13000\n",
     "picked by name": "x_2,id,x_0,x_1\n1200.25,p,1.5,-2\n13000,q,0.125,4\n",
 }
 
@@ -61,6 +64,12 @@ def test_as_spreadsheets_save_it(matrix, content):
         ("1,2,3\n4,5", "line 2 has 2 cell"),
         ("a,b,c\n1,2,3\na,b,c\n4,5,6", "line 3 repeats the header"),
         ("0,1,2\n1.5,2,3", "line 1 counts from 0"),
+        ("0,1,2\n7,2,3", "line 1 counts from 0"),
+        ("2021,2022,2023\n15,25,35", "line 1 counts from 2021"),
+        (",a,b,c\np,1,2,3\nq,4,5,7\nTotal,5,7,10", "line 4 says 'Total'"),
+        ("a,b,c\n1 kg,2 kg,3 kg\n1,2,3", "'1 kg' in line 2, column 1"),
+        ("x0,x1,x2,x3\n1,2,3,4", "4 column"),
+        ("1,2,3\n4,5,1e999", "too large for float32"),
         ("a,b,c,label\n1,2,3,0", "4 column.*'label'"),
         ("a,b,c\n", "no row of numbers"),
         ('1,2,3\n4,"5,6\n7,8,9', "line 2 has a stray quote"),
@@ -78,11 +87,25 @@ def test_the_decimal_mark_can_be_chosen(matrix):
     assert matrix("1.250;2;3,500", decimal="point").tolist() == [[1.25, 2, 3500]]
 
 
-def test_missing_cells_and_totals_are_pointed_out(matrix, capsys):
-    np.testing.assert_array_equal(matrix("1,,3\nNA,5,6"), [[1, np.nan, 3], [np.nan, 5, 6]])
-    assert "'' in line 1, column 2 is read as NaN, like 1 more" in capsys.readouterr().err
-    matrix("id,x\np,1\nTotal,1", shape=("N", 1))
-    assert "line 3 of" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("content", "want", "says"),
+    [
+        ("1,,3\nNA,5,6", [[1, np.nan, 3], [np.nan, 5, 6]], "'' in line 1, column 2 is a missing value"),
+        ('a\n1\n""\n3', [[1], [3]], "line 3 of .* is empty"),
+        (",a,b\np,1,5\nq,4,2\nSumme,5,7", [[1, 5], [4, 2], [5, 7]], "line 4 of .* is the sum"),
+        ("400,450\n1,2", [[400, 450], [1, 2]], "from line 1 on, with no header"),
+        ("0,1\n2,3", [[0, 1], [2, 3]], "from line 1 on, with no header"),
+        ("b,a\n1,2", [[1, 2]], "'b', 'a'. Check"),
+    ],
+)
+def test_what_may_be_meant_is_read_and_pointed_out(matrix, capsys, content, want, says):
+    np.testing.assert_array_equal(matrix(content, ("N", len(want[0]))), want)
+    assert re.search(says, capsys.readouterr().err)
+
+
+def test_a_category_is_no_total(matrix):
+    assert matrix("grade,x\nAverage,1\nAverage,5", ("N", 1)).tolist() == [[1], [5]]
+    assert matrix("x\ngrand\ntotal", ("N",), TEXT).tolist() == ["grand", "total"]
 
 
 def test_integers_are_exact(matrix):
@@ -109,7 +132,7 @@ def test_rows_take_the_shape_of_the_input(matrix, content, declared, shape):
 def test_text_needs_a_header(matrix):
     assert matrix('x\n"a, b"\n007\n', ("N",), TEXT).tolist() == ["a, b", "007"]
     with pytest.raises(InvalidInput, match="needs a header, with 'x'"):
-        matrix("review\ngood\n", ("N", 1), TEXT)
+        matrix("review\ngood\nx\nbad\n", ("N", 1), TEXT)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import onnxruntime
 import optax
-from sentence_search import download, pool, tokenize
+from sentence_search import MODEL, pool, tokenize
 
 import onnx2jax
 
@@ -53,7 +53,7 @@ def logits(states, tokens):
 
 
 def main(path: str = "tuned.onnx", steps: int = 10) -> tuple[float, float]:
-    model = onnx2jax.compile(download(), params="learnt")
+    model = onnx2jax.compile(MODEL, params="learnt")
     training, (held_out, answers) = batch(TRAINING), batch(HELD_OUT)
     trained = {name: w for name, w in model.params.items() if not name.startswith("embeddings.")}
     optimiser = optax.adamw(5e-5)

@@ -13,6 +13,7 @@ from tokenizers import Padding, Tokenizer
 import onnx2jax
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+MODEL = f"hf://{REPOSITORY}/onnx/model.onnx"
 QUERY = "How do plants get their energy?"
 SENTENCES = [
     "The central bank raised interest rates by half a point.",
@@ -23,10 +24,6 @@ SENTENCES = [
     "The goalkeeper saved two penalties in the final.",
     "A compiler translates source code into machine instructions.",
 ]
-
-
-def download() -> str:
-    return hf_hub_download(REPOSITORY, "onnx/model.onnx")
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
@@ -47,7 +44,7 @@ def pool(states, mask):
 
 
 def main(query: str = QUERY) -> list[str]:
-    model = onnx2jax.compile(download())
+    model = onnx2jax.compile(MODEL)
     tokens = tokenize([query, *SENTENCES])
     vectors = pool(model(**tokens), tokens["attention_mask"])
     ranking = sorted(zip((vectors[1:] @ vectors[0]).tolist(), SENTENCES, strict=True), reverse=True)

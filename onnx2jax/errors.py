@@ -11,6 +11,10 @@ class InvalidModel(Error):
     """The file is broken, or its graph violates the ONNX specification."""
 
 
+class ModelNotFound(InvalidModel, FileNotFoundError):
+    """Caught by handlers of either kind."""
+
+
 class InvalidInput(Error):
     """An input, weight or option does not fit the model."""
 

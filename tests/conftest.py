@@ -57,3 +57,12 @@ def _release_compiled_programs():
 def portable(monkeypatch):
     """For a test of the jax.numpy forms, which a native kernel would stand in for."""
     monkeypatch.setenv("ONNX2JAX_KERNELS", "portable")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """An empty hub, and an empty cache for what is downloaded from it."""
+    from tests import fake_hub
+
+    with fake_hub.serving(monkeypatch, tmp_path / "hub") as served:
+        yield served

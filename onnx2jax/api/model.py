@@ -52,7 +52,8 @@ def compile(
     """Turns an ONNX model into a jitted JAX function. XLA compiles it at the first call.
 
     Args:
-        model: A path, bytes, an open file or an `onnx.ModelProto`.
+        model: A path, bytes, an open file, an `onnx.ModelProto`, or a file on Hugging Face as
+            "hf://owner/repository/path".
         inputs: Tensors at which to cut the graph; they become its first inputs.
         outputs: Tensors to return. What they do not need is pruned, and need not be supported.
         params: Which tensors are the model's leaves. "learnt" gives those that the exporting framework

@@ -24,7 +24,9 @@ app = typer.Typer(
 
 _INPUT_HELP = "FILE, NAME=FILE or NAME=VALUE. A file is .npy, .npz or WAV; a value is JSON, such as [1,2]."
 _OUTPUT_HELP = "An .npz file for the outputs, or {} for the only one."
-ModelFile = Annotated[Path, Argument(help="An .onnx file.")]
+ModelFile = Annotated[
+    Path, Argument(help="An .onnx file, or one on Hugging Face: hf://owner/repository/path.")
+]
 Inputs = Annotated[list[str] | None, Argument(help=_INPUT_HELP)]
 MoreInputs = Annotated[list[str] | None, Option("--input", "-i", metavar="INPUT", help="One of the inputs.")]
 Tensors = Annotated[
@@ -52,16 +54,17 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _command(work: Callable[..., Report]) -> Callable[..., None]:
-    """Registers a command that returns its report. Each has the option `as_json`, which is read here."""
+    """Registers a command that returns its report. Its `model` and `as_json` are read here."""
 
     def report(given: dict[str, object]) -> Report:
         from onnx2jax.cli.cache import use_cache
+        from onnx2jax.files import local_path
         from onnx2jax.kernels.native.library import SWITCH, chosen_library
 
         use_cache()
         if SWITCH in os.environ:  # a bad choice would otherwise be blamed on the first node that asks
             chosen_library()
-        return work(**given)
+        return work(**given | {"model": local_path(Path(str(given["model"])))})
 
     @functools.wraps(work)
     def command(**given: object) -> None:

@@ -16,7 +16,6 @@ from onnx2jax.core.names import did_you_mean
 from onnx2jax.core.values import TEXT, Role
 from onnx2jax.errors import Error, InvalidInput, listed
 from onnx2jax.files import Loaded, load
-from onnx2jax.files.opsets import read_opsets
 from onnx2jax.passes.analysis.static import Origin, content_inputs, find_static
 from onnx2jax.passes.analysis.stored import Stored
 from onnx2jax.passes.prepare.masking import rewrite_masking
@@ -33,7 +32,7 @@ def describe_model(path: Path, pulsing: Pulsing) -> Report:
     data: dict[str, Any] = {
         "file": str(path),
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
-        "opsets": {domain or "ai.onnx": n for domain, n in read_opsets(proto.opset_import).items()},
+        "opsets": {domain or "ai.onnx": n for domain, n in loaded.written_opsets.items()},
         "metadata": loaded.metadata,
         "inputs": {name: _spec(loaded.spec(name)) for name in loaded.graph.inputs},
         "optional_inputs": loaded.optional_inputs,

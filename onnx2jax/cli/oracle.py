@@ -1,6 +1,7 @@
 """ONNX Runtime, which `verify` and `bench` compare with. It never computes a result for the user."""
 
 import importlib.util
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import onnx
 
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import Error
+from onnx2jax.files.external import ExternalData
+from onnx2jax.files.skeleton import tensors_in
 
 INSTALL = "ONNX Runtime is not installed: pip install 'onnx2jax[verify]'"
 
@@ -43,10 +46,10 @@ class Oracle:
             _name_nodes(proto.graph)
             present = {value.name for value in proto.graph.output}
             proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in exposed if n not in present)
-            source = proto.SerializeToString()
             options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+                "session.model_external_initializers_file_folder_path", _follow_links(proto, path)
             )
+            source = proto.SerializeToString()
         if profile_in:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "profile")
             options.optimized_model_filepath = str(profile_in / "optimised.onnx")
@@ -78,6 +81,21 @@ def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         for attribute in node.attribute:
             yield from nodes_in(attribute.g)
         yield node
+
+
+def _follow_links(proto: onnx.ModelProto, path: Path) -> str:
+    """Names the weights files from a folder that holds them all, and returns it.
+
+    For a model given as bytes, ONNX Runtime follows no link out of that folder, as those of a hub cache are.
+    """
+    external = ExternalData(path)
+    entries = [entry for x in tensors_in(proto) if x.data_location == x.EXTERNAL for entry in x.external_data]
+    locations = [entry for entry in entries if entry.key == "location"]
+    files = {name: external.locate(name) for name in {entry.value for entry in locations}}
+    folder = os.path.commonpath([path.parent.resolve(), *files.values()])
+    for entry in locations:
+        entry.value = files[entry.value].relative_to(folder).as_posix()
+    return folder
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:

@@ -9,12 +9,15 @@ import onnx
 
 from onnx2jax.core.placement import ALIGNMENT, aligned_empty
 from onnx2jax.errors import InvalidModel
+from onnx2jax.files.hub import Downloaded
 from onnx2jax.files.reading import HEAD, failed_download
 
 
 class ExternalData:
-    def __init__(self, model_path: Path | None) -> None:
-        self._model = model_path and model_path.absolute()
+    def __init__(self, model: Path | Downloaded | None) -> None:
+        self._from_hub = model if isinstance(model, Downloaded) else None
+        path = model.local if isinstance(model, Downloaded) else model
+        self._model = path and path.absolute()
         self._files: dict[str, tuple[Path, np.ndarray]] = {}
 
     def read(self, tensor: onnx.TensorProto, size: int) -> np.ndarray:
@@ -46,7 +49,7 @@ class ExternalData:
 
     def _open(self, location: str) -> tuple[Path, np.ndarray]:
         try:
-            path = self._locate(location)
+            path = self.locate(location)
             with path.open("rb") as file:
                 head = file.read(HEAD)
                 if problem := failed_download(head):
@@ -56,7 +59,8 @@ class ExternalData:
             raise InvalidModel(f"cannot read the weights file {location!r}: {error}") from None
         return path, np.frombuffer(content, np.uint8)
 
-    def _locate(self, location: str) -> Path:
+    def locate(self, location: str) -> Path:
+        """The file itself, with no link left in its path."""
         if self._model is None:
             raise InvalidModel(
                 f"the weights are in the external file {location!r}. Pass the model's path, not its "
@@ -69,6 +73,8 @@ class ExternalData:
         )
         if relative.is_absolute() or relative.parts[:1] == ("..",):
             raise outside
+        if self._from_hub:
+            self._from_hub.fetch_beside(relative)
         folders = [self._model.parent.resolve(), self._model.resolve().parent]
         for folder in folders:
             path = (folder / relative).resolve()

@@ -52,6 +52,8 @@ class Loaded:
     """Where the skeleton holds each of the float tensors that have no slot."""
     trained: set[str] = field(default_factory=set)
     """What `save` marked as weights, because their values would not pass for such."""
+    written_opsets: dict[str, int] = field(default_factory=dict)
+    """The file's own, which `load` notes before it upgrades the skeleton."""
 
     @property
     def metadata(self) -> dict[str, str]:

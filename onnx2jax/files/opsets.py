@@ -13,7 +13,7 @@ from onnx2jax.core.values import AsIs
 from onnx2jax.errors import InvalidModel, Unsupported, plain
 from onnx2jax.files.tensors import text
 
-OLDEST = 7
+OLDEST = 7  # that the operators implement; an older model is upgraded to it
 NEWEST = {"": 29, ML: 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 
 
@@ -34,11 +34,10 @@ def resolve(name: str, domain: str, opsets: Mapping[str, int]) -> Operator | Non
         )
     if not domain and version is None:
         raise InvalidModel(f"the model uses {name!r}, but names no opset of ai.onnx; it may be truncated")
-    is_old = not domain and version is not None and version < OLDEST
-    if is_old and _since(name, version) != _since(name, OLDEST):
+    if not domain and version is not None and version < OLDEST and has_changed(name, version):
         raise Unsupported(
-            f"{name!r} at opset {version} is older than opset {OLDEST}, the oldest supported. "
-            "Convert the model with onnx.version_converter."
+            f"{name!r} at opset {version} is supported only outside functions, and from opset 1 on. "
+            f"Export the model at opset {OLDEST} or newer."
         )
     return find(custom_name(name), domain, version) or find(name, domain, version)
 
@@ -56,6 +55,11 @@ def not_implemented(*inputs: AsIs[object], **attributes: object) -> None:
 def attribute_types(name: str, domain: str, version: int | None) -> dict[str, int]:
     schema = schema_of(name, domain, version)
     return {key: int(attribute.type) for key, attribute in schema.attributes.items()} if schema else {}
+
+
+def has_changed(name: str, version: int) -> bool:
+    """Whether an operator of `ai.onnx` is defined otherwise at this opset than at `OLDEST`."""
+    return _since(name, version) != _since(name, OLDEST)
 
 
 def _since(name: str, version: int | None) -> int | None:

@@ -10,7 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnx2jax import limits
-from onnx2jax.errors import InvalidInput, InvalidModel
+from onnx2jax.errors import InvalidInput, InvalidModel, ModelNotFound
+from onnx2jax.files.hub import Downloaded, address_meant, hub_file
 from onnx2jax.files.lifting import Lifted, lift_weights
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
@@ -35,11 +36,7 @@ _MAGIC = {
 }
 
 
-class ModelNotFound(InvalidModel, FileNotFoundError):
-    """Caught by handlers of either kind."""
-
-
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Lifted, Path | None]:
+def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Lifted, Path | Downloaded | None]:
     """A proto that we may change, the weights lifted out of it, and where its external data lies."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
@@ -50,6 +47,9 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Lifted, Path | Non
     if isinstance(source, bytes | bytearray | memoryview):
         return *_parse(io.BytesIO(bytes(source)), "the data"), None
     if isinstance(source, str | os.PathLike):
+        if remote := hub_file(Path(source)):
+            downloaded = remote.download()
+            return *_read_path(downloaded.local), downloaded
         return *_read_path(Path(source)), Path(source)
     if hasattr(source, "read"):
         name = getattr(source, "name", None)
@@ -80,6 +80,8 @@ def _read_path(path: Path) -> tuple[onnx.ModelProto, Lifted]:
             return _parse(file if file.seekable() else io.BytesIO(file.read()), name)
     except FileNotFoundError:
         hint = ". Download it first" if path.parts[0] in ("http:", "https:") else ""
+        if address := address_meant(path):
+            hint = f". For a model on Hugging Face, give {address!r}"
         raise ModelNotFound(f"there is no file {name}{hint}") from None
     except (OSError, ValueError) as error:
         raise InvalidModel(f"cannot read {name}: {error}") from None

@@ -17,6 +17,7 @@ from onnx2jax import limits
 from onnx2jax.core.dtypes import from_onnx, is_float
 from onnx2jax.core.values import is_text
 from onnx2jax.files.external import ExternalData
+from onnx2jax.files.hub import Downloaded
 from onnx2jax.files.lifting import Lifted
 from onnx2jax.files.tensors import decode, densify, text
 
@@ -85,8 +86,8 @@ def mark_trained(tensor: onnx.TensorProto, marked: bool) -> None:
         tensor.metadata_props.add(key=key, value=value)
 
 
-def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, path: Path | None) -> Skeleton:
-    external, arrays = ExternalData(path), []
+def strip_tensors(proto: onnx.ModelProto, lifted: Lifted, origin: Path | Downloaded | None) -> Skeleton:
+    external, arrays = ExternalData(origin), []
     sizes = (abs(math.prod(sparse.dims)) for sparse in _sparse_tensors(proto))
     limits.enforce(sum(sizes), limits.FOLDED_ELEMENTS, "the items of sparse tensors")
     for graph in _graphs(proto):

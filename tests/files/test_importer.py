@@ -29,7 +29,7 @@ BROKEN = {
     "'t' is defined twice": lambda m: m.graph.node.append(helper.make_node("Neg", ["x"], ["t"])),
     "no outputs": lambda m: m.graph.ClearField("output"),
     "opset 99.*Upgrade": lambda m: setattr(m.opset_import[0], "version", 99),
-    "'Relu' at opset 1.*version_converter": lambda m: setattr(m.opset_import[0], "version", 1),
+    "opset 0.*from opset 1 on": lambda m: setattr(m.opset_import[0], "version", 0),
     "'w' does not hold": lambda m: setattr(m.graph.initializer[0], "raw_data", bytes(60)),
     "negative": lambda m: m.graph.initializer[0].dims.__setitem__(slice(None), [-4, -4]),
 }

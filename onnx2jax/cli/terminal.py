@@ -59,8 +59,10 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], N
     """A bar while the block runs, if a person is watching. It yields the function that advances it."""
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
-    unwatched = not console.is_terminal
-    with Progress(*columns, console=console, transient=True, disable=unwatched, refresh_per_second=4) as bar:
+    if not console.is_terminal:  # even a disabled bar prints an empty line in older versions of rich
+        yield lambda amount: None
+        return
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total)
         yield lambda amount: bar.advance(task, amount)
 

@@ -19,7 +19,10 @@ def from_onnx(code: int) -> np.dtype:
     try:
         return onnx.helper.tensor_dtype_to_np_dtype(code)
     except KeyError:
-        raise InvalidModel(f"{code} is not an ONNX element type") from None
+        raise InvalidModel(
+            f"{code} is not an ONNX element type that onnx {onnx.__version__} knows. "
+            "If the model is newer than that, upgrade onnx."
+        ) from None
 
 
 def available(xp: Namespace, dtype: Any) -> np.dtype:

@@ -33,6 +33,7 @@ def published(request, hub, tmp_path):
         "inspect {}",
         "run {} x.npy",
         "verify {} x.npy",
+        "bench {} x.npy --runs 1",
         "stream {} x.npy --axis T -o y.npy",
         "stream {} --axis T --save x.npy.onnx",
     ],

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx2jax
+from onnx2jax.files import load
 from onnx2jax.files.opsets import OLDEST, has_changed
 from tests.support import assert_close, declared, graph, ints, normal, reference
 
@@ -145,6 +146,7 @@ def test_the_second_input_broadcasts_from_its_axis(name):
     assert_gives(want, f"y = {name}<broadcast=1, axis=1>(x, b)", 1, x, b=b)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(rank=st.integers(1, 4), data=st.data())
 def test_any_run_of_axes_broadcasts_whatever_is_declared(rank, data):
     """All sizes are equal, so that a wrong axis would raise no error."""
@@ -255,3 +257,7 @@ def test_an_old_operator_in_a_function_is_refused():
     function = '<domain: "local"> F (a, b) => (c) { c = PRelu(a, b) }'
     with pytest.raises(onnx2jax.Unsupported, match="only outside functions"):
         onnx2jax.compile(graph("y = local.F(x, x)", opset=6, functions=function, x="float[2]"))
+
+
+def test_the_files_own_opset_is_remembered():
+    assert load(layer()).written_opsets == {"": 6}

@@ -23,6 +23,7 @@ from onnx2jax.pulse.saving.writing import Names, Writer
 FORMAT_VERSION = 1
 _OLDEST_OPSET = 18  # the glue needs bitwise operators, and scatters that take a maximum
 _NEWEST_OPSET = 28  # what ONNX Runtime 1.32 loads
+_OLDEST_IR = 8  # that of opset 18; onnx gives 3 for an opset that is newer than itself
 _STATE = "state."
 
 
@@ -61,7 +62,7 @@ def _skeleton(plan: Plan, leaves: Weights) -> Skeleton:
     proto = helper.make_model(
         graph,
         opset_imports=imports,
-        ir_version=helper.find_min_ir_version_for(imports, ignore_unknown=True),
+        ir_version=max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR),
         producer_name="onnx2jax",
         producer_version=version("onnx2jax"),
     )

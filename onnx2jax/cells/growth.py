@@ -12,6 +12,7 @@ from onnx2jax.cells.layout import Carried, Decoder, size_of
 from onnx2jax.core import Array, Graph
 from onnx2jax.errors import Error, Unsupported
 from onnx2jax.ops.microsoft.group_query import group_query_attention
+from onnx2jax.ops.microsoft.sparse_attention import sparse_attention
 from onnx2jax.ops.tensor.shape import concat
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -58,7 +59,7 @@ def _plain_axis(graph: Graph, name: str, x: Carried, dims: Mapping[str, int]) ->
     node = graph.producers.get(x.output or "")
     if node is None or name not in node.inputs or not x.shape:
         return None
-    if node.is_a(group_query_attention) and len(x.shape) == 4:  # its buffer may have a fixed size
+    if node.is_a(group_query_attention, sparse_attention) and len(x.shape) == 4:  # the size may be fixed
         return None if node.get("sliding_window_cache") else 2
     axis = node.get("axis") % len(x.shape) if node.is_a(concat) else None
     return axis if axis in _open_axes(x, dims) else None

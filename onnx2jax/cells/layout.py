@@ -12,6 +12,7 @@ from onnx2jax.core import Graph, Node, Spec
 from onnx2jax.core.values import TEXT
 from onnx2jax.errors import InvalidInput, Unsupported, listed
 from onnx2jax.ops.microsoft.group_query import group_query_attention
+from onnx2jax.ops.microsoft.sparse_attention import sparse_attention
 from onnx2jax.ops.tensor.shape import identity
 
 Declared: TypeAlias = int | str | None
@@ -119,8 +120,8 @@ def find_decoder(graph: Graph, inputs: Specs, state: Iterable[str]) -> Decoder:
 
 
 def _attends_by_length(node: Node) -> bool:
-    """Only `attention_bias`, its eleventh input, could tell it where the mask has zeros."""
-    return node.is_a(group_query_attention) and not any(node.inputs[10:11])
+    """Only `attention_bias`, GroupQueryAttention's eleventh input, could tell where the mask has zeros."""
+    return node.is_a(sparse_attention) or (node.is_a(group_query_attention) and not any(node.inputs[10:11]))
 
 
 def find_carried(

@@ -26,7 +26,7 @@ _FAILED_BEFORE = (
     "this state comes from a step that failed, as one past max_context does; start again from init"
 )
 _PADDED_TOO_LATE = (
-    "GroupQueryAttention only counts the ones of the mask, so it would write these tokens over earlier ones. "
+    "this attention only counts the ones of the mask, so it would write these tokens over earlier ones. "
     "Of steps with several tokens, only the first may have padding: give padded prompts in one step"
 )
 

@@ -118,7 +118,7 @@ class Operator(Traits):
         expected = dict(self.attributes)
         for index, parameter in enumerate(self.inputs):
             given = (index < len(present) and present[index]) or parameter.name in attributes
-            if parameter.required and not given:
+            if (parameter.required or parameter.name in self.needs) and not given:
                 raise InvalidModel(f"its input {index} ({parameter.name}) is missing")
             expected[parameter.name] = False
             expected.update(parameter.packer.attributes if parameter.packer else {})
@@ -211,15 +211,22 @@ def op(name: str, **traits: object) -> Callable[[Function], Function]:
         operator = BY_FUNCTION[function] = define(name, function, **traits)
         if not (operator.elementwise or operator.axes):
             raise TypeError(f"{name} must be elementwise, or give its axes or a reason for none")
-        alias(name, function, operator.domain, operator.since)
+        alias(name, function, operator.domain, operator.since, needs=operator.needs)
         return function
 
     return decorate
 
 
-def alias(name: str, function: Callable[..., object], domain: str = "", since: int = 1) -> None:
-    """Another name for an operator, with all of its traits and rules."""
-    operator = dataclasses.replace(BY_FUNCTION[function], name=name, domain=domain, since=since)
+def alias(
+    name: str,
+    function: Callable[..., object],
+    domain: str = "",
+    since: int = 1,
+    *,
+    needs: tuple[str, ...] = (),
+) -> None:
+    """Another name for an operator, with all of its rules and traits. Only `needs` is its own."""
+    operator = dataclasses.replace(BY_FUNCTION[function], name=name, domain=domain, since=since, needs=needs)
     OPERATORS.setdefault((domain, name), {})[since] = operator
 
 

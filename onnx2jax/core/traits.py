@@ -68,6 +68,7 @@ class Traits:
         ranks: By input, the rank that it must have, or `at_least(rank)`.
         integers: The inputs that must be integers, besides the static ones annotated so.
         positive: The attributes that must be 1 or more.
+        needs: The inputs that a node must give, although one under another name of the operator need not.
     """
 
     elementwise: bool = False
@@ -93,6 +94,7 @@ class Traits:
     ranks: Mapping[str, int | range] = field(default_factory=dict)
     integers: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
 
     @property
     def neutral(self) -> Callable[[np.dtype], np.ndarray] | None:

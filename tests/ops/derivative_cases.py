@@ -8,12 +8,12 @@ M, ML = "com.microsoft.", "ai.onnx.ml."
 
 NOT_DIFFERENTIABLE = {
     "it gives no floats": """Less LessOrEqual Greater GreaterOrEqual Equal IsNaN IsInf Shape Size ArgMax
-        ArgMin NonZero NonMaxSuppression SequenceLength OptionalHasElement""",
+        ArgMin NonZero NonMaxSuppression SequenceLength OptionalHasElement com.microsoft.MurmurHash3""",
     "it takes no floats": f"""And Or Xor Not BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitShift ImageDecoder
         StringConcat StringSplit RegexFullMatch StringNormalizer TfIdfVectorizer MatMulInteger ConvInteger
         {M}Tokenizer {M}MatMulInteger16 {M}NhwcMaxPool {ML}CategoryMapper""",
     "its inputs only set sizes": """ConstantOfShape EyeLike Range HannWindow HammingWindow BlackmanWindow
-        MelWeightMatrix SequenceEmpty""",
+        MelWeightMatrix SequenceEmpty com.microsoft.Range""",
     "it reinterprets bits": "BitCast Pack Unpack DequantizePacked",
     "it draws random numbers": """RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli
         Multinomial""",
@@ -114,6 +114,24 @@ WRITTEN = [
         f"{M}GroupQueryAttention<num_heads=2, kv_num_heads=1>",
         *((1, 3, 16), (1, 3, 8), (1, 3, 8), None, None, int32(2), np.int32(3)),
         outputs="y, k, v",
+    ),
+    call(
+        f"{M}SparseAttention<num_heads=2, kv_num_heads=1, sparse_block_size=2>",
+        *((1, 2, 16), (1, 2, 8), (1, 2, 8), (1, 1, 4, 8), (1, 1, 4, 8)),
+        *(int32([0, 1, 2]), int32([0, 1]), np.int32(4), int32(4)),
+        outputs="y, k, v",
+    ),
+    call(f"{M}GatedAdd", TOKENS, TOKENS, (2, 3, 1)),
+    call(f"{M}GatedAdd", TOKENS, TOKENS, (2, 3, 4), (4, 1)),
+    call(f"{M}GatedRMSNorm", TOKENS, (4,), TOKENS),
+    call(f"{M}LinearAttentionGate", TOKENS, (8,), (8,), TOKENS, outputs="y, beta"),
+    call(f"{M}CropAndResize", IMAGE, np.float32([[0.1, 0.2, 0.9, 1.2]]), int32(0), int32(2, 3)),
+    call(
+        f"{M}MRotaryEmbedding<mrope_section=[2, 1, 1], num_heads=1>",
+        TOKENS,
+        codes(3, 2, 3, dtype=int) % 5,
+        (5, 4),
+        (5, 4),
     ),
     call(f"{M}DecoderMaskedMultiHeadAttention<num_heads=2>", (1, 1, 8), (1, 2, 3, 4), (1, 2, 3, 4)),
     call(f'{M}MoE<k=2, activation_type="gelu">', ROWS, (3, 3), (3, 2, 4), (3, 2), (3, 4, 2), (3, 4)),

@@ -54,6 +54,8 @@ OTHERS = [
     call(f"{ML}LabelEncoder<keys_int64s=[1], values_floats=[0.5]>", IDS),
     call(f"{M}RotaryEmbedding", (2, 3, 4), np.arange(6).reshape(2, 3), (6, 2), (6, 2)),
     call("Attention", (2, 2, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), (3, 5), opset=23),
+    call(f"{M}MurmurHash3<seed=3>", int32([1, -2], [3, 4])),
+    call(f"{M}Range", int32(1), int32(5)),
     call("RandomNormal<shape=[2, 3], seed=1.0>"),
     call("RandomUniformLike<dtype=1, seed=1.0>", (2, 3)),
     call("Multinomial<sample_size=2, seed=1.0>", (2, 3)),

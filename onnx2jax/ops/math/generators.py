@@ -1,7 +1,7 @@
 """Operators that make a tensor from a few numbers."""
 
 import math
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from onnx2jax.errors import InvalidInput, InvalidModel
 
 _LONGEST_RANGE = 2**31 - 1
 
+Delta = TypeVar("Delta")
+
 
 @op("ConstantOfShape", grows=lambda shape, **_: shape, axes=FROM_SIZES, sized_by="shape")
 def constant_of_shape(xp: Namespace, shape: Static[list[int]], *, value: np.ndarray | None = None) -> Array:
@@ -35,8 +37,15 @@ def _narrow(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.int64 if dtype.kind == "O" else dtype)
 
 
-def _range_length(*inputs: Array | Pinned, **_: object) -> list[int]:
-    start, limit, delta = map(_content, inputs)
+def delta_or_one(delta: Delta | None, dtype: np.dtype) -> Delta | np.ndarray:
+    """The Range of com.microsoft may omit its step. Symbolic sizes are objects, and stand for int64."""
+    return np.ones((), np.int64 if dtype.kind == "O" else dtype) if delta is None else delta
+
+
+def _range_length(
+    start: Array | Pinned, limit: Array | Pinned, delta: Array | Pinned | None = None, **_: object
+) -> list[int]:
+    start, limit, delta = map(_content, (start, limit, delta_or_one(delta, start.dtype)))
     # With x64 off, an int64 that has been through a stage is an int32, even once it is known.
     require_same_type(*(np.empty(0, _narrow(x.dtype)) for x in (start, limit, delta)))
     if any(x.size != 1 for x in (start, limit, delta)):
@@ -54,16 +63,25 @@ def _range_length(*inputs: Array | Pinned, **_: object) -> list[int]:
     return [math.ceil(max(count, 0))]
 
 
-@op("Range", grows=_range_length, bounded=True, axes=FROM_SIZES, steps=True, sized_by="limit")
+@op(
+    "Range",
+    grows=_range_length,
+    bounded=True,
+    axes=FROM_SIZES,
+    steps=True,
+    sized_by="limit",
+    needs=("delta",),
+)
 def range_(
     xp: Namespace,
     ctx: Context,
     start: PreferStatic[Array | Pinned],
     limit: PreferStatic[Array | Pinned],
-    delta: PreferStatic[Array | Pinned],
+    delta: PreferStatic[Array | Pinned] | None = None,
     *,
     stash_type: int = 1,
 ) -> Array | PaddedTensor:
+    delta = delta_or_one(delta, start.dtype)
     known = [_content(x) for x in (start, limit, delta)]
     summed = available(np, stash_type) if is_half(start.dtype) else start.dtype
     if ctx.bound is not None and not all(map(is_static, known)):

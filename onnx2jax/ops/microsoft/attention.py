@@ -1,4 +1,4 @@
-"""Attention with its projection built in, MultiHeadAttention, and RotaryEmbedding."""
+"""Attention with its projection built in, MultiHeadAttention, and the rotary embeddings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import MICROSOFT, Array, Context, forwards, op
+from onnx2jax.core import MICROSOFT, Array, Call, Context, forwards, op
+from onnx2jax.core.labels import Axes, labelled
 from onnx2jax.core.traits import at_least
 from onnx2jax.core.values import Codes
 from onnx2jax.errors import InvalidInput, InvalidModel, Unsupported
@@ -315,4 +316,61 @@ def rotary_embedding(
     # ONNX Runtime reads a wider table as if its rows had this width.
     cos, sin = (t.ravel()[: len(t) * pairs].reshape(len(t), pairs) for t in (cos_cache, sin_cache))
     y = rotated_at(ctx, heads, position_ids, cos, sin, interleaved)
+    return merge_heads(y) if x.ndim == 3 else y
+
+
+def _multimodal_axes(call: Call) -> Axes:
+    x = ["batch", None, "time"] if call.rank("x") == 4 else ["batch", "time"]
+    return Axes(labelled(call, x=x, position_ids=[None, "batch", "time"]), [x])
+
+
+def _position_of_each_pair(sections: Sequence[int], layout: int) -> np.ndarray:
+    """0 for a token's time, 1 for its row and 2 for its column. In layout 1 they take turns."""
+    if layout == 0:
+        return np.repeat(np.arange(3), sections)
+    turn, kind = np.divmod(np.arange(sum(sections)), 3)
+    return np.where(turn < np.take(sections, kind), kind, 0)
+
+
+@op(
+    "MRotaryEmbedding",
+    domain=MICROSOFT,
+    upcast=True,
+    ranks={"x": at_least(3), "position_ids": 3, "cos_cache": 2, "sin_cache": 2},
+    axes=_multimodal_axes,
+    positions=("position_ids",),
+    untrained=("cos_cache", "sin_cache"),
+)
+def multimodal_rotary_embedding(
+    ctx: Context,
+    x: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    *,
+    mrope_section: Sequence[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """Each token has three positions. `is_packed_batching` lifts a limit that we do not have."""
+    pairs = cos_cache.shape[1]
+    if not pairs or len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
+        raise InvalidModel(f"mrope_section must divide the {pairs} columns of cos_cache into three parts")
+    if mrope_layout not in (0, 1):
+        raise InvalidModel(f"there is no mrope_layout {mrope_layout}")
+    heads = split_heads(x, num_heads)
+    if (rotary_embedding_dim or heads.shape[3]) != 2 * pairs or sin_cache.shape != cos_cache.shape:
+        raise InvalidModel("cos_cache and sin_cache must have a column for each pair of features that turns")
+    if len(position_ids) != 3:
+        raise InvalidInput("position_ids must be [3, batch, sequence]")
+    chosen = _position_of_each_pair(mrope_section, mrope_layout)
+    cos, sin = (
+        scale * jnp.choose(chosen, list(gather(jnp, ctx, table, position_ids)), mode="clip")[:, None]
+        for table in (cos_cache, sin_cache)
+    )
+    y = rotate(heads, cos, sin, interleaved=interleaved)
     return merge_heads(y) if x.ndim == 3 else y

@@ -16,7 +16,9 @@ from onnx2jax.ops.nn.attention import Heads, merge_heads, split_heads
 from onnx2jax.ops.nn.normalisation import rms_normalization
 
 
-def _heads(query: Array, key: Array | None, value: Array | None, count: int, shared: int) -> Sequence[Array]:
+def grouped_heads(
+    query: Array, key: Array | None, value: Array | None, count: int, shared: int
+) -> Sequence[Array]:
     if key is None and value is None:
         return jnp.split(split_heads(query, count + 2 * shared), [count, count + shared], 1)
     if key is None or value is None:
@@ -105,7 +107,7 @@ def group_query_attention(
         raise Unsupported("a quantised key and value cache is not supported; export it with a float one")
     if (past_key is None) != (past_value is None):
         raise InvalidModel("past_key and past_value go together")
-    q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
+    q, k, v = grouped_heads(query, key, value, num_heads, kv_num_heads)
     queries, slots = q.shape[2], 0 if past_key is None else past_key.shape[2]
     if sliding_window_cache and not 0 < local_window_size <= slots:
         raise InvalidInput("a sliding cache must have room for local_window_size positions")

@@ -18,6 +18,7 @@ from onnx2jax.ops.vision import sampling
 
 alias("GatherND", indexing.gather_nd, MICROSOFT)
 alias("GridSample", sampling.grid_sample, MICROSOFT)
+alias("Range", generators.range_, MICROSOFT)
 alias("Trilu", generators.trilu, MICROSOFT)
 
 

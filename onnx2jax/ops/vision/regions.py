@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Call, Context, op
+from onnx2jax.core import MICROSOFT, Array, Call, Context, op
 from onnx2jax.core.labels import Axes, labelled
-from onnx2jax.core.rounding import divide_exactly
-from onnx2jax.core.values import AsIs
+from onnx2jax.core.rounding import divide_exactly, rounded
+from onnx2jax.core.values import AsIs, Static
 from onnx2jax.errors import InvalidInput, InvalidModel
 from onnx2jax.kernels.products import unfused
 from onnx2jax.ops.tensor.indexing import checked
@@ -147,3 +147,75 @@ def max_roi_pool(
         return jnp.where((rows.any(1)[:, None] & columns.any(1))[..., None], y, 0)
 
     return _each_region(ctx, pool, x, rois[..., 0].astype(np.int32), rois[..., 1:])
+
+
+def _crop_positions(start: Array, end: Array, count: int, last_pixel: Array | int) -> Array:
+    """Rounded step by step as in ONNX Runtime: the last bit decides whether one is still in the image."""
+    extent = jnp.asarray(last_pixel, start.dtype)
+    if count == 1:
+        return rounded(rounded(0.5 * (start + end)) * extent)[None]
+    first, last = rounded(start * extent), rounded(end * extent)
+    gap = rounded(divide_exactly(rounded((end - start) * extent), count - 1))
+    between = first + rounded(jnp.arange(1, count - 1, dtype=start.dtype) * gap)
+    return jnp.concatenate([first[None], between, last[None]])
+
+
+def _bilinear_crop(x: Array, image: Array, rows: Array, columns: Array) -> Array:
+    def between(read: Callable[[Array], Array], position: Array) -> Array:
+        low, high = read(jnp.floor(position).astype(np.int32)), read(jnp.ceil(position).astype(np.int32))
+        return low + (high - low) * (position - jnp.floor(position))[..., None]
+
+    return between(lambda row: between(lambda column: x[image, row, column], columns), rows[:, None])
+
+
+def _nearest_crop(x: Array, image: Array, rows: Array, columns: Array) -> Array:
+    row, column = (jax.lax.round(position).astype(np.int32) for position in (rows, columns))  # halves go up
+    return x[image, row[:, None], column]
+
+
+_CROPS = {"bilinear": _bilinear_crop, "nearest": _nearest_crop}
+
+
+def _cropped_shape(
+    x: Array, rois: Array, batch_indices: Array, crop_size: list[int], **_: object
+) -> list[int]:
+    return [rois.shape[0], x.shape[1], *crop_size]
+
+
+@op(
+    "CropAndResize",
+    domain=MICROSOFT,
+    upcast=True,
+    axes=_by_region,
+    steps=True,
+    positions=("batch_indices",),
+    ranks={"x": 4, "rois": 2},
+    grows=_cropped_shape,
+)
+def crop_and_resize(
+    ctx: Context,
+    x: Array,
+    rois: Array,
+    batch_indices: AsIs[Array],
+    crop_size: Static[list[int]],
+    *,
+    extrapolation_value: float = 0.0,
+    mode: str = "bilinear",
+) -> Array:
+    """A box is top, left, bottom and right, where 0 is an axis's first pixel and 1 its last."""
+    if mode.lower() not in _CROPS:
+        raise InvalidModel(f"there is no mode {mode!r}")
+    if len(crop_size) != 2 or min(crop_size) < 1:
+        raise InvalidInput(f"crop_size must be a positive height and width, not {crop_size}")
+    if 0 in x.shape[2:]:
+        raise InvalidInput("the image has no pixels")
+    last_row, last_column = ctx.true_size("height", x.shape[2]) - 1, ctx.true_size("width", x.shape[3]) - 1
+
+    def crop(x: Array, image: Array, box: Array) -> Array:
+        rows = _crop_positions(box[0], box[2], crop_size[0], last_row)
+        columns = _crop_positions(box[1], box[3], crop_size[1], last_column)
+        has_row, has_column = (rows >= 0) & (rows <= last_row), (columns >= 0) & (columns <= last_column)
+        y = _CROPS[mode.lower()](x, image, jnp.where(has_row, rows, 0), jnp.where(has_column, columns, 0))
+        return jnp.where((has_row[:, None] & has_column)[..., None], y, extrapolation_value)
+
+    return _each_region(ctx, crop, x, batch_indices, rois)

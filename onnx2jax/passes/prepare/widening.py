@@ -13,6 +13,7 @@ from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.math.arithmetic import add, multiply, subtract
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.generators import constant_of_shape, range_
+from onnx2jax.ops.microsoft.hashing import murmur_hash
 from onnx2jax.passes.analysis.ranges import small_integers
 from onnx2jax.passes.analysis.static import content_inputs, find_static
 from onnx2jax.passes.analysis.stored import Stored
@@ -164,6 +165,8 @@ def _may_be_int64(node: Node, index: int, integers: Container[str]) -> bool:
 
 
 def _mentions_64_bits(node: Node) -> bool:
+    if node.is_a(murmur_hash) and node.get("key_type") is None:  # only x64 shows how wide its keys are
+        return True
     for name, value in node.attributes.items():
         if name in _TYPE_ATTRIBUTES and value in (onnx.TensorProto.DOUBLE, onnx.TensorProto.COMPLEX128):
             return True

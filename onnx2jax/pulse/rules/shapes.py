@@ -123,6 +123,7 @@ def counter(step: Step, length: Length, first: float = 0, stride: float = 1, dty
 
 @rule(generators.range_)
 def range_(step: Step, call: Call) -> Field:
+    call = call.replaced(delta=generators.delta_or_one(call.given("delta"), call.args[0].dtype))
     start, _, delta = (step.sizes_of(x)[0] for x in call.args)
     first, stride = step.timeline.constant(start), step.timeline.constant(delta)
     if stride is None:

@@ -156,6 +156,8 @@ def _spelled(
     for name, value in named.items():
         if value is None or (isinstance(value, list | tuple) and not value):
             continue
+        if isinstance(value, np.dtype):  # the loader's note of an input's type, and no attribute
+            continue
         if schema is None or name in schema.attributes:
             attributes[name] = list(value) if isinstance(value, tuple | range) else value
         elif frozen(value) != frozen(op.defaults.get(name)):

@@ -146,3 +146,26 @@ def test_rotary_embedding(shape, positions, pairs, attributes):
 def test_tensors_that_contradict_the_heads_are_refused(kind, inputs, reason):
     with pytest.raises(onnx2jax.Error, match=reason):
         run(f"com.microsoft.{kind}", inputs, num_heads=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 3, 32), {"mrope_section": [4, 3, 1], "num_heads": 2}),
+        ((2, 2, 3, 16), {"mrope_section": [4, 3, 1], "mrope_layout": 1, "interleaved": 1}),
+        (
+            (2, 3, 48),
+            {
+                "mrope_section": [1, 2, 5],
+                "mrope_layout": 1,
+                "num_heads": 2,
+                "rotary_embedding_dim": 16,
+                "scale": 0.5,
+            },
+        ),
+    ],
+)
+def test_a_multimodal_rotation_takes_each_pair_from_one_of_three_positions(shape, options):
+    positions = np.arange(18).reshape(3, 2, 3) % 7
+    inputs = [normal(*shape), positions, normal(7, 8), normal(7, 8, seed=1)]
+    check_node("com.microsoft.MRotaryEmbedding", inputs, fed=(0, 1), **options)

@@ -30,6 +30,7 @@ UNREAD = {
     "DecoderMaskedMultiHeadAttention": {"beam_width", "output_qk"},
     "EmbedLayerNormalization": {"mask_index_type"},
     "LinearAttention": {"chunk_size"},
+    "MRotaryEmbedding": {"is_packed_batching"},
     "MatMulBnb4": {"training_mode"},
     "MatMulNBits": {"accuracy_level"},
     "QMoE": {"accuracy_level"},
@@ -71,10 +72,11 @@ def our_defaults(operator):
     return [(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY]
 
 
-def their_default(attribute):
+def their_default(schema, name):
+    attribute = schema.attributes[name]
     proto = onnx.AttributeProto.FromString(attribute._default_value)
     value = onnx.helper.get_attribute_value(proto) if proto.type else None
-    if value == b"bilinear":  # GridSample takes both names of this mode
+    if (schema.name, value) == ("GridSample", b"bilinear"):  # it takes both names of this mode
         return "linear"
     return value.decode() if isinstance(value, bytes) else value
 
@@ -90,7 +92,7 @@ def test_every_attribute_is_taken_and_has_the_same_default(schema):
     ours = our_defaults(operator_of(schema))
     assert not schema.attributes.keys() - dict(ours).keys()
     for name, default in ours:
-        if name in schema.attributes and (want := their_default(schema.attributes[name])) is not None:
+        if name in schema.attributes and (want := their_default(schema, name)) is not None:
             assert (np.float32(default) if isinstance(want, float) else default) == want, name
 
 
@@ -98,8 +100,8 @@ def test_every_attribute_is_taken_and_has_the_same_default(schema):
 def test_the_barest_node_and_the_fullest_are_valid(schema):
     operator, needed = operator_of(schema), NEEDED.get(schema.name, set())
     required = {name for name, attribute in schema.attributes.items() if attribute.required} | needed
-    operator.validate([x.option.name != "Optional" for x in schema.inputs], dict.fromkeys(required))
-    operator.validate([True] * len(schema.inputs), dict.fromkeys(schema.attributes))
+    operator.validate([x.option.name != "Optional" for x in schema.inputs], dict.fromkeys(required, 1))
+    operator.validate([True] * len(schema.inputs), dict.fromkeys(schema.attributes, 1))
 
 
 @each([schema for schema in SCHEMAS if schema.domain == MICROSOFT])

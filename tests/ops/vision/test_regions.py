@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 
 import onnx2jax
 from tests.ops.drawn import seeded
+from tests.ops.quantised.support import check_node, node
 from tests.support import assert_close, graph, normal, reference
 
 
@@ -50,3 +52,36 @@ def test_the_padding_after_the_last_region_names_no_missing_image():
     feeds = {"all": np.float32([[0, 0, 0, 3, 3], [0, 1, 1, 4, 4]]), "kept": np.array([False, True])}
     y = onnx2jax.compile(model, bounds={"rois": 2}, check=True)(**feeds)
     assert_close([y.trim()], reference(model, feeds))
+
+
+CROP = "com.microsoft.CropAndResize"
+# Whole, mirrored, a point, partly outside and undefined; then on a grid, where samples meet edges and halves.
+CROP_BOXES = np.concatenate(
+    [
+        [[0, 0, 1, 1], [1, 1, 0, 0], [0.3, 0.3, 0.3, 0.3], [-0.5, 0.2, 1.5, 2], [np.nan, 0, 1, np.inf]],
+        np.random.default_rng(0).integers(-6, 27, (400, 4)) / 20,
+    ]
+).astype(np.float32)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (7, 4)), ("bilinear", (1, 2)), ("nearest", (11, 1))])
+def test_crops_agree_at_the_edges_of_the_image_and_between_pixels(mode, size):
+    inputs = [normal(2, 3, 11, 6), CROP_BOXES, np.int32(np.arange(len(CROP_BOXES)) % 2), np.int32(size)]
+    check_node(CROP, inputs, fed=range(3), mode=mode, extrapolation_value=9.0)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((1, 2, 1, 1), 5), ((1, 2, 4, 4), 0)])
+def test_crops_of_one_pixel_and_of_no_box(shape, count):
+    check_node(
+        CROP, [normal(*shape), CROP_BOXES[:count], np.zeros(count, np.int32), np.int32([2, 3])], fed=range(4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "reason"), [([2, 0], "nearest", "positive height"), ([2, 2], "cubic", "no mode 'cubic'")]
+)
+def test_a_crop_that_cannot_be_made_is_refused(size, mode, reason):
+    model, feeds = node(CROP, [normal(1, 1, 2, 2), CROP_BOXES[:1], np.int32([0]), np.int32(size)], mode=mode)
+    with pytest.raises(onnx2jax.Error, match=reason):
+        onnx2jax.compile(model)(**feeds)

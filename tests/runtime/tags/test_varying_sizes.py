@@ -384,7 +384,32 @@ WITH_NO_REFERENCE = [
         {"filters": normal(3, 3, 2, 4)},
     ),
 ]
-CASES = [*WINDOWS, *RESIZES, *MOVES, *NORMALISATIONS, *CODES, *LOOPS, *ATTENTION]
+CONTRIB = [
+    signal(f"{LENGTH} y = com.microsoft.Range(v1, m)"),
+    Varying("y = com.microsoft.MurmurHash3(ids)", {"ids": ("B,T", _ids)}),
+    Varying(
+        "y = com.microsoft.CropAndResize<extrapolation_value=2.0>(x, boxes, images, size)",
+        {
+            "x": "1,2,T,S",
+            "boxes": ("P,4", lambda x, _: np.abs(x)),
+            "images": ("P", lambda x, _: np.zeros(x.shape, np.int32)),
+        },
+        {"size": np.int32([3, 4])},
+    ),
+    Varying(
+        "a = com.microsoft.GatedAdd(x, z, rate) n = com.microsoft.GatedRMSNorm(a, gain, z) "
+        "y, beta = com.microsoft.LinearAttentionGate(n, shift, gain, z)",
+        {"x": "B,T,4", "z": "B,T,4", "rate": "B,T,1"},
+        STORED,
+        "y, beta",
+    ),
+    Varying(
+        "y = com.microsoft.MRotaryEmbedding<mrope_section=[1, 1, 0], num_heads=2>(x, ids, cos, sin)",
+        {"x": "B,T,8", "ids": ("3,B,T", lambda x, _: (x > 0).astype(np.int64))},
+        ANGLES,
+    ),
+]
+CASES = [*CONTRIB, *WINDOWS, *RESIZES, *MOVES, *NORMALISATIONS, *CODES, *LOOPS, *ATTENTION]
 
 
 def each(cases):
@@ -420,6 +445,7 @@ def test_padded_inputs_are_exact_under_jit(case):
         *NORMALISATIONS[:5],
         *LOOPS[1::2],
         *ATTENTION[:5],
+        *CONTRIB[2:],
     ]
 )
 def test_padding_changes_no_gradient_and_gets_none(case):

@@ -12,7 +12,7 @@ from onnx2jax.core.padded import PaddedTensor, buffer_for, filled, fitted, sized
 from onnx2jax.core.registry import BY_FUNCTION
 from onnx2jax.core.sizes import Dim, greatest, padded_size, same, true_size, varies
 from onnx2jax.core.tagged import Tensor, untagged
-from onnx2jax.core.values import is_tracer, rank_of, traced
+from onnx2jax.core.values import is_empty, is_tracer, rank_of, traced
 from onnx2jax.ops.internal import dot_product_attention
 from onnx2jax.ops.math import activations
 from onnx2jax.ops.math.arithmetic import add, multiply
@@ -20,6 +20,7 @@ from onnx2jax.ops.math.linalg import matmul
 from onnx2jax.ops.microsoft import attention as fused
 from onnx2jax.ops.microsoft import standard
 from onnx2jax.ops.microsoft.group_query import group_query_attention
+from onnx2jax.ops.microsoft.sparse_attention import sparse_attention
 from onnx2jax.ops.nn import stateful
 from onnx2jax.ops.nn.attention import attention, rotary_embedding
 from onnx2jax.runtime.tags.padding import base, caches, generic, layers
@@ -214,6 +215,27 @@ def _group_query(call: Call) -> list[Value]:
     room = padded_size(sizes["key"] if buffers else longest)
     inner = caches.using_buffer(knowing(call, told), bool(buffers))
     return _results(inner, run_padded(inner, *args, **buffers, total_sequence_length=room), axes, sizes)
+
+
+@rule(sparse_attention)
+def _sparse(call: Call) -> list[Value]:
+    """Its cache keeps its size, but for a cell's, whose true size is the part of the buffer in use."""
+    tokens = ["batch", "query"]
+    inputs = labelled(
+        call,
+        **dict.fromkeys(("query", "key", "value"), tokens),
+        past_key=_PAST,
+        past_value=_PAST,
+        key_total_sequence_lengths=["batch"],
+    )
+    axes = Axes(inputs, [tokens, _PRESENT], strict=["batch", "query", "past"])
+    sizes = _all_sizes(call, axes)
+    buffers = _buffers(call, sizes)
+    grows = buffers or is_empty(call.given("past_key"))
+    sizes["key"] = sizes["past"] + sizes["new"] if grows else sizes["past"]
+    told = {label: size for label, size in sizes.items() if varies(size)}
+    inner = caches.using_buffer(knowing(call, told), bool(buffers))
+    return _results(inner, run_padded(inner, *layers.zero_filled(call, axes, sizes), **buffers), axes, sizes)
 
 
 @rule(rotary_embedding, fused.rotary_embedding)

@@ -113,8 +113,8 @@ def _affine_grid(call: Call) -> list[Value]:
     return [sized(grid, [batch, *counts, len(counts)])]
 
 
-@rule(*regions.ROI_ALIGN)
-def _roi_align(call: Call) -> list[Value]:
+@rule(*regions.ROI_ALIGN, regions.crop_and_resize)
+def _regions(call: Call) -> list[Value]:
     _refuse_empty(*call.args[0].shape[2:])
     inputs: list[Labels] = [[None, "channel", "height", "width"], ["region"], ["region"]]
     return layers.run_labelled(call, Axes(inputs, [["region", "channel"]], strict=["region"]))

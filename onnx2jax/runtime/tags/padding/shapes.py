@@ -214,6 +214,7 @@ def _one_hot(call: Call) -> list[Value]:
 @rule(generators.range_)
 def _range(call: Call) -> list[Value]:
     """Of floats, only where no sum rounds: whole numbers, and small fractions such as halves."""
+    call = call.replaced(delta=generators.delta_or_one(call.given("delta"), call.args[0].dtype))
     (start,), (limit,), (delta,) = (listed_sizes(call, name) for name in ("start", "limit", "delta"))
     require_same_type(*call.args)
     dtype = np.dtype(np.int64) if call.args[0].dtype == object else call.args[0].dtype

@@ -34,7 +34,7 @@ def by_element(step: Step, call: Call) -> None:
     _limit_to_table(step, call, indices, x.shape[call.get("axis")])
 
 
-@before_frames(attention.rotary_embedding, contrib.rotary_embedding)
+@before_frames(attention.rotary_embedding, contrib.rotary_embedding, contrib.multimodal_rotary_embedding)
 def rotary(step: Step, call: Call) -> None:
     _limit_to_table(step, call, call.given("position_ids"), call.given("cos_cache").shape[0])
 

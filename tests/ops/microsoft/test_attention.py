@@ -3,7 +3,8 @@ import pytest
 
 import onnx2jax
 from tests.ops.quantised.support import check_node, codes, i8, node, scales, u8
-from tests.support import assert_close, normal, reference
+from tests.pulse.streaming import assert_streams, streamable
+from tests.support import assert_close, ints, normal, reference
 
 ATTENTION, MULTI_HEAD = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"
 i32 = np.int32
@@ -169,3 +170,13 @@ def test_a_multimodal_rotation_takes_each_pair_from_one_of_three_positions(shape
     positions = np.arange(18).reshape(3, 2, 3) % 7
     inputs = [normal(*shape), positions, normal(7, 8), normal(7, 8, seed=1)]
     check_node("com.microsoft.MRotaryEmbedding", inputs, fed=(0, 1), **options)
+
+
+def test_the_table_of_a_multimodal_rotation_ends_a_stream():
+    body = """dims = Shape(x) n = Gather(dims, s1) at = Range(s0, n, s1) own = Unsqueeze(at, front)
+        ids = Concat<axis=0>(own, own, own)
+        y = com.microsoft.MRotaryEmbedding<mrope_section=[1, 1, 0], num_heads=1>(x, ids, cos, sin)"""
+    model = streamable(body, x="float[1,T,4]", front=ints(0, 1), cos=normal(10, 2), sin=normal(10, 2, seed=1))
+    stream = assert_streams(model, lengths=[10])
+    with pytest.raises(onnx2jax.InvalidInput, match="has 10 rows"):
+        stream.scan(normal(1, 11, 4))

@@ -60,6 +60,8 @@ class Traits:
         learns: The inputs that are trained when they are stored in the file.
         untrained: The inputs that never are, such as statistics and tables.
         gives_codes: Its first output is quantised, and comes as floats if `ctx.carried`.
+        hashes: It gives 32 bits that depend on its input's width, which JAX forgets while x64 is off. So it
+            takes the attribute `key_type`: the input's type in the file, or None if that is unknown.
         grows: From the inputs and attributes, the shape of a result that can dwarf its inputs.
         upcast: float16 and bfloat16 inputs arrive as float32, and float32 results go back.
         host: Runs in NumPy, outside the compiled program.
@@ -86,6 +88,7 @@ class Traits:
     learns: tuple[str, ...] = ()
     untrained: tuple[str, ...] = ()
     gives_codes: bool = False
+    hashes: bool = False
     grows: Callable[..., Sequence[int]] | None = None
     upcast: bool = False
     host: bool = False

@@ -26,7 +26,6 @@ from onnx2jax.files.skeleton import Skeleton, is_marked_trained, slot_of
 from onnx2jax.files.tensors import decode, text
 from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.control.scan import batched_scan, scan
-from onnx2jax.ops.microsoft.hashing import murmur_hash
 from onnx2jax.ops.tensor.shape import identity
 
 _LITERALS: dict[str, DTypeLike] = {"value_int": np.int64, "value_float": np.float32, "value_string": TEXT}
@@ -197,7 +196,7 @@ class Importer:
             values["declared"] = tuple((spec.dtype, spec.shape) for spec in map(self._spec, body.output))
             if operator.function is loop and _counts_in_a_vector(body):
                 values["counter_rank"] = 1
-        if operator.function is murmur_hash:  # the types inside subgraphs and functions go by other names
+        if operator.hashes:  # the types inside subgraphs and functions go by other names
             is_known = inputs and not (scope.depth or scope.calls)
             values["key_type"] = self.loaded.spec(inputs[0]).dtype if is_known else None
         while inputs and not inputs[-1]:

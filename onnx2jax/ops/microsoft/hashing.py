@@ -63,7 +63,7 @@ def _words(keys: Array, true_type: np.dtype | None) -> list[Array]:
     return [low, (keys >> 31 >> 1).view(np.uint32)]  # the sign, or zeros if there is none
 
 
-@op("MurmurHash3", domain=MICROSOFT, elementwise=True, steps=True)
+@op("MurmurHash3", domain=MICROSOFT, elementwise=True, steps=True, hashes=True)
 def murmur_hash(
     xp: Namespace,
     ctx: Context,
@@ -73,7 +73,6 @@ def murmur_hash(
     seed: int = 0,
     key_type: np.dtype | None = None,
 ) -> Array:
-    """The loader adds `key_type`, the type that `x` has in the file, where it can be inferred."""
     start = np.array(seed % 2**32, np.uint32)
     if is_text(x):
         hashes = _hash_bytes([key.encode() for key in x.ravel().tolist()], start).reshape(x.shape)

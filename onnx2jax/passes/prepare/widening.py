@@ -13,7 +13,6 @@ from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.math.arithmetic import add, multiply, subtract
 from onnx2jax.ops.math.cast import cast
 from onnx2jax.ops.math.generators import constant_of_shape, range_
-from onnx2jax.ops.microsoft.hashing import murmur_hash
 from onnx2jax.passes.analysis.ranges import small_integers
 from onnx2jax.passes.analysis.static import content_inputs, find_static
 from onnx2jax.passes.analysis.stored import Stored
@@ -126,10 +125,11 @@ def _wide_nodes(graph: Graph, stored: Stored) -> Iterator[tuple[Node, bool]]:
             _require_one_type(node, types)
         outputs = [name for name in node.outputs if name]
         integers.update(name for name in outputs if _may_be_int64(node, node.outputs.index(name), integers))
-        meets_huge = any(node.inputs[index] in huge for index in node.op.data_places(len(node.inputs)))
+        from_huge = huge.intersection(node.inputs[index] for index in node.op.data_places(len(node.inputs)))
         is_computed = origins[outputs[0]].is_computed
-        if meets_huge and not is_computed:
+        if from_huge and not is_computed:
             huge.update(outputs)
+        meets_huge = not integers.isdisjoint(from_huge)  # once it is an int32, it must wrap like one
         grows = node.op.arithmetic in ("adds", "multiplies") or node.get("reduction") in ("add", "mul")
         if meets_huge or (grows and not integers.isdisjoint(outputs)):
             grows_fast = meets_huge or node.op.arithmetic != "adds" or not node.op.elementwise
@@ -149,7 +149,7 @@ def _may_be_int64(node: Node, index: int, integers: Container[str]) -> bool:
         results = (name for graph in node.subgraphs.values() for name in graph.outputs[skipped + index :][:1])
         return any(name in integers for name in results)
     variable, allowed = output_type(node.op.name, node.op.domain, index)
-    if allowed and not any("int64" in name for name in allowed):
+    if node.op.hashes or (allowed and not any("int64" in name for name in allowed)):
         return False
     if allowed and allowed - {"tensor(string)"} <= _INT64:
         return True
@@ -165,7 +165,7 @@ def _may_be_int64(node: Node, index: int, integers: Container[str]) -> bool:
 
 
 def _mentions_64_bits(node: Node) -> bool:
-    if node.is_a(murmur_hash) and node.get("key_type") is None:  # only x64 shows how wide its keys are
+    if node.op.hashes and node.get("key_type") is None:  # only x64 shows how wide its keys are
         return True
     for name, value in node.attributes.items():
         if name in _TYPE_ATTRIBUTES and value in (onnx.TensorProto.DOUBLE, onnx.TensorProto.COMPLEX128):

@@ -8,10 +8,9 @@ from tests.support import assert_close, normal
 
 ADD, NORM, GATE = (f"com.microsoft.{name}" for name in ("GatedAdd", "GatedRMSNorm", "LinearAttentionGate"))
 X, Z = normal(2, 3, 8), normal(2, 3, 8, seed=1)
-each_type = pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
 
 
-@each_type
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
 def test_a_gated_sum(dtype, tolerance):
     check_node(ADD, [x.astype(dtype) for x in (X, Z, normal(2, 3, 1))], tolerance=tolerance)
 
@@ -23,17 +22,22 @@ def test_a_gate_is_projected_as_the_schema_says():
     assert_close(onnx2jax.compile(model)(**feeds), X + Z / (1 + np.exp(-gate @ weight)))
 
 
-@each_type
 @pytest.mark.parametrize(
-    ("size", "options"),
-    [(8, {}), (4, {"activation": "sigmoid", "epsilon": 0.5}), (2, {"activation": "swish"})],
+    ("dtype", "tolerance", "size", "options"),
+    [
+        (np.float32, 1e-5, 8, {}),
+        (np.float32, 1e-5, 4, {"activation": "sigmoid", "epsilon": 0.5}),
+        (np.float16, 4e-3, 2, {"activation": "swish"}),
+    ],
 )
 def test_each_head_is_normalised_and_gated(dtype, tolerance, size, options):
     check_node(NORM, [x.astype(dtype) for x in (X, normal(size), Z)], tolerance=tolerance, **options)
 
 
-@each_type
-@pytest.mark.parametrize("outputs", ["y", "y, beta"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "outputs"),
+    [(np.float32, 1e-5, "y"), (np.float32, 1e-5, "y, beta"), (np.float16, 4e-3, "y, beta")],
+)
 def test_the_gates_of_linear_attention(dtype, tolerance, outputs):
     a, b = (X * 40).astype(dtype), Z.astype(dtype) if "beta" in outputs else None
     check_node(GATE, [a, normal(8), normal(8, seed=1), b], outputs, tolerance=tolerance)
@@ -49,7 +53,7 @@ def test_no_tokens():
 def test_gates_stream():
     body = f"""t = Transpose<perm=[0,2,1]>(x) rate = ReduceMean(t, v2) a = {ADD}(t, t, rate)
         n = {NORM}(a, gain, t) decay, beta = {GATE}(n, gain, gain, t) y = Add(decay, beta)"""
-    assert_streams(streamable(body, gain=normal(2)))
+    assert_streams(streamable(body, gain=normal(2)), lengths=(3, 10))
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,6 @@ def check_step(model, feeds, **tolerances):
     [
         ("prompt", {"layouts": [STRIDED, DENSE, LOCAL & (ROW != 1), COLUMN == 0], "scale": 0.1}),
         ("padded prompt", ROTARY),
-        ("token", ROTARY | {"packed": True}),
         ("chunk", ROTARY | {"layouts": [STRIDED], "rotary_interleaved": 1}),
     ],
 )
@@ -102,7 +101,7 @@ def test_half_precision():
 
 
 def test_lengths_may_be_traced_and_the_unused_cache_may_hold_anything():
-    model, feeds = step("token")
+    model, feeds = step("token", packed=True, **ROTARY)
     feeds["i3"][1, :, 4:] = feeds["i4"][1, :, 4:] = np.nan
     got = jax.jit(jax.vmap(onnx2jax.compile(model).run))({name: x[None] for name, x in feeds.items()})
     assert_close([got[name][0] for name in "ykv"], by_sequence(model, feeds))

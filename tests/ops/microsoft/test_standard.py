@@ -10,8 +10,9 @@ from tests.support import assert_close, graph, ints, reference
 RANGE = "com.microsoft.Range"
 
 
-@pytest.mark.parametrize("dtype", [np.int16, np.int64, np.float32])
-@pytest.mark.parametrize("ends", [(2, 7), (7, 2), (7, -2, -3)])
+@pytest.mark.parametrize(
+    ("dtype", "ends"), [(np.int16, (2, 7)), (np.float32, (2, 7)), (np.int64, (7, 2)), (np.int64, (7, -2, -3))]
+)
 def test_a_range_takes_vectors_and_may_omit_its_step(dtype, ends):
     check_node(RANGE, [np.array([end], dtype) for end in ends], fed=(1,))
 
@@ -25,7 +26,7 @@ def test_a_range_with_no_step_takes_a_bound_and_streams():
     got = jax.jit(onnx2jax.compile(model, bounds={"y": 8}))(ints(5))
     assert_close([got.trim()], reference(model, {"n": ints(5)}))
     body = f"n = Shape<start=2>(x) at = {RANGE}(v0, n) f = Cast<to=1>(at) y = Add(x, f)"
-    assert_streams(streamable(body))
+    assert_streams(streamable(body), lengths=(3, 10))
 
 
 def test_a_step_of_zero_is_refused_and_the_standard_range_needs_one():

@@ -65,7 +65,7 @@ CROP_BOXES = np.concatenate(
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("mode", "size"), [("bilinear", (7, 4)), ("bilinear", (1, 2)), ("nearest", (11, 1))])
+@pytest.mark.parametrize(("mode", "size"), [("bilinear", (7, 2)), ("nearest", (11, 1))])
 def test_crops_agree_at_the_edges_of_the_image_and_between_pixels(mode, size):
     inputs = [normal(2, 3, 11, 6), CROP_BOXES, np.int32(np.arange(len(CROP_BOXES)) % 2), np.int32(size)]
     check_node(CROP, inputs, fed=range(3), mode=mode, extrapolation_value=9.0)

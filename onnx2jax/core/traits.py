@@ -60,6 +60,8 @@ class Traits:
         learns: The inputs that are trained when they are stored in the file.
         untrained: The inputs that never are, such as statistics and tables.
         gives_codes: Its first output is quantised, and comes as floats if `ctx.carried`.
+        hashes: It gives 32 bits that depend on its input's width, which JAX forgets while x64 is off. So it
+            takes the attribute `key_type`: the input's type in the file, or None if that is unknown.
         grows: From the inputs and attributes, the shape of a result that can dwarf its inputs.
         upcast: float16 and bfloat16 inputs arrive as float32, and float32 results go back.
         host: Runs in NumPy, outside the compiled program.
@@ -68,6 +70,7 @@ class Traits:
         ranks: By input, the rank that it must have, or `at_least(rank)`.
         integers: The inputs that must be integers, besides the static ones annotated so.
         positive: The attributes that must be 1 or more.
+        needs: The inputs that a node must give, although one under another name of the operator need not.
     """
 
     elementwise: bool = False
@@ -85,6 +88,7 @@ class Traits:
     learns: tuple[str, ...] = ()
     untrained: tuple[str, ...] = ()
     gives_codes: bool = False
+    hashes: bool = False
     grows: Callable[..., Sequence[int]] | None = None
     upcast: bool = False
     host: bool = False
@@ -93,6 +97,7 @@ class Traits:
     ranks: Mapping[str, int | range] = field(default_factory=dict)
     integers: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
 
     @property
     def neutral(self) -> Callable[[np.dtype], np.ndarray] | None:

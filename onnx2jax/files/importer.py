@@ -198,6 +198,9 @@ class Importer:
             values["declared"] = tuple((spec.dtype, spec.shape) for spec in map(self._spec, body.output))
             if operator.function is loop and _counts_in_a_vector(body):
                 values["counter_rank"] = 1
+        if operator.hashes:  # the types inside subgraphs and functions go by other names
+            is_known = inputs and not (scope.depth or scope.calls)
+            values["key_type"] = self.loaded.spec(inputs[0]).dtype if is_known else None
         while inputs and not inputs[-1]:
             inputs.pop()
         scope.nodes.append(Node(name, operator, tuple(inputs), outputs, values))

@@ -55,6 +55,12 @@ def is_byte(codes: Tensor) -> bool:
 
 
 @Kernel
+def span_with_zero(ctx: Context, x: Array) -> Array:
+    """The least and the greatest of zero and all the items. A NaN makes both NaN."""
+    return jnp.stack([x.min(initial=0), x.max(initial=0)])
+
+
+@Kernel
 def laid_out_codes(ctx: Context, codes: Array) -> Tensor:
     """int8 weights, stored as `signed_product` reads them fastest."""
     return codes

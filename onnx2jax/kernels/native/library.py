@@ -20,6 +20,7 @@ _ENTRIES = (
     "filter_gradient",
     "channelwise",
     "blockwise",
+    "span",
     "normalisation",
     "attention",
     "recurrence",

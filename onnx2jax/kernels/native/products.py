@@ -172,6 +172,28 @@ def _codes_in_panels(ctx: Context, codes: Array) -> Tensor:
     return Panels.of(codes) if is_matrix and in_use().multiplies_bytes else codes
 
 
+@dataclass(frozen=True)
+class SpanWithZero(Form[tuple[Array]]):
+    """XLA would make two passes, and hand each to another thread."""
+
+    def by_row(self, operands: tuple[Array]) -> tuple[int, ...]:
+        return ()
+
+    def result(self, operands: tuple[Array]) -> tuple[Shape, DTypeLike]:
+        return (2,), np.float32
+
+    def portable(self, operands: tuple[Array]) -> Array:
+        return integer.span_with_zero(self.ctx, *operands)
+
+    def native(self, operands: tuple[Array]) -> Array:
+        return self.call("span", (2,), *operands)
+
+
+@integer.span_with_zero.variant(NATIVE, when=lambda x: x.dtype == np.float32 and are_plain(x))
+def _in_one_pass(ctx: Context, x: Array) -> Array:
+    return SpanWithZero(ctx.settings)((x,))
+
+
 _Bytes = tuple[Array, Panels]
 
 

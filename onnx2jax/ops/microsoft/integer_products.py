@@ -56,7 +56,7 @@ def dynamic_quantize_matmul(
     b_zero: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
-    codes, scale, zero_point = dynamic_codes(jnp, as_float(jnp, a))
+    codes, scale, zero_point = dynamic_codes(jnp, ctx, as_float(jnp, a))
     return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero_point, b_zero, bias).astype(a.dtype)
 
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core import Array, Namespace
+from onnx2jax.core import Array, Context, Namespace
 from onnx2jax.core.derivatives import straight_through
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.rounding import divide_exactly, divide_items, rounded
 from onnx2jax.errors import InvalidModel
-from onnx2jax.kernels.integer import is_carried
+from onnx2jax.kernels.integer import is_carried, span_with_zero
 from onnx2jax.ops.math.cast import convert
 
 
@@ -82,10 +82,12 @@ def dequantised(codes: Array, scale: Array, zero_point: Array | None) -> Array:
     return rounded_product(jnp, centred(jnp, codes, zero), as_float(jnp, single(scale)))
 
 
-def dynamic_codes(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+def dynamic_codes(xp: Namespace, ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     """Carried uint8 codes that span the values of `x` and zero, with their scale and zero point."""
-    fixed = x if xp is np else jax.lax.stop_gradient(x)
-    low, high = xp.min(fixed, initial=0), xp.max(fixed, initial=0)
+    if xp is np:
+        low, high = x.min(initial=0), x.max(initial=0)
+    else:
+        low, high = span_with_zero(ctx, jax.lax.stop_gradient(x))
     scale = xp.where(high == low, np.float32(1), divide(xp, high - low, xp.asarray(255, np.float32)))
     zero = xp.rint(xp.clip(divide(xp, -low, scale), 0, 255))
     steps = in_steps(xp, x, scale)

@@ -104,5 +104,5 @@ def _dynamic_axes(call: Call) -> Axes:
 @op("DynamicQuantizeLinear", gives_codes=True, axes=_dynamic_axes, ignores=zero, steps=True)
 def dynamic_quantize_linear(xp: Namespace, ctx: Context, x: Permutable) -> list[Permutable]:
     x, axes = as_stored(x)
-    y, scale, zero_point = codes.dynamic_codes(xp, as_float(xp, x))
+    y, scale, zero_point = codes.dynamic_codes(xp, ctx, as_float(xp, x))
     return [permuted(y if ctx.carried else y.astype(np.uint8), axes), scale, zero_point]

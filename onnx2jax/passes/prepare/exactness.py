@@ -7,6 +7,7 @@ from onnx2jax.core.dtypes import from_onnx, is_float
 from onnx2jax.core.values import Role
 from onnx2jax.ops.math.arithmetic import subtract
 from onnx2jax.ops.math.cast import cast
+from onnx2jax.ops.quantised.quantisers import dynamic_quantize_linear
 from onnx2jax.passes.analysis.static import content_inputs
 from onnx2jax.passes.analysis.stored import Stored
 
@@ -30,6 +31,9 @@ def _deciding_values(graph: Graph) -> Iterator[str]:
 
 
 def _is_step(node: Node) -> bool:
+    # Its steps move with the data, so a value lies on one only by chance.
+    if node.is_a(dynamic_quantize_linear):
+        return False
     return not is_float(from_onnx(node.get("to"))) if node.is_a(cast) else node.op.steps
 
 

@@ -12,6 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import onnx2jax
+from onnx2jax.core import Context, Settings
+from onnx2jax.kernels.integer import span_with_zero
 from onnx2jax.kernels.native import library
 from tests.support import assert_close, attributes, declared, graph, normal, reference
 
@@ -204,6 +206,16 @@ def test_byte_products_are_exact(rows, depth, columns):
     proto = graph("y = MatMulInteger(x, w, a)", x=declared(x), w=w.astype(np.int8), a=np.uint8(9))
     for y in on_each_build(lambda x: onnx2jax.compile(proto)(x), x).values():
         np.testing.assert_array_equal(y, (x.astype(int) - 9) @ w)
+
+
+@pytest.mark.parametrize("size", [1, 17, 100])
+def test_the_span_of_a_dynamic_quantiser(size):
+    x = normal(size)
+    cases = [x, abs(x), -abs(x), with_nan(x), np.append(x, np.float32(-np.inf))]
+    context = Context(Settings(platform="cpu"))
+
+    for spans in on_each_build(lambda cases: [span_with_zero(context, x) for x in cases], cases).values():
+        np.testing.assert_array_equal(spans, [(x.min(initial=0), x.max(initial=0)) for x in cases])
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,14 @@ def test_a_recovered_layer_keeps_its_values_and_derivatives(name, body, monkeypa
     assert_close(slopes(model, feeds), slopes(onnx2jax.compile(proto), feeds), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("step", "layers"),
+    [("z = Floor(y)", []), ("q, scale, zero = DynamicQuantizeLinear(y) z = Neg(scale)", ["Gelu"])],
+)
+def test_a_layer_stays_spelled_out_before_steps_that_are_fixed(step, layers):
+    assert recovered(assert_matches(*spelled(f"{GELU['dynamo']} {step}", "z"))) == layers
+
+
 def test_attention_is_recovered_at_an_old_opset():
     assert recovered(assert_matches(*spelled(ATTENTION["counted from the front"], opset=11)))
 

@@ -125,7 +125,7 @@ void channelwise(const Call& call) {
   const float start = filters ? 0 : -kInfinity;
   const Patches patches(input.data, x[0], x[4], 1, window, start, false);
   auto add = [](Floats sum, Floats item, auto weight) { return sum + item * weight(); };
-  auto maximum = [](Floats most, Floats item, auto) { return item != item ? item : at_least(most, item); };
+  auto maximum = [](Floats most, Floats item, auto) { return greater(most, item); };
   if (filters) return slide(call.pool, patches, filters, start, output_of(call), add);
   slide(call.pool, patches, filters, start, output_of(call), maximum);
 }
@@ -143,6 +143,21 @@ void blockwise(const Call& call) {
   const BlockWeights right = {bytes, scales.data, zeros.data, bits, block, depth, columns};
   const Matrices left = {a.data, a[0], depth};
   multiply_all<Float32>(call.pool, left, right, {call.y.data, columns}, 1, false);
+}
+
+// The least and the greatest of zero and all the items, or NaN.
+void span(const Call& call) {
+  const Tensor x = call.operand(0);
+  require(x.type == F32 && call.y.is({2}));
+  Floats low{}, high{};
+  for (Index j = 0, size = x.bytes / 4; j < size; j += kLanes) {
+    const Floats items = load(x.data + j, size - j);
+    low = at_most(low, items), high = greater(high, items);
+  }
+  for (int lane = 0; lane < kLanes; ++lane)
+    low = at_most(low, broadcast(low[lane])), high = greater(high, broadcast(high[lane]));
+  call.y.data[0] = std::isnan(high[0]) ? high[0] : low[0];
+  call.y.data[1] = high[0];
 }
 
 void normalisation(const Call& call) {
@@ -209,6 +224,7 @@ ENTRY(convolution);
 ENTRY(filter_gradient);
 ENTRY(channelwise);
 ENTRY(blockwise);
+ENTRY(span);
 ENTRY(normalisation);
 ENTRY(attention);
 ENTRY(recurrence);

@@ -76,6 +76,7 @@ inline void store(float* to, Floats x, Index count) {
 // A NaN in `x` stays one.
 inline Floats at_least(Floats x, Floats low) { return low > x ? low : x; }
 inline Floats at_most(Floats x, Floats high) { return high < x ? high : x; }
+inline Floats greater(Floats a, Floats b) { return b != b ? b : at_least(a, b); }  // a NaN in either wins
 inline Floats clipped(Floats x, float low, float high) {
   return at_most(at_least(x, broadcast(low)), broadcast(high));
 }

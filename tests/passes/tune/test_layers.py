@@ -36,7 +36,7 @@ def test_a_recovered_layer_keeps_its_values_and_derivatives(name, body, monkeypa
 
 @pytest.mark.parametrize(
     ("step", "layers"),
-    [("z = Floor(y)", []), ("q, scale, zero = DynamicQuantizeLinear(y) z = Neg(scale)", ["Gelu"])],
+    [("z = Floor(y)", []), ("q, size, at = DynamicQuantizeLinear(y) z = Neg(size)", ["Gelu"])],
 )
 def test_a_layer_stays_spelled_out_before_steps_that_are_fixed(step, layers):
     assert recovered(assert_matches(*spelled(f"{GELU['dynamo']} {step}", "z"))) == layers

@@ -1,4 +1,4 @@
-"""Turns a model of whole sequences into an exact streaming one. docs/streaming.md has the scheme."""
+"""Turns a model of whole sequences into an exact streaming one. docs/architecture.md has the scheme."""
 
 from onnx2jax.pulse.stream import Stream, pulsify
 

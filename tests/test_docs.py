@@ -42,13 +42,25 @@ def test_the_code_runs(page, tmp_path, monkeypatch, options_restored):
         exec(compile(block, str(page), "exec"), namespace)
 
 
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(
-        r"\]\((?!http|#)([^)#\s]+)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    )
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)\s]+)", re.sub(r"`.*?`", "", prose_of(page), flags=re.DOTALL))
+
+    assert [link for link in links if not resolves(link)] == []
 
 
 def test_ci_runs_the_readme_test_command():

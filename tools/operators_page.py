@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables of operators from their traits and rules. With --check, only compares."""
+"""Rewrites the manual's lists of operators from their traits and rules. With --check, only compares."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,14 @@ from onnx2jax.runtime.tags.padding import base as padding
 
 DOCS = Path(__file__).parent.parent / "docs"
 START, END = "<!-- tools/operators_page.py writes from here. -->", "<!-- It writes up to here. -->"
-NOTES = {"host": "runs on the host", "random": "takes `rng=`", "bounded": "takes `bounds=`"}
+NOTES = {
+    "elementwise": "elementwise",
+    "host": "runs on the host",
+    "random": "takes `rng=`",
+    "bounded": "takes `bounds=`",
+}
+ELEMENTWISE = "The operators that are [marked elementwise](operators.md#supported-operators)"
+LEGEND = "So do those below. Names in italics are not of the domain `ai.onnx`."
 
 
 def first_versions():
@@ -50,19 +57,15 @@ def tables():
         yield "\n".join(["| Operator | From opset | Notes |", "|---|---|---|", *rows])
 
 
-def listing(rows):
-    """A table with a row for each title, of the operators that pass its test."""
-    lines = ["| How | Operators |", "|---|---|"]
-    for title, test in rows.items():
+def listing(groups):
+    """A paragraph for each title, of the operators that pass its test."""
+    for title, test in groups.items():
         keys = [
             key for key, forms in OPERATORS.items() if key[0] != INTERNAL and any(map(test, forms.values()))
         ]
         standard = {name for domain, name in keys if not domain}
         others = {name for domain, name in keys if domain} - standard
-        lines.append(
-            f"| {title} | {', '.join([*sorted(standard), *(f'*{name}*' for name in sorted(others))])} |"
-        )
-    return ["\n".join(lines), "Names in italics are of other domains than `ai.onnx`."]
+        yield f"**{title}:** {', '.join([*sorted(standard), *(f'*{name}*' for name in sorted(others))])}."
 
 
 def keeps_axes(op):
@@ -70,29 +73,35 @@ def keeps_axes(op):
 
 
 def what_streams():
-    return listing(
+    yield f"{ELEMENTWISE} stream. {LEGEND}"
+    yield from listing(
         {
-            "Frame by frame": lambda op: op.elementwise,
-            "Frame by frame, if time is not an axis that it works across": keeps_axes,
-            "As a running result over time": lambda op: op.monoid is not None,
-            "Along time, or on the length, by a rule of its own": lambda op: op.function in dispatch.RULES,
+            "If they treat each frame separately, as a softmax over channels does": keeps_axes,
+            "Along time, as a running value": lambda op: op.monoid is not None,
+            "Along time, for the uses in the table above": lambda op: op.function in dispatch.RULES,
         }
     )
 
 
-def what_follows_padding():
-    return listing(
+def what_handles_padding():
+    def ignores_padding(op):
+        return keeps_axes(op) and op.neutral is not None
+
+    def needs_separate_axis(op):
+        return keeps_axes(op) and op.neutral is None
+
+    yield f"{ELEMENTWISE} handle padding. {LEGEND}"
+    yield from listing(
         {
-            "Along any axis, item by item": lambda op: op.elementwise,
-            "Along any axis, as it ignores some item": lambda op: keeps_axes(op) and op.neutral is not None,
-            "Along the axes that it does not work across": lambda op: keeps_axes(op) and op.neutral is None,
-            "By a rule of its own, within the limits below": lambda op: op.function in padding.RULES,
+            "Along any axis": ignores_padding,
+            "Along an axis whose items they treat separately, such as the batch": needs_separate_axis,
+            "Along other axes too, except in the cases below": lambda op: op.function in padding.RULES,
         }
     )
 
 
 def main():
-    pages = {"operators.md": tables, "streaming.md": what_streams, "varying-sizes.md": what_follows_padding}
+    pages = {"operators.md": tables, "streaming.md": what_streams, "varying-sizes.md": what_handles_padding}
     for name, blocks in pages.items():
         old = (DOCS / name).read_text(encoding="utf-8")
         new = "\n\n".join([old.partition(START)[0] + START, *blocks(), END + old.partition(END)[2]])

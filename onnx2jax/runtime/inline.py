@@ -13,6 +13,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from onnx2jax.core.values import surely_at_most
+
 T = TypeVar("T")
 
 _SMALL_INPUTS, _SMALL_WEIGHTS = 2**16, 2**20  # items
@@ -21,7 +23,7 @@ _CACHES_CALLBACKS = jax.__version_info__ >= (0, 12)
 
 def is_small(inputs: object, weights: object) -> bool:
     """Whether a call is likely to be so short that the caller gains nothing by going on meanwhile."""
-    return _items(inputs) <= _SMALL_INPUTS and _items(weights) <= _SMALL_WEIGHTS
+    return surely_at_most(_items(inputs), _SMALL_INPUTS) and surely_at_most(_items(weights), _SMALL_WEIGHTS)
 
 
 def _items(tree: object) -> int:

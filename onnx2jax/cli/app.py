@@ -59,7 +59,8 @@ Size = Annotated[
     Option(min=1, metavar="N", help="Input frames per step. By default, a size that fits the model."),
 ]
 MaxContext = Annotated[
-    int | None, Option(min=1, metavar="N", help="The most frames that attention may look back.")
+    int | None,
+    Option(min=1, metavar="N", help="The most frames that the input may have, if the model needs a limit."),
 ]
 Precision = Annotated[Literal["float32", "tf32", "bfloat16"], Option(help="How matrices are multiplied.")]
 Seed = Annotated[

@@ -23,7 +23,16 @@ from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.registry import Operator
 from onnx2jax.core.schemas import input_type
 from onnx2jax.core.tagged import Tagged, Tensor, untagged
-from onnx2jax.core.values import NeedsHost, NeedsValue, Role, Value, is_static, is_symbolic, is_text
+from onnx2jax.core.values import (
+    InconclusiveDimensionOperation,
+    NeedsHost,
+    NeedsValue,
+    Role,
+    Value,
+    is_static,
+    is_symbolic,
+    is_text,
+)
 from onnx2jax.errors import InvalidInput
 
 # A larger result stays in the program unless a shape needs it: as a constant it would slow XLA down.
@@ -164,7 +173,7 @@ class _Prepared(Call):
             size = self._size()
             if known and op.foldable and not is_symbolic(size) and (size <= SMALL or self.must_fold):
                 # With symbolic dimensions that cannot be compared, the program decides.
-                with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+                with contextlib.suppress(InconclusiveDimensionOperation):
                     return self._within_limits(lambda: self._fold(self._with_64_bits()), size)
         if known and self.must_fold and not op.foldable and not any(map(callable, self.attributes.values())):
             return self._within_limits(self._eagerly, self._traced_size())

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.values import Array, Namespace, is_symbolic
+from onnx2jax.core.values import Array, InconclusiveDimensionOperation, Namespace, is_symbolic
 
 _MOST_TRIED = 2**16  # up to this many combinations of the variables, trying them all gives exact limits
 
@@ -286,7 +286,7 @@ def applied(function: Function, *operands: Any) -> Any:
 def _is_provably_at_least(a: int, b: int) -> bool:
     try:
         return a >= b
-    except jax.errors.InconclusiveDimensionOperation:
+    except InconclusiveDimensionOperation:
         return False
 
 

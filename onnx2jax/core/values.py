@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
@@ -24,6 +25,10 @@ from onnx2jax.errors import Error, PrecisionWarning
 
 if TYPE_CHECKING:
     from onnx2jax.core.tagged import Tagged
+
+# jax 0.10.1 moved it to `jax.errors`.
+_HOME = jax.errors if hasattr(jax.errors, "InconclusiveDimensionOperation") else jax.extend.core
+InconclusiveDimensionOperation: type[Exception] = _HOME.InconclusiveDimensionOperation
 
 
 class Role(enum.Enum):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 
 from onnx2jax.core import Node, is_custom
-from onnx2jax.core.values import describe
+from onnx2jax.core.values import InconclusiveDimensionOperation, describe
 from onnx2jax.errors import Bug, Error, InvalidInput, Unsupported, plain
 
 _ARRAY_LIBRARIES = ("jax", "numpy", "opt_einsum")
@@ -45,7 +45,7 @@ def _kind_of_refusal(error: Exception, node: Node) -> type[Error] | None:
 
 def _needs_fixed_size(error: Exception) -> bool:
     """Under `jax.export`, an operator counted to a symbolic dimension or compared it."""
-    return isinstance(error, jax.errors.InconclusiveDimensionOperation) or "_DimExpr" in str(error)
+    return isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error)
 
 
 def _is_library_refusal(error: Exception) -> bool:

@@ -11,7 +11,14 @@ from onnx2jax.core.labels import Along, Axes, leading, working_across
 from onnx2jax.core.rounding import divide_exactly
 from onnx2jax.core.tagged import Permutable
 from onnx2jax.core.traits import at_least
-from onnx2jax.core.values import AsIs, is_static, is_symbolic, rank_of, to_namespace
+from onnx2jax.core.values import (
+    AsIs,
+    InconclusiveDimensionOperation,
+    is_static,
+    is_symbolic,
+    rank_of,
+    to_namespace,
+)
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 Index = tuple[Array, ...]
@@ -59,7 +66,7 @@ def gather_axes(call: Call, axis: int) -> Axes:
 def gather(xp: Namespace, ctx: Context, x: Array, indices: AsIs[Array], *, axis: int = 0) -> Array:
     axis = normalise(axis, x.ndim)
     if is_static(indices) and indices.dtype == object and xp is np:
-        raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
+        raise InconclusiveDimensionOperation("an index is symbolic")
     if is_static(indices) and not indices.ndim and indices.dtype != object:
         return x[along(axis, int(checked(np, ctx, indices, x.shape[axis])))]
     indices = checked(xp, ctx, indices, x.shape[axis])
@@ -148,7 +155,7 @@ def _scatter(xp: Namespace, x: Array, index: Index, updates: Array, reduction: s
 
 def _scatter_on_host(x: Array, index: Index, updates: Array, reduction: str) -> Array:
     if any(part.dtype == object for part in index):
-        raise jax.errors.InconclusiveDimensionOperation("an index is symbolic")
+        raise InconclusiveDimensionOperation("an index is symbolic")
     y = np.array(x, np.result_type(x, updates))
     if reduction == "none":
         y[index] = updates

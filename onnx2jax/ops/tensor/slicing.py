@@ -12,7 +12,14 @@ from onnx2jax.core.dtypes import int64
 from onnx2jax.core.labels import Axes, working_across
 from onnx2jax.core.padded import PaddedTensor
 from onnx2jax.core.tagged import LoopIndex, untagged
-from onnx2jax.core.values import PreferStatic, Static, is_static, is_symbolic, traced
+from onnx2jax.core.values import (
+    InconclusiveDimensionOperation,
+    PreferStatic,
+    Static,
+    is_static,
+    is_symbolic,
+    traced,
+)
 from onnx2jax.errors import InvalidInput, InvalidModel
 
 _ENDLESS = 2**31 - 1
@@ -159,7 +166,7 @@ def _stays_inside(begins: Sequence[int], finishes: Sequence[int], length: int) -
     try:
         from_start = all(at >= 0 for at in begins) and all(at <= length for at in finishes)
         return from_start or (all(at >= -length for at in begins) and all(at < 0 for at in finishes))
-    except jax.errors.InconclusiveDimensionOperation:
+    except InconclusiveDimensionOperation:
         return False
 
 

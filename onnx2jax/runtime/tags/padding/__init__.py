@@ -16,7 +16,7 @@ from onnx2jax.core import Call, Value
 from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, padded_in, sizes_in
 from onnx2jax.core.sizes import Size, Undecided, is_hosted, variables_of
 from onnx2jax.core.tagged import untagged
-from onnx2jax.core.values import NeedsValue
+from onnx2jax.core.values import InconclusiveDimensionOperation, NeedsValue
 from onnx2jax.runtime.tags import unpadded
 from onnx2jax.runtime.tags.padding import (  # noqa: F401
     attention,
@@ -48,7 +48,7 @@ def apply(call: Call) -> list[Value]:
             return caches.with_origins(call, rule(call))
         except NoRule as refusal:
             culprits = list(refusal.args)
-        except (Undecided, jax.errors.InconclusiveDimensionOperation):
+        except (Undecided, InconclusiveDimensionOperation):
             pass
     return _with_no_rule(call, culprits)
 

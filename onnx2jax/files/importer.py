@@ -22,7 +22,7 @@ from onnx2jax.files import opsets
 from onnx2jax.files.declared import inferred_types, read_spec
 from onnx2jax.files.functions import LocalFunctions, standard_function
 from onnx2jax.files.order import defined_names, in_order
-from onnx2jax.files.skeleton import Skeleton, is_marked_trained, slot_of
+from onnx2jax.files.skeleton import NOT_AN_INPUT, Skeleton, is_marked_trained, slot_of
 from onnx2jax.files.tensors import decode, text
 from onnx2jax.ops.control.loop import loop
 from onnx2jax.ops.control.scan import batched_scan, scan
@@ -104,7 +104,7 @@ class Importer:
         self._count(self.functions.expanded_size(model.graph.node)[""])
         scope = _Scope(ChainMap(), opsets.read_opsets(model.opset_import))
         self.loaded.graph = self._graph(model.graph, scope)
-        names = (escaped(value.name) for value in model.graph.input)
+        names = (escaped(value.name) for value in model.graph.input if value.doc_string != NOT_AN_INPUT)
         self.loaded.optional_inputs = [name for name in names if name in self.loaded.initializers]
         return self.loaded
 

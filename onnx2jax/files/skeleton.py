@@ -22,6 +22,7 @@ from onnx2jax.files.lifting import Lifted
 from onnx2jax.files.tensors import decode, densify, text
 
 TRAINED_KEY = "onnx2jax.trained"  # in a tensor's metadata: it is a weight, whatever its values look like
+NOT_AN_INPUT = "onnx2jax.constant"  # as an input's doc string: it is listed only for IR version 3
 _LARGEST_INLINE = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 

@@ -4,42 +4,50 @@
 needs fixed shapes for arithmetic, and silently puts the slopes of a PRelu on the wrong axis.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, helper
 
 from onnx2jax.errors import InvalidModel, Unsupported, plain
+from onnx2jax.files.declared import inferred_types, read_spec
 from onnx2jax.files.opsets import OLDEST, domain_of, has_changed, read_opsets
 from onnx2jax.files.order import defined_names, subgraphs
+from onnx2jax.files.skeleton import NOT_AN_INPUT
 from onnx2jax.files.tensors import text
 
 _TO_THE_END = 2**31 - 1
+_Shapes: TypeAlias = Mapping[str, tuple[int | str | None, ...] | None]
 
 
-def upgrade(proto: onnx.ModelProto) -> None:
-    """Changes `proto`. Its tensors keep their names, shapes and order, and so do the params."""
+def upgrade(proto: onnx.ModelProto) -> bool:
+    """Changes `proto` if it is old, and says whether it was. Its tensors keep their names and shapes."""
     version = read_opsets(proto.opset_import).get("", OLDEST)
     if not 1 <= version < OLDEST:
-        return
+        return False
     graphs = list(_inner_first(proto.graph))
     taken = {name for graph in graphs for name in defined_names(graph)}
-    for graph in graphs:
-        nodes = []
-        for node in graph.node:
-            if not domain_of(node) and has_changed(node.op_type, version):
-                nodes += _upgraded(_OldNode(node, version, proto, taken))
-            nodes.append(node)
-        if len(nodes) > len(graph.node):
-            del graph.node[:]
-            graph.node.extend(nodes)
+    levels = [[_OldNode(node, version, proto, taken) for node in graph.node] for graph in graphs]
+    for old in (old for level in levels for old in level):
+        if not domain_of(old.node) and has_changed(old.node.op_type, version):
+            _rewrite(old)
     for function in proto.functions:
         if "" not in read_opsets(function.opset_import):  # it would take the model's new opset for its own
             function.opset_import.add(domain="", version=version)
     for entry in proto.opset_import:
         if not domain_of(entry):
             entry.version = OLDEST
+    for graph, level in zip(graphs, levels, strict=True):
+        if misaligned := [(old, old.axis) for old in level if old.axis is not None]:
+            shapes = _sure_shapes(proto, level) if graph is graphs[-1] else {}
+            for old, axis in misaligned:
+                _align_second_input(old, axis, shapes)
+            nodes = [node for old in level for node in (*old.before, old.node)]
+            del graph.node[:]
+            graph.node.extend(nodes)
+    return True
 
 
 def _inner_first(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -56,6 +64,10 @@ class _OldNode:
         self.node, self.version, self._model, self._taken = node, version, model, taken
         self.label = text(node.name or next(filter(None, node.output), node.op_type))
         self.before: list[NodeProto] = []
+        self.axis: int | None = None  # of the first input, at which the axes of the second begin
+
+    def __str__(self) -> str:
+        return f"node {self.label!r} ({plain(self.node.op_type)} of opset {self.version})"
 
     def take(self, name: str, *types: int) -> AttributeProto | None:
         """Removes an attribute, which must be of one of these types."""
@@ -94,7 +106,7 @@ class _OldNode:
         tensor = onnx.numpy_helper.from_array(np.array(values, np.int64), self._fresh("sizes"))
         self._model.graph.initializer.append(tensor)
         if self._model.ir_version < 4:  # until then, every initializer is an input too
-            declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims, NOT_AN_INPUT)
             self._model.graph.input.append(declared)
         return tensor.name
 
@@ -106,45 +118,73 @@ class _OldNode:
         return name
 
 
-def _upgraded(old: _OldNode) -> list[NodeProto]:
+def _rewrite(old: _OldNode) -> None:
     try:
         old.take("consumed_inputs", AttributeProto.INTS)  # a hint for the reuse of memory
         if rewrite := _REWRITES.get(old.node.op_type):
             rewrite(old)
     except (InvalidModel, Unsupported) as error:
-        where = f"node {old.label!r} ({plain(old.node.op_type)} of opset {old.version})"
-        raise type(error)(f"{where}: {error}") from None
-    return old.before
+        raise type(error)(f"{old}: {error}") from None
 
 
-def _align_second_input(old: _OldNode, axis: int) -> None:
-    """Appends axes of size 1 to it, so that its first axis meets `axis` of the first input.
+def _sure_shapes(proto: onnx.ModelProto, level: Sequence[_OldNode]) -> _Shapes:
+    """Those that follow from the main graph's inputs and weights. What else a file declares may be stale."""
+    probe = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=proto.opset_import)
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    # Exporters also write the shape of a scalar for an input of any rank.
+    probe.graph.input.extend(x for x in proto.graph.input if x.name not in stored and read_spec(x.type).shape)
+    for tensor in proto.graph.initializer:
+        if tensor.data_type == tensor.INT64:  # it may be a shape
+            probe.graph.initializer.append(tensor)
+        else:
+            probe.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    for old in level:
+        if old.axis is not None:  # its result has the shape of its first input
+            probe.graph.node.add(op_type="Identity", input=old.node.input[:1], output=old.node.output[:1])
+        elif not any(subgraphs(old.node)):
+            probe.graph.node.append(old.node)
+    return {name: read_spec(found).shape for name, found in inferred_types(probe).items()}
 
-    The graph works their count out itself. Old operators have no shape inference, and declared ranks may be
-    stale or missing.
-    """
-    inputs = old.node.input
-    if len(inputs) != 2 or not all(name and isinstance(name, str) for name in inputs):
-        raise InvalidModel("it must have two inputs, whose names are UTF-8")
-    shapes = [old.add("Shape", name) for name in inputs]
+
+def _align_second_input(old: _OldNode, axis: int, known: _Shapes) -> None:
+    """Appends axes of size 1 to it, so that its first axis meets `axis` of the first input."""
+    first, second = old.node.input
+    whole, part = known.get(first), known.get(second)
+    if whole is not None and part is not None:
+        is_one_item = not any(isinstance(size, int) and size > 1 for size in part)
+        overruns = axis + len(part) > len(whole) and old.node.op_type != "PRelu"  # slopes may be whole
+        if len(part) > len(whole) or (overruns and not is_one_item):
+            raise InvalidModel(f"{old}: the shape {list(part)} does not fit {list(whole)} from axis {axis}")
+        if new_axes := list(range(len(part), len(whole) - axis)):
+            old.node.input[1] = old.add("Unsqueeze", second, axes=new_axes)
+        return
+    # The graph counts the axes itself. It reads the first input twice, so a layer before it is not fused.
+    shapes = [old.add("Shape", name) for name in (first, second)]
     missing_axes = old.add("Sub", *(old.add("Shape", shape) for shape in shapes))
     ones = old.add("Tile", old.integers([1]), missing_axes)
     trailing = old.add("Slice", ones, starts=[axis], ends=[_TO_THE_END])
-    inputs[1] = old.add("Reshape", inputs[1], old.add("Concat", shapes[1], trailing, axis=0))
+    old.node.input[1] = old.add("Reshape", second, old.add("Concat", shapes[1], trailing, axis=0))
+
+
+def _broadcast_from(old: _OldNode, axis: int) -> None:
+    names = [*old.node.input, *old.node.output]
+    if len(old.node.input) != 2 or not all(isinstance(name, str) for name in names) or not all(names[:2]):
+        raise InvalidModel("it must have two inputs, and its tensors' names must be UTF-8")
+    old.axis = axis
 
 
 def _binary(old: _OldNode) -> None:
     """With no axis, the last axes meet, as they do in NumPy."""
     broadcast, axis = old.take_int("broadcast"), old.take_int("axis")
-    if broadcast and axis is not None:
-        if axis < 0:
-            raise Unsupported("that opset does not say what a negative axis means. Export the model again.")
-        _align_second_input(old, axis)
+    if axis is not None and axis >= 0:  # equal shapes, which need no `broadcast`, stay as they are
+        _broadcast_from(old, axis)
+    elif axis is not None and broadcast:
+        raise Unsupported("that opset does not say what a negative axis means. Export the model again.")
 
 
 def _prelu(old: _OldNode) -> None:
     """There is one slope, or one for each channel."""
-    _align_second_input(old, 1)
+    _broadcast_from(old, 1)
 
 
 def _gemm(old: _OldNode) -> None:

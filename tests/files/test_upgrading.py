@@ -154,10 +154,46 @@ def test_any_run_of_axes_broadcasts_whatever_is_declared(rank, data):
     axis = data.draw(st.none() | st.integers(0, rank - count))
     x, b = normal(*[2] * rank), normal(*[2] * count, seed=1)
     call = "Sub<broadcast=1>" if axis is None else f"Sub<broadcast=1, axis={axis}>"
-    model = onnx2jax.compile(old(f"y = {call}(x, b)", 6, x="float[]", b="float[]"))
+    types = (
+        {"x": declared(x), "b": declared(b)} if data.draw(st.booleans()) else dict.fromkeys("xb", "float[]")
+    )
+    model = onnx2jax.compile(old(f"y = {call}(x, b)", 6, **types))
 
     trailing = 0 if axis is None else rank - count - axis
     assert_close(model(x, b), x - b.reshape(b.shape + (1,) * trailing))
+
+
+def test_an_axis_counts_without_the_broadcast_flag():
+    assert_gives(X + BY_CHANNEL, "y = Add<axis=1>(x, b)", 6, b=C)
+
+
+def test_axes_that_run_past_the_end_are_refused():
+    with pytest.raises(onnx2jax.InvalidModel, match=r"node 'y'.*\[3, 3\] does not fit .* from axis 3"):
+        onnx2jax.compile(old("y = Add<broadcast=1, axis=3>(x, b)", 6, x=declared(X), b=normal(3, 3)))
+
+
+def test_stale_shapes_do_not_decide_the_axes():
+    model = old("r = Neg(x) y = Add<broadcast=1, axis=1>(r, b)", 6, "y, float[2,3] r", x=declared(X), b=C)
+    model.graph.value_info.append(model.graph.output[1])
+    assert_close(onnx2jax.compile(model, outputs=["y"])(X), BY_CHANNEL - X)
+
+
+def test_an_input_of_another_rank_than_declared_is_refused():
+    model = onnx2jax.compile(old("y = Add<broadcast=1, axis=1>(x, b)", 6, x="float[N,3,T]", b=C))
+    with pytest.raises(onnx2jax.InvalidInput):
+        model(X)
+
+
+def test_known_ranks_add_one_node_to_a_broadcast():
+    kinds = [node.op for node in onnx2jax.compile(layer()).nodes()]
+    assert kinds == ["Conv", "Unsqueeze", "Add", "Unsqueeze", "PRelu"]
+
+
+@pytest.mark.parametrize("call", ["Reshape<shape=[-1]>(x)", "PRelu(x, b)"])
+def test_new_constants_are_no_inputs(call):
+    original = old(f"y = {call}", 4, x="float[]", b=C)
+    assert load(original).optional_inputs == ["b"]
+    assert set(load(onnx2jax.compile(original).to_onnx()).optional_inputs) <= {"b"}
 
 
 def test_one_item_broadcasts_from_any_axis():
@@ -230,7 +266,7 @@ def test_a_model_with_no_changed_operator_keeps_its_graph():
 
 
 def test_new_names_avoid_the_models():
-    body = '"y/Shape" = Neg(x) y = Add<broadcast=1, axis=1>("y/Shape", b)'
+    body = '"y/Unsqueeze" = Neg(x) y = Add<broadcast=1, axis=1>("y/Unsqueeze", b)'
     assert_gives(BY_CHANNEL - X, body, 6, b=C)
 
 

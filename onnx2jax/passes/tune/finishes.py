@@ -43,8 +43,7 @@ def fuse_addends(match: Match, build: Builder) -> None:
     """A fused layer takes two addends, a bias and a residual. Only a product's bias may have any shape."""
     layer = match.node(_LAYER)
     x, w, first, second = (*layer.inputs, "", "")[:4]
-    # Before opset 7, a sum has attributes that say how it broadcasts.
-    if second or build.root.exact or build.root.attributes or match[_ADDEND] == match[_LAYER]:
+    if second or build.root.exact or match[_ADDEND] == match[_LAYER]:
         return
     if first or layer.is_a(conv, fused_conv):
         _build_fused(layer, build, (x, w, first, match[_ADDEND]))

@@ -54,6 +54,8 @@ def bench_model(
             theirs = _measure("ONNX Runtime", lambda: reference.run(native, names), load, runs)
             ratio = ours["median_s"] / theirs["median_s"]
             remark = f"A run of onnx2jax takes {ratio:.2f} times as long as one of ONNX Runtime."
+            if reference.runs_rewritten:
+                remark += f" {oracle.REWRITTEN}"
             if profile:
                 with progress("Profiling ONNX Runtime"):
                     their_nodes = timings.time_theirs(path, native, names, profiled_runs)

@@ -13,8 +13,13 @@ from onnx2jax.core.values import TEXT
 from onnx2jax.errors import Error
 from onnx2jax.files.external import ExternalData
 from onnx2jax.files.skeleton import tensors_in
+from onnx2jax.files.upgrading import upgrade
 
 INSTALL = "ONNX Runtime is not installed: pip install 'onnx2jax[verify]'"
+REWRITTEN = (
+    "ONNX Runtime cannot load this file of an opset below 7, so it ran the model as onnx2jax rewrites it "
+    "for opset 7."
+)
 
 
 class OracleFailed(Error):
@@ -28,7 +33,8 @@ def is_installed() -> bool:
 class Oracle:
     """The model on the CPU. `exposed` names inner tensors that become outputs too.
 
-    With a folder to `profile_in`, it records the time of each node.
+    With a folder to `profile_in`, it records the time of each node. ONNX Runtime lacks most operators of
+    opsets below 7. If it refuses such a file it gets our rewriting, and `runs_rewritten` is true.
     """
 
     def __init__(
@@ -40,16 +46,6 @@ class Oracle:
         options.log_severity_level = 4
         if not optimise:  # its rewrites can change results, those of quantised models above all
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        source: str | bytes = str(path)
-        if exposed or profile_in:
-            proto = onnx.ModelProto.FromString(path.read_bytes())
-            _name_nodes(proto.graph)
-            present = {value.name for value in proto.graph.output}
-            proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in exposed if n not in present)
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", _follow_links(proto, path)
-            )
-            source = proto.SerializeToString()
         if profile_in:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "profile")
             options.optimized_model_filepath = str(profile_in / "optimised.onnx")
@@ -57,10 +53,29 @@ class Oracle:
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"
             )
+
+        def start(proto: onnx.ModelProto | None) -> ort.InferenceSession:
+            source: str | bytes = str(path)
+            if proto is not None:
+                _name_nodes(proto.graph)
+                present = {value.name for value in proto.graph.output}
+                proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in exposed if n not in present)
+                options.add_session_config_entry(
+                    "session.model_external_initializers_file_folder_path", _follow_links(proto, path)
+                )
+                source = proto.SerializeToString()
+            try:
+                return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+            except Exception as error:  # its errors share no base class
+                raise _failed("load the model", error) from None
+
+        self.runs_rewritten = False
         try:
-            self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base class
-            raise _failed("load the model", error) from None
+            self._session = start(_parsed(path) if exposed or profile_in else None)
+        except OracleFailed:
+            if not upgrade(proto := _parsed(path)):
+                raise
+            self._session, self.runs_rewritten = start(proto), True
 
     def run(self, feeds: Mapping[str, object], outputs: Sequence[str]) -> dict[str, object]:
         """`feeds` are in the form that `for_oracle` gives."""
@@ -81,6 +96,10 @@ def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         for attribute in node.attribute:
             yield from nodes_in(attribute.g)
         yield node
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    return onnx.ModelProto.FromString(path.read_bytes())
 
 
 def _follow_links(proto: onnx.ModelProto, path: Path) -> str:

@@ -31,7 +31,7 @@ def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precis
         raise InvalidInput(
             f"the folder holds outputs, but not the input {listed(feeds.generated)} that gave them"
         )
-    want, absence = _reference(path, model, feeds, required=not stored)
+    want, absence, rewritten = _reference(path, model, feeds, required=not stored)
     with progress("Running onnx2jax"), feeds.advising():
         got = model.run(feeds.values, rng=rng)
     outputs = {name: compare(got[name], y, tolerance) for name, y in want.items()}
@@ -44,11 +44,14 @@ def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precis
         "outputs": outputs,
         "stored_outputs": against_stored,
         "onnxruntime_error": absence,
+        "onnxruntime_ran_rewritten": rewritten,
     }
     lines = feeds.lines()
     if stored:
         lines += ["", "Against the stored outputs", *_rows(against_stored)]
     lines += ["", absence] if absence else ["", "Against ONNX Runtime", *_rows(outputs), ""]
+    if rewritten:
+        lines.append(f"{oracle.REWRITTEN} So it does not check that rewriting.")
     if unlike_stored and not wrong:
         both = "" if absence else " ONNX Runtime agrees with onnx2jax, so check where they came from."
         verdict = f"The stored values of {listed(unlike_stored)} do not match.{both}"
@@ -73,19 +76,20 @@ def verify_model(path: Path, maker: samples.InputMaker, tolerance: float, precis
 
 def _reference(
     path: Path, model: Model, feeds: samples.Feeds, *, required: bool
-) -> tuple[dict[str, object], str | None]:
-    """ONNX Runtime's outputs, or why there are none."""
+) -> tuple[dict[str, object], str | None, bool]:
+    """ONNX Runtime's outputs, or why there are none; and whether it ran our rewriting of an old file."""
     if not oracle.is_installed():
-        return {}, oracle.INSTALL
+        return {}, oracle.INSTALL, False
     try:
         with progress("Running ONNX Runtime"):
             reference = oracle.Oracle(path, optimise=False)
             with feeds.advising():
-                return reference.run(oracle.for_oracle(feeds.values), list(model.outputs)), None
+                outputs = reference.run(oracle.for_oracle(feeds.values), list(model.outputs))
+        return outputs, None, reference.runs_rewritten
     except oracle.OracleFailed as error:
         if required:
             raise
-        return {}, str(error)
+        return {}, str(error), False
 
 
 def _mismatches(outcomes: Mapping[str, Findings]) -> list[str]:

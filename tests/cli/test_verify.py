@@ -36,6 +36,22 @@ def test_a_failure_on_generated_inputs_says_how_to_choose_them(cli):
     cli("verify m.onnx --shape x=3,5")
 
 
+def test_an_old_file_that_onnx_runtime_refuses_is_checked_as_rewritten(cli):
+    body = "a = Add<broadcast=1, axis=0>(x, b) y = MatMul(a, w)"
+    model = graph(body, opset=6, x="float[4,32]", b=normal(4), w=normal(32, 32))
+    onnx.save(model, "m.onnx", save_as_external_data=True)
+
+    assert "does not check that rewriting" in cli("verify m.onnx").stdout
+    assert oracle.REWRITTEN in " ".join(cli("bench m.onnx --runs 1 --profile").stdout.split())
+    data = json.loads(cli("verify m.onnx --precision bfloat16 --tolerance 1e-5 --json", code=1).stdout)
+    assert data["onnxruntime_ran_rewritten"] and data["first_difference"]["node"] == "y"
+
+
+def test_an_old_file_that_onnx_runtime_takes_is_checked_as_it_is(cli):
+    model = graph("y = Reshape<shape=[-1]>(x)", opset=4, x="float[2,3]")
+    assert not json.loads(cli("verify m.onnx --json", model).stdout)["onnxruntime_ran_rewritten"]
+
+
 def test_a_mismatch_names_the_first_node_that_differs(cli):
     onnx.save(
         graph("t = Relu(x) m = MatMul(t, w) y = Neg(m)", x="float[4,32]", w=normal(32, 32)),

@@ -118,3 +118,13 @@ def test_ties_stay_ties(body):
     both = np.float32([41, 3])
     feeds = {"x": np.arange(1, 2001, dtype="f4")[:, None] * both, "tenths": np.tile([0.1, -0.1], (2000, 1))}
     check(body, {name: x.astype(np.float32) for name, x in feeds.items()}, both=both, one=ints(1))
+
+
+@pytest.mark.parametrize(
+    "quantiser",
+    ["y, scale, zero = DynamicQuantizeLinear(c)", "y = com.microsoft.DynamicQuantizeMatMul(c, eye, one)"],
+)
+def test_scaled_pixels_get_the_dynamic_codes_of_onnx_runtime(quantiser):
+    pixels = np.arange(256, dtype=np.float32).reshape(16, 16)
+    stored = {"half": np.float32(127.5), "one": np.float32(1), "eye": np.eye(16, dtype=np.int8)}
+    check(f"q = Div(x, half) c = Sub(q, one) {quantiser}", {"x": pixels}, **stored)

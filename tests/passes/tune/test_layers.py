@@ -5,8 +5,8 @@ import pytest
 import onnx2jax
 from onnx2jax.api.model import program_of
 from onnx2jax.runtime import program
-from tests.passes.tune.spellings import ATTENTION, GELU, LAYER_NORM, spelled
-from tests.support import assert_close, assert_matches, reference
+from tests.passes.tune.spellings import ATTENTION, GELU, LAYER_NORM, STORED, spelled
+from tests.support import assert_close, assert_matches, graph, normal, reference
 
 LAYERS = {"DotProductAttention": ATTENTION, "Gelu": GELU, "LayerNormalization": LAYER_NORM}
 SPELLINGS = [
@@ -35,11 +35,18 @@ def test_a_recovered_layer_keeps_its_values_and_derivatives(name, body, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("step", "layers"),
-    [("z = Floor(y)", []), ("q, scale, zero = DynamicQuantizeLinear(y) z = Neg(scale)", ["Gelu"])],
+    "layer",
+    ["u = MatMul(k, w)", "c, s, o = DynamicQuantizeLinear(k) i = MatMulInteger(c, codes) u = Cast<to=1>(i)"],
 )
-def test_a_layer_stays_spelled_out_before_steps_that_are_fixed(step, layers):
-    assert recovered(assert_matches(*spelled(f"{GELU['dynamo']} {step}", "z"))) == layers
+@pytest.mark.parametrize(
+    ("step", "layers"),
+    [("z = Floor(y)", []), ("q, scale, point = DynamicQuantizeLinear(y) z = Neg(scale)", ["Gelu"])],
+)
+def test_a_layer_stays_spelled_out_before_steps_that_are_fixed(layer, step, layers):
+    body = f"{layer} x = Sin(u) {GELU['dynamo']} {step}"
+    proto = graph(body, "z", k="float[3,4]", w=normal(4, 4), codes=np.eye(4, dtype=np.int8), **STORED)
+
+    assert recovered(assert_matches(proto, {"k": normal(3, 4)})) == layers
 
 
 def test_attention_is_recovered_at_an_old_opset():

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from onnx2jax.api.outputs import one_or_many
+from onnx2jax.api.params import is_frozen
 from onnx2jax.core import Array
 from onnx2jax.core.values import Weights, is_tracer
 from onnx2jax.errors import InvalidInput
@@ -45,9 +46,8 @@ class Driver:
     def _program(self, plan: Plan) -> Advance:
         @jax.jit  # so that the operators meet built-in weights as they do any others, traced
         def step(weights: Weights, state: State, chunk: list[Array], valid: Array) -> StepResult:
-            return plan.unchecked_step(weights, state, dict(zip(plan.streamed, chunk, strict=True)), valid)[
-                :2
-            ]
+            named = dict(zip(plan.streamed, chunk, strict=True))
+            return plan.unchecked_step(weights, state, named, valid)[:2]
 
         def advance(
             given: Given, changing: list[Array], chunk: list[Array], valid: Array
@@ -207,7 +207,7 @@ def run_whole(driver: Driver, weights: Weights, fixed: Arrays, streamed: Arrays)
 
 def _can_be_built_in(weight: object) -> bool:
     leaves = jax.tree.leaves(weight)
-    return all(not is_tracer(x) and not _is_placed(x) and x.size <= _BUILT_IN_ITEMS for x in leaves)
+    return all(is_frozen(x) and not _is_placed(x) and x.size <= _BUILT_IN_ITEMS for x in leaves)
 
 
 def _put(arrays: Sequence[Array], device: Sharding | None) -> list[Array]:

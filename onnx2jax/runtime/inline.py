@@ -48,6 +48,7 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, x: ir.Value) -> Sequence[ir.Va
 
 
 _inline_p = Primitive("onnx2jax_inline")
+_inline_p.def_impl(lambda x: x)
 _inline_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_inline_p, lambda ctx, x: [x])
 mlir.register_lowering(_inline_p, _lower_for_cpu, platform="cpu")

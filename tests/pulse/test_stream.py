@@ -62,6 +62,16 @@ def test_a_stream_with_other_leaves_runs_on_those():
     assert not silent.open().push(x).any()
 
 
+def test_a_stream_opens_on_what_its_numpy_leaves_hold_now():
+    stream = jax.tree.map(np.array, pulsified(graph("y = Mul(x, gain)", x="float[T,2]", gain=normal(2))))
+    assert stream.open().push(normal(8, 2)).all()
+
+    for leaf in jax.tree.leaves(stream):
+        leaf[...] = 0
+
+    assert not stream.open().push(normal(8, 2)).any()
+
+
 def test_open_streams_share_no_state(stream):
     h, xs = jnp.asarray(H), [normal(1, 2, 8, seed=seed) for seed in range(2)]
     lives = [stream.open(h), stream.open(h)]

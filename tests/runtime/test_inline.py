@@ -30,6 +30,13 @@ def test_a_program_of_the_users_gains_no_callback():
     assert_close([exported.call(x)], [y])
 
 
+def test_a_stream_runs_with_jit_off():
+    stream, x = onnx2jax.pulsify(onnx2jax.compile(SLOW), axis="N", size=2), normal(4, 256)
+
+    with jax.disable_jit():
+        assert_close([stream.open().push(x), stream.scan(x)], 2 * reference(SLOW, {"x": x}))
+
+
 def test_large_inputs_or_weights_leave_the_caller_free():
     few, many = np.zeros(100), np.zeros(2**21)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -25,8 +26,8 @@ inline float* thread_scratch() {
 // Each thread starts on a range of its own, whose data is likely in its cache, and then helps the others.
 class Job {
  public:
-  Job(Index tasks, Index threads, void (*perform)(const void*, Index), const void* work)
-      : tasks_(tasks), ranges_(threads), perform_(perform), work_(work) {
+  Job(Index tasks, Index threads, std::function<void(Index)> work)
+      : tasks_(tasks), ranges_(threads), work_(work) {
     for (Index i = 0; i < threads; ++i) {
       ranges_[i].next = tasks * i / threads;
       ranges_[i].end = tasks * (i + 1) / threads;
@@ -38,7 +39,7 @@ class Job {
     Index finished = 0;
     for (std::size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(first + i) % ranges_.size()];
-      for (Index task; (task = range.next++) < range.end; ++finished) perform_(work_, task);
+      for (Index task; (task = range.next++) < range.end; ++finished) work_(task);
     }
     finished_ += finished;
   }
@@ -54,8 +55,7 @@ class Job {
   const Index tasks_;
   std::vector<Range> ranges_;
   std::atomic<Index> finished_ = 0;
-  void (*const perform_)(const void*, Index);
-  const void* const work_;
+  const std::function<void(Index)> work_;
 };
 
 class Team {
@@ -77,8 +77,7 @@ class Team {
       for (Index task = 0; task < tasks; ++task) work(task);
       return;
     }
-    auto perform = [](const void* work, Index task) { (*static_cast<const Work*>(work))(task); };
-    auto job = std::make_shared<Job>(tasks, threads, perform, &work);
+    auto job = std::make_shared<Job>(tasks, threads, std::cref(work));
     for (Index i = 1; i < threads; ++i) pool_.Schedule([job, i] { job->take_part(i); });
     job->take_part(0);
     while (!job->is_done()) std::this_thread::yield();

@@ -94,11 +94,13 @@ def test_products_have_the_portable_derivatives(left, right):
     assert_builds_agree("p = MatMul(x, w) y = Relu(p)", feeds, with_slopes=True)
 
 
-def test_a_long_sum_rounds_no_worse_than_in_blocks():
+@pytest.mark.parametrize("build", [name for name in library.available() if name != library.PORTABLE])
+def test_a_long_sum_rounds_no_worse_than_in_blocks(build):
+    """The portable form sums in XLA's order, which changes with the processor and the version."""
     x = np.full((2, 100_000), 0.1, np.float32)
     proto = graph("y = MatMul(x, w)", x=declared(x), w=np.ones((100_000, 4), np.float32))
-    for y in on_each_build(lambda x: onnx2jax.compile(proto)(x), x).values():
-        np.testing.assert_allclose(y, 10_000, rtol=2e-5)
+    with using(build):
+        np.testing.assert_allclose(onnx2jax.compile(proto)(x), 10_000, rtol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from onnx2jax.core.padded import CannotPad, Measured, PaddedTensor, Uncut, sizes
 from onnx2jax.core.sizes import Size, Variable, variables_of
 from onnx2jax.core.tagged import Permuted, Pinned, Wide, untagged
 from onnx2jax.core.values import Key, Weights, is_host_only, traced
+from onnx2jax.kernels.products import is_on_mesh
 from onnx2jax.ops.internal import patch
 from onnx2jax.passes.analysis.static import find_static
 from onnx2jax.runtime.buckets import Buckets
@@ -184,7 +185,7 @@ def together(values: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, V
 def _returnable(value: Value, is_output: bool) -> Value:
     if isinstance(value, tuple):
         return tuple(_returnable(x, is_output) for x in value)
-    if isinstance(value, Permuted):
+    if isinstance(value, Permuted) and not is_on_mesh(value.array):  # merging a split axis would gather it
         value = value.as_result()
     if not isinstance(value, PaddedTensor):
         return value if isinstance(value, Wide) else traced(untagged(value))

@@ -14,7 +14,7 @@ from onnx2jax.core import Context, Settings
 from onnx2jax.kernels.attention import Scoring, attend
 from onnx2jax.kernels.cpu import attention
 from onnx2jax.kernels.native import library
-from tests.support import assert_close, attributes, declared, graph, normal
+from tests.support import assert_close, attributes, declared, graph, normal, reference
 
 NIBBLES = (np.abs(normal(1024, 64, 8)) * 60).astype(np.uint8)
 LAYERS = {
@@ -161,6 +161,18 @@ def test_gradients_by_example_stay_split_across_a_mesh():
 
     assert "all-gather" not in on_mesh.as_text()
     assert_close(*map(jax.tree.leaves, (on_mesh(model, split), slopes(model, x[:, None]))))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_picture_that_is_split_by_columns_is_not_gathered(kind):
+    proto, x = graph("y = Conv(x, w)", x="float[2,4,6,6]", w=normal(8, 4, 1, 1)), normal(2, 4, 6, 6)
+    mesh = jax.make_mesh((2,), ("columns",), axis_types=(kind,))
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, None, None, "columns")))
+
+    on_mesh = jax.jit(onnx2jax.compile(proto)).lower(split).compile()
+
+    assert "all-gather" not in on_mesh.as_text()
+    assert_close([on_mesh(split)], reference(proto, {"x": x}))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """Times onnx2jax beside ONNX Runtime and tract, on JAX's default device. Run it on a quiet machine."""
 
 import argparse
-import os
 
 import cpuinfo
 import jax
 import onnxruntime
 
 from benchmarks import calls, decoding, layers, memory, picture, startup, streams, traffic, whole
+from benchmarks.measure import cores
 from onnx2jax.kernels.native.library import kernels_in_use
 
 SECTIONS = {
@@ -40,7 +40,8 @@ if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"no such section: {', '.join(sorted(unknown))}")
 chosen = dict.fromkeys([*(PICTURED if options.picture else ()), *options.sections] or SECTIONS)
 
-processor = f"{os.cpu_count()} cores of {cpuinfo.get_cpu_info()['brand_raw']}, {kernels_in_use()} kernels"
+brand = cpuinfo.get_cpu_info().get("brand_raw", "a processor")
+processor = f"{cores()} cores of {brand}, {kernels_in_use()} kernels"
 device = processor if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
 setting = f"{device}, jax {jax.__version__}, ONNX Runtime {onnxruntime.__version__}"
 print(setting)

@@ -13,12 +13,16 @@ import onnx
 import onnxruntime
 
 
+def cores():
+    """Those that this process may use, where the system tells."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
 def session(model):
     """ONNX Runtime with all its optimisations, on the GPU if JAX is there and this build can be."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    if hasattr(os, "sched_getaffinity"):
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.intra_op_num_threads = cores()
     providers = ["CPUExecutionProvider"]
     if jax.default_backend() == "gpu" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"use_tf32": 0}))

@@ -3,13 +3,19 @@
 // It sees 32-bit words. A word is one float32, or neighbouring terms of the sum: two bfloat16 or four bytes.
 #pragma once
 
+#include <array>
+
 #include "vectors.h"
 
 namespace onnx2jax {
 
-constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kTileRows = 6;
 constexpr int kPanel = 16;  // columns, and one cache line
 constexpr int kStrip = 64;  // the columns that are worked on together
+constexpr int kMostVectors = std::min(kStrip / kLanes, 8);
+
+// A tile of few rows is wider, or each of its few sums would wait for its own last term.
+constexpr int tile_vectors(int rows) { return rows > 2 ? kRegisters / 8 : std::min(kMostVectors, 8 / rows); }
 
 struct Float32 {
   using Sums = Floats;
@@ -78,12 +84,12 @@ void multiply_tile(const Tile& tile, Index column) {
       __builtin_prefetch(ahead, 0, 2);
       __builtin_prefetch(ahead + second, 0, 2);
       Floats columns[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) columns[v] = load(b + right.offset(v * kLanes));
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
         Floats item = broadcast(a[row][k]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) sums[row][v] = Type::add_product(sums[row][v], item, columns[v]);
       }
     }
@@ -96,20 +102,23 @@ void multiply_tile(const Tile& tile, Index column) {
   }
 }
 
+constexpr int rows_of(int form) { return form / kMostVectors + 1; }
+constexpr int vectors_of(int form) { return std::min(form % kMostVectors + 1, tile_vectors(rows_of(form))); }
+
 template <class Type, int... kForm>
-void multiply(const Tile& tile, Index rows, Index columns, std::integer_sequence<int, kForm...>) {
-  static constexpr void (*kForms[])(
-      const Tile&, Index) = {multiply_tile<Type, kForm / kTileVectors + 1, kForm % kTileVectors + 1>...};
-  for (Index column = 0; column < columns; column += kTileVectors * kLanes) {
-    Index vectors = std::min<Index>(ceil_div(columns - column, kLanes), kTileVectors);
-    kForms[(std::min<Index>(rows, kTileRows) - 1) * kTileVectors + vectors - 1](tile, column);
+void multiply(const Tile& tile, int rows, Index columns, std::integer_sequence<int, kForm...>) {
+  static constexpr std::array kForms = {&multiply_tile<Type, rows_of(kForm), vectors_of(kForm)>...};
+  for (Index column = 0; column < columns; column += tile_vectors(rows) * kLanes) {
+    Index vectors = std::min<Index>(ceil_div(columns - column, kLanes), kMostVectors);
+    kForms[(rows - 1) * kMostVectors + vectors - 1](tile, column);
   }
 }
 
 // The first kTileRows of `rows`, by `columns` rounded up to whole vectors.
 template <class Type = Float32>
 void multiply(const Tile& tile, Index rows, Index columns) {
-  multiply<Type>(tile, rows, columns, std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  constexpr auto kForms = std::make_integer_sequence<int, kTileRows * kMostVectors>();
+  multiply<Type>(tile, std::min<Index>(rows, kTileRows), columns, kForms);
 }
 
 // The same for all the rows of a matrix in memory, with one segment.

@@ -32,6 +32,7 @@ class Library:
     name: str
     multiplies_bfloat16: bool
     multiplies_bytes: bool
+    multiplies_int16: bool
 
     def target(self, entry: str) -> str:
         return f"onnx2jax_{self.name}_{entry}"
@@ -71,7 +72,7 @@ def opened(name: str) -> Library | None:
         abilities = handle.onnx2jax_abilities()
         if not abilities:
             return None
-        library = Library(name, multiplies_bfloat16=bool(abilities & 2), multiplies_bytes=bool(abilities & 4))
+        library = Library(name, *(bool(abilities >> bit & 1) for bit in (1, 2, 3)))
         # A backend that is running refuses a handler at once. One that starts later would fail to start.
         jax.devices("cpu")
         for entry in _ENTRIES:

@@ -92,7 +92,7 @@ class Form(abc.ABC, Generic[Operands]):
 
         A result comes in its final shape where it can: XLA would copy it for a reshape and a transposition.
         """
-        dtype = np.int32 if operands[0] is not None and operands[0].dtype == np.uint8 else np.float32
+        dtype = np.int32 if operands[0] is not None and operands[0].dtype.kind in "iu" else np.float32
         kernel = jax.ffi.ffi_call(self.library.target(entry), jax.ShapeDtypeStruct(shape, dtype))
         typed = {name: _as_attribute(x) for name, x in attributes.items()}
         return kernel(*(ABSENT if x is None else x for x in operands), **typed)

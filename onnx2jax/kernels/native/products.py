@@ -169,7 +169,7 @@ def _as_batched_product(ctx: Context, equation: str, *operands: Array) -> Array:
 @integer.laid_out_codes.variant(NATIVE)
 def _codes_in_panels(ctx: Context, codes: Array) -> Tensor:
     is_matrix = is_static(codes) and codes.ndim == 2 and codes.size
-    return Panels.of(codes) if is_matrix and in_use().multiplies_bytes else codes
+    return Panels.of(codes) if is_matrix and in_use().multiplies_int16 else codes
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ _Bytes = tuple[Array, Panels]
 
 @dataclass(frozen=True)
 class ByteProduct(Form[_Bytes]):
-    """Rows of uint8 times panels of int8."""
+    """Rows of uint8 times panels of int8. A processor that cannot multiply bytes takes both as int16."""
 
     def result(self, operands: _Bytes) -> tuple[Shape, DTypeLike]:
         a, b = operands
@@ -212,11 +212,12 @@ class ByteProduct(Form[_Bytes]):
     def native(self, operands: _Bytes) -> Array:
         (a, b), (shape, _) = operands, self.result(operands)
         settings = {"transposed": False, "layout": WeightOrder.IN_PANELS, **curve_of(None)}
-        return self.call("product", shape, in_words(a, b)[None], b.array, None, None, **settings)
+        a = in_words(a, b).astype(np.uint8 if self.library.multiplies_bytes else np.int16)
+        return self.call("product", shape, a[None], b.array, None, None, **settings)
 
 
 def _has_panels(a: Array, codes: Tensor, sums: Array) -> bool:
-    return isinstance(codes, Panels) and in_use().multiplies_bytes and are_plain(a, codes)
+    return isinstance(codes, Panels) and in_use().multiplies_int16 and are_plain(a, codes)
 
 
 @integer.signed_product.variant(NATIVE, when=_has_panels)

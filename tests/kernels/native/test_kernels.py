@@ -198,7 +198,10 @@ def test_bfloat16_products(depth, columns):
     assert_builds_agree("y = MatMul(x, w)", {"x": x}, options={"precision": "bfloat16"}, w=w)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 5, 3), (13, 2100, 70), (7, 64, 17)])
+@given(WIDTHS, WIDTHS, WIDTHS)
+@example(1, 5, 3)
+@example(1, 1030, 200)
+@example(13, 2100, 70)
 def test_byte_products_are_exact(rows, depth, columns):
     rng = np.random.default_rng(depth)
     x, w = (

@@ -81,6 +81,13 @@ void product(const Call& call) {
   require(y.shape.size() && y.bytes == 4 * a[0] * rows * y.shape.back());
   require(!transposed || has_types(call, F32, F32, F32));
   const Matrices left = {a.data, a[1], in_words(a, a[2])};
+#if defined(__AVX2__)
+  if (has_types(call, ffi::S16, ffi::S8, ffi::S32)) {
+    require(depth % 2 == 0);
+    const WidenedBytes right = {weights_of(call, kInPanels, a[0], depth / 2, y.shape.back())};
+    return multiply_all<Shorts>(call.pool, left, right, output_of(call), a[0], false);
+  }
+#endif
   const Weights right = weights_of(call, a[0] == 1 ? kTurnedPanels : kInPanels, a[0], depth, y.shape.back());
   if (transposed)
     return multiply_all<Float32>(call.pool, Turned<Matrices>{left}, right, output_of(call), a[0], false);
@@ -229,15 +236,15 @@ ENTRY(normalisation);
 ENTRY(attention);
 ENTRY(recurrence);
 
-// Bit 0 says that this processor can run the library, and the next two that it can multiply bfloat16 and
-// bytes. This function alone must run on any processor.
+// Bit 0 says that this processor can run the library, and the next three that it can multiply bfloat16, bytes
+// and int16. This function alone must run on any processor.
 #if defined(__x86_64__)
 extern "C" __attribute__((target("arch=x86-64"))) int onnx2jax_abilities() {
-  if (kLanes == 8) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (kLanes == 8) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? 9 : 0;
   if (!__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512bw"))
     return 0;
-  return 1 | (__builtin_cpu_supports("avx512bf16") ? 2 : 0) | (__builtin_cpu_supports("avx512vnni") ? 4 : 0);
+  return 9 | (__builtin_cpu_supports("avx512bf16") ? 2 : 0) | (__builtin_cpu_supports("avx512vnni") ? 4 : 0);
 }
 #else
 extern "C" int onnx2jax_abilities() { return 1; }

@@ -180,6 +180,27 @@ struct Weights {
   }
 };
 
+// Panels of int8, read as int16. Without VNNI, the processor's sums of byte products would saturate.
+struct WidenedBytes {
+  const Weights bytes;
+  const Index depth = 2 * bytes.depth, columns = bytes.columns;
+  static constexpr Layout layout = kByRows;
+
+  Strip source(Index, Index, Index) const { return {}; }
+
+  Strip strip(Index batch, Span rows, Span own, bool, float* copy) const {
+    const Strip from = bytes.source(batch, rows.first / 2, own.first);
+    for (Index j = 0; j < own.count; j += kLanes)
+      for (Index k = 0; k < rows.count; k += 2) {
+        const Bits word = (Bits)load(from.data + from.offset(j) + k / 2 * kPanel);
+        auto term = [&](int byte) { return (Bits)((Ints)(word << (24 - 8 * byte)) >> 24); };
+        store(copy + k * kStrip + j, (Floats)((term(0) & 0xffff) | term(1) << 16));
+        store(copy + (k + 1) * kStrip + j, (Floats)((term(2) & 0xffff) | term(3) << 16));
+      }
+    return {copy, kStrip, kPanel};
+  }
+};
+
 // Codes of 2, 4 or 8 bits in `[depth * bits / 8][columns]` bytes. Each block of rows has scales and zeros.
 struct BlockWeights {
   const std::uint8_t* codes;

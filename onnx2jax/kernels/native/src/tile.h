@@ -1,6 +1,7 @@
 // The one tile routine: sums of products for a few rows and columns, held in registers.
 //
-// It sees 32-bit words. A word is one float32, or neighbouring terms of the sum: two bfloat16 or four bytes.
+// It sees 32-bit words. A word is one float32, or neighbouring terms of the sum: two of 16 bits or four
+// bytes.
 #pragma once
 
 #include <array>
@@ -21,6 +22,17 @@ struct Float32 {
   using Sums = Floats;
   static Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
+
+#if defined(__AVX2__)
+struct Shorts {  // into int32
+  using Sums = Bits;
+  static Floats add_product(Floats sum, Floats a, Floats b) {
+    Bits pairs;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=v"(pairs) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
 
 #if defined(__AVX512F__)
 // In assembly, so that the compiler is free to use these extensions nowhere else.

@@ -200,6 +200,7 @@ def test_bfloat16_products(depth, columns):
 
 @given(WIDTHS, WIDTHS, WIDTHS)
 @example(1, 5, 3)
+@example(7, 64, 17)
 @example(1, 1030, 200)
 @example(13, 2100, 70)
 def test_byte_products_are_exact(rows, depth, columns):
